@@ -1,0 +1,13 @@
+"""Errors that are written for the user: what was found, what was expected and what to do."""
+
+
+class NinodesError(RuntimeError):
+    """An input, a setting or a result that cannot be used."""
+
+
+class BudgetError(NinodesError):
+    """The work does not fit the memory budget."""
+
+
+class UnsupportedError(NinodesError):
+    """The engine does not compute this model. The message is the reason for leaving it to stock."""

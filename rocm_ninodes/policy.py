@@ -1,0 +1,88 @@
+"""The rules that the nodes apply on a device. RULES.md gives the reasons."""
+
+import math
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import torch
+
+from .errors import NinodesError
+from .hardware import Hardware
+from .log import GB
+
+PROFILES = ("auto", "gfx1151", "generic")
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+PRECISIONS = ("auto", *DTYPES)
+AUTO_TILES = (1024, 896, 768)
+ATTENTION_MARGIN = 1.5
+MEMORY_SHARE = 0.8
+
+
+@dataclass(frozen=True)
+class Policy:
+    """The rules in force for one run of one node."""
+
+    profile: str
+    """"gfx1151" or "generic"."""
+    budget: int
+    """The bytes that the run may allocate on the device."""
+    output_budget: int
+    """The bytes that its result may take in system memory."""
+
+    @property
+    def tuned(self) -> bool:
+        """Whether the gfx1151 rules replace ComfyUI's dtypes, math flags and estimates."""
+        return self.profile == "gfx1151"
+
+    @property
+    def attention_margin(self) -> float:
+        """The factor on memory estimates for attention."""
+        return ATTENTION_MARGIN if self.tuned else 1.0
+
+    def vae_dtype(self, precision: str, host_dtype: torch.dtype) -> torch.dtype:
+        """The dtype for a VAE that the engine runs."""
+        return requested_dtype(precision) or (torch.float32 if self.tuned else host_dtype)
+
+
+def policy_for(hardware: Hardware, environ: Mapping[str, str] = os.environ) -> Policy:
+    """The policy for a device, after ROCM_NINODES_PROFILE and ROCM_NINODES_MEMORY_GB."""
+    profile = environ.get("ROCM_NINODES_PROFILE", "").strip().lower() or "auto"
+    if profile not in PROFILES:
+        raise NinodesError(f"ROCM_NINODES_PROFILE is {profile!r}. Set it to one of {', '.join(PROFILES)}, or unset it.")
+    if profile == "auto":
+        profile = "gfx1151" if hardware.arch == "gfx1151" else "generic"
+
+    budget, output_budget = int(MEMORY_SHARE * hardware.available), int(MEMORY_SHARE * hardware.host_available)
+    override = budget_override(environ)
+    if override is not None:
+        budget = override
+        if hardware.shares_host_memory:
+            output_budget = override
+    return Policy(profile, budget, output_budget)
+
+
+def budget_override(environ: Mapping[str, str] = os.environ) -> int | None:
+    """ROCM_NINODES_MEMORY_GB in bytes, or None when it is not set."""
+    text = environ.get("ROCM_NINODES_MEMORY_GB", "").strip()
+    if not text:
+        return None
+    try:
+        count = float(text) * GB
+    except ValueError:
+        count = math.nan
+    if not 0 < count < math.inf:
+        raise NinodesError(f"ROCM_NINODES_MEMORY_GB is {text!r}. Set it to a positive number such as 24, or unset it.")
+    return int(count)
+
+
+def requested_dtype(precision: str) -> torch.dtype | None:
+    """The dtype that a `precision` input asks for, or None for "auto"."""
+    if precision not in PRECISIONS:
+        raise NinodesError(f"precision is {precision!r}. Choose one of {', '.join(PRECISIONS)}.")
+    return DTYPES.get(precision)
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    """A dtype as the `precision` input spells it."""
+    return next((name for name, known in DTYPES.items() if known == dtype), str(dtype).removeprefix("torch."))

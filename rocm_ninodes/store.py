@@ -1,0 +1,86 @@
+"""Race results kept on disk, so that later runs make the same choices and repeat bit for bit."""
+
+import hashlib
+import json
+import os
+import tempfile
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from .hardware import Hardware
+from .log import logger
+
+FORMAT = 1
+
+
+def cache_dir() -> Path:
+    """ROCM_NINODES_CACHE_DIR, or a folder in the user's cache directory."""
+    if chosen := os.environ.get("ROCM_NINODES_CACHE_DIR", "").strip():
+        return Path(chosen).expanduser()
+    base = os.environ.get("LOCALAPPDATA" if os.name == "nt" else "XDG_CACHE_HOME")
+    return Path(base or os.path.expanduser("~/.cache")) / "rocm-ninodes"
+
+
+def write_atomically(path: Path, data: bytes) -> None:
+    """Write a file so that a reader sees all of it or none of it."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    handle, partial = tempfile.mkstemp(dir=path.parent, suffix=".part")
+    try:
+        with os.fdopen(handle, "wb") as file:
+            file.write(data)
+        os.replace(partial, path)
+    finally:
+        with suppress(FileNotFoundError):
+            os.unlink(partial)
+
+
+class Store:
+    """One JSON file of results. If it cannot be written, they last until the process ends."""
+
+    def __init__(self, path: Path, owner: str = "") -> None:
+        self.path, self.owner = path, owner
+        self._entries = self._read()
+        self._writable = True
+
+    def get(self, key: str) -> Any:
+        """The stored value, or None."""
+        return self._entries.get(key)
+
+    def put(self, key: str, value: Any) -> None:
+        """Store a value, beside whatever another process has stored meanwhile."""
+        self._entries = {**self._read(), **self._entries, key: value}
+        if not self._writable:
+            return
+        document = {"format": FORMAT, "device": self.owner, "entries": self._entries}
+        try:
+            write_atomically(self.path, json.dumps(document, indent=1).encode())
+        except OSError as error:
+            self._writable = False
+            logger.warning(
+                "ROCm Ninodes cannot store its algorithm choices (%s), so it will time them again after a restart. "
+                "Set ROCM_NINODES_CACHE_DIR to a writable folder.",
+                error,
+            )
+
+    def _read(self) -> dict[str, Any]:
+        try:
+            document = json.loads(self.path.read_bytes())
+            return dict(document["entries"]) if document["format"] == FORMAT else {}
+        except (OSError, ValueError, KeyError, TypeError):
+            return {}
+
+
+def store_for(hardware: Hardware) -> Store:
+    """The store for a device under this torch build and its convolution library."""
+    library = torch.backends.mkldnn if hardware.kind == "cpu" else torch.backends.cudnn
+    owner = f"{hardware.name} {hardware.arch}, torch {torch.__version__}, library {'on' if library.enabled else 'off'}"
+    return _open(cache_dir() / f"choices-v{FORMAT}-{hashlib.sha256(owner.encode()).hexdigest()[:12]}.json", owner)
+
+
+@cache
+def _open(path: Path, owner: str) -> Store:
+    return Store(path, owner)

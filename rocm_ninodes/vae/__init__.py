@@ -1,0 +1,1 @@
+"""VAEs as functions of (weights, input, plan), tiled inside each layer."""

@@ -1,0 +1,123 @@
+"""A 3x3 convolution over a whole layer, one block at a time. Each block reads a halo, so blocks cannot show."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+
+from torch import Tensor
+
+from ..errors import UnsupportedError
+from .choice import ALGORITHMS, candidates, choose_algorithm
+from .kernel import STEP, Conv
+from .workspace import Workspace
+
+Activation = Callable[[Tensor, Tensor], object]
+"""Writes a function of its first argument into its second, pixel by pixel."""
+
+
+def conv3x3(
+    ws: Workspace,
+    name: str,
+    x: Tensor,
+    *,
+    before: Activation | None = None,
+    scale: float = 1,
+    add_to: Tensor | None = None,
+    history: Sequence[Tensor] = (),
+) -> Tensor:
+    """`[T, H, W, C] -> [T, H * scale, W * scale, K]`, with zero padding.
+
+    `before` is applied to each block as it is gathered, so the activated layer never exists whole. The result
+    is added to `add_to` in place, or else goes into the activation slot that does not hold `x`. A causal layer
+    reads the frames in `history`, each `[H, W, C]`, before those of `x`, and zeros before that.
+    """
+    count, height, width, _ = x.shape
+    conv = _load(ws, name, x, scale, len(history) + count)
+    shape = (count, int(height * scale), int(width * scale), conv.outputs)
+    if add_to is not None and add_to.shape != shape:
+        raise UnsupportedError(f"{name} gives {conv.outputs} channels to a residual of {add_to.shape[3]}")
+    out = ws.spare(x, shape) if add_to is None else add_to
+    blank = conv.taps - 1 - len(history)
+
+    pixels = ws.tiling.pixels(max(conv.inputs, conv.outputs) * (count + conv.taps - 1))
+    rows, columns = _block_shape(height, width, pixels / max(scale, 1) ** 2)
+    flops = 2 * conv.weight.numel()
+    if ws.dry:
+        _reserve(ws, conv, count + conv.taps - 1, rows, columns)
+        ws.advance(flops * math.prod(shape[:3]))
+        return out
+
+    algorithm = choose_algorithm(ws, conv, math.prod(shape[:3]))
+    ws.algorithms[algorithm] += 1
+    kernel = ALGORITHMS[algorithm](ws, conv)
+    for top, bottom in _spans(height, rows):
+        for left, right in _spans(width, columns):
+            block = ws.buffer("ping", (count + conv.taps - 1, _padded(bottom - top), _padded(right - left), conv.inputs))
+            block[: max(blank, 0)] = 0
+            for index, frame in enumerate(history, blank):
+                _gather(frame[None], top, left, block[index : index + 1], before)
+            _gather(x, top, left, block[conv.taps - 1 :], before)
+
+            target = out[:, int(top * scale) : int(bottom * scale), int(left * scale) : int(right * scale)]
+            result = kernel(block)[:, : target.shape[1], : target.shape[2]]
+            if add_to is None:
+                target.copy_(result)
+            else:
+                target.add_(result)
+            ws.advance(flops * math.prod(target.shape[:3]))
+    return out
+
+
+def _load(ws: Workspace, name: str, x: Tensor, scale: float, frames: int) -> Conv:
+    weight = ws.weight(f"{name}.weight")
+    if weight.ndim not in (4, 5) or weight.shape[-2:] != (3, 3) or weight.shape[1] != x.shape[3]:
+        raise UnsupportedError(f"{name} has shape {list(weight.shape)}, not 3x3 over {x.shape[3]} channels")
+    # Taps that would only ever meet the zeros before the first frame are left out.
+    return Conv(weight.unsqueeze(2) if weight.ndim == 4 else weight[:, :, -frames:], ws.weight(f"{name}.bias"), scale)
+
+
+def _gather(x: Tensor, top: int, left: int, block: Tensor, before: Activation | None) -> None:
+    """Fill a block from the pixel above and to the left of (top, left), with zeros outside the image."""
+    y0, x0 = int(top == 0), int(left == 0)
+    source = x[:, top - 1 + y0 : top - 1 + block.shape[1], left - 1 + x0 : left - 1 + block.shape[2]]
+    y1, x1 = y0 + source.shape[1], x0 + source.shape[2]
+    inside = block[:, y0:y1, x0:x1]
+    if before is None:
+        inside.copy_(source)
+    else:
+        before(source, inside)
+    if inside.shape != block.shape:
+        for border in (block[:, :y0], block[:, y1:], block[:, :, :x0], block[:, :, x1:]):
+            border.zero_()
+
+
+def _block_shape(height: int, width: int, pixels: float) -> tuple[int, int]:
+    """Nearly square blocks of nearly equal size, whose area with the halo is within `pixels`."""
+
+    def even_split(length: int, most: float) -> int:
+        steps = math.ceil(length / STEP)
+        return STEP * math.ceil(steps / math.ceil(steps / max(1, int(most - 2) // STEP)))
+
+    columns = even_split(width, max(math.sqrt(pixels), pixels / _padded(height)))
+    return even_split(height, pixels / (columns + 2)), columns
+
+
+def _spans(length: int, size: int) -> Iterator[tuple[int, int]]:
+    return ((start, min(start + size, length)) for start in range(0, length, size))
+
+
+def _padded(length: int) -> int:
+    return STEP * math.ceil(length / STEP) + 2
+
+
+def _reserve(ws: Workspace, conv: Conv, frames: int, rows: int, columns: int) -> None:
+    """Count the memory of whichever candidate needs the most."""
+    source, growth = frames * (rows + 2) * (columns + 2), max(conv.scale, 1) ** 2
+    widest = source * growth * max(conv.inputs, conv.outputs)
+    unfolded = source / frames * 9 * conv.inputs + 3 * source * growth * conv.outputs
+    filters = conv.weight.numel()
+    if "winograd" in candidates(conv, ws.device, ws.dtype):
+        filters, widest = filters * 64 // 9, widest * 64 / 36
+        ws.buffer("filters", (filters,))
+    for slot in ("ping", "pong"):
+        ws.buffer(slot, (math.ceil(widest),))
+    ws.reserve(max(unfolded + 6 * conv.weight.numel(), widest + 2 * conv.weight.numel() + filters))

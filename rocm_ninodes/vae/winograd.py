@@ -1,0 +1,76 @@
+"""Winograd F(6, 3): a 6x6 patch of outputs from 64 products for each channel pair, in place of 324.
+
+With d an 8x8 patch of inputs and g a 3x3 filter, the outputs are A [(G g G') * (B d B')] A'. Every transform is
+a GEMM, one for the rows and one for the columns. The rounding error is small enough in fp32 only.
+"""
+
+from functools import cache
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .kernel import STEP, Conv, Kernel
+from .products import Backend
+from .workspace import Workspace
+
+_POINTS = (1.0, -1.0, 0.0, 2.0, -2.0, 0.5, -0.5)  # and infinity
+
+
+@cache
+def _transforms(upsample: bool) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """B `[points, inputs]`, G `[points, 3]` and A `[6, points]`."""
+
+    def powers(count: int) -> np.ndarray:
+        return np.vstack([np.vander(_POINTS, count, increasing=True), np.eye(count)[-1]])
+
+    b, g, a = np.linalg.inv(powers(8)).T, powers(3), powers(STEP).T
+    # Rows of B with small dyadic entries are exact in fp32. G takes the factors, once for each layer.
+    factors = np.array([np.prod([p - q for q in _POINTS if q != p]) for p in _POINTS] + [1.0])[:, None]
+    b, g = (b * factors).round(8), g / factors
+    if upsample:
+        # Eight upsampled pixels are copies of five. Their transform is zero at the point -1, which drops out.
+        b = b @ np.eye(5)[[0, 1, 1, 2, 2, 3, 3, 4]]
+        used = b.any(axis=1)
+        b, g, a = b[used], g[used], a[:, used]
+    return b, g, a
+
+
+def winograd(backend: Backend, ws: Workspace, conv: Conv) -> Kernel:
+    """The kernel for a plain or an upsampling convolution."""
+    exact = _transforms(conv.scale == 2)
+    b, g2, a = (torch.tensor(m, dtype=ws.dtype, device=ws.device) for m in (exact[0], np.kron(*[exact[1]] * 2), exact[2]))
+    points, span = b.shape
+    stride = int(STEP / conv.scale)
+    c, k = conv.inputs, conv.outputs
+
+    filters = conv.weight.permute(4, 3, 0, 2, 1).reshape(9, -1)  # columns outermost, as in the transformed input
+    transformed = torch.mm(g2, filters, out=ws.buffer("filters", (points**2, filters.shape[1])))
+    product = backend(transformed.view(points**2, k, conv.taps, c).transpose(2, 3))
+
+    def apply(matrix: Tensor, values: Tensor, slot: str) -> Tensor:
+        """`[n, m] @ [batch, m, width]`"""
+        out = ws.buffer(slot, (len(values), len(matrix), values.shape[2]))
+        return torch.bmm(matrix.expand(len(values), -1, -1), values, out=out)
+
+    def regroup(values: Tensor, slot: str) -> Tensor:
+        return ws.buffer(slot, values.shape).copy_(values)
+
+    def kernel(block: Tensor) -> Tensor:
+        frames, height, width, _ = block.shape
+        down, across, count = (height - 2) // stride, (width - 2) // stride, frames - conv.taps + 1
+
+        rows = ws.buffer("pong", (frames, down, points, width * c))
+        for frame, out in zip(block.flatten(2), rows, strict=True):
+            torch.bmm(b.expand(down, -1, -1), frame.unfold(0, span, stride).transpose(1, 2), out=out)
+        tiles = regroup(rows.view(-1, points, width, c).unfold(2, span, stride).permute(0, 2, 4, 1, 3), "ping")
+        v = apply(b, tiles.view(-1, span, points * c), "pong").view(frames, down * across, points**2, c)
+
+        m = product(v, ws.buffer("ping", (count, down * across, points**2, k)))
+        m[:, :, 0] += conv.bias  # the point 1 enters every output with weight 1
+
+        columns = apply(a, m.reshape(-1, points, points * k), "pong")
+        strips = regroup(columns.view(-1, across * STEP, points, k).transpose(1, 2), "ping")
+        return apply(a, strips.flatten(2), "pong").view(count, down * STEP, across * STEP, k)
+
+    return kernel

@@ -1,0 +1,109 @@
+"""What one run of a network works with: its weights, its buffers and its progress."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from ..errors import UnsupportedError
+from ..store import Store
+
+META = torch.device("meta")
+_SYNC_FLOPS = 2e11
+"""A GPU gets about this much work ahead of us, so that Cancel does not wait for a long queue."""
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """How much one operation may touch."""
+
+    tile: int
+    """No block has more than tile * tile pixels."""
+    block_values: int
+    """The pixels times channels that a block should have."""
+    attention_values: int
+    """The attention scores that may exist at once."""
+
+    MIN_PIXELS = 72 * 72
+    """Below this a block does too little arithmetic for each weight that it reads."""
+
+    def pixels(self, channels: int) -> int:
+        """The pixels in one block of a layer."""
+        return min(self.tile**2, max(self.MIN_PIXELS, self.block_values // channels))
+
+
+@dataclass
+class Workspace:
+    """On the meta device the layers compute nothing, and only count their memory and work."""
+
+    weights: Mapping[str, Tensor]
+    device: torch.device
+    dtype: torch.dtype
+    tiling: Tiling
+    store: Store | None = None
+    """Race results. Without a store nothing races."""
+    algorithm: str | None = None
+    """The algorithm to use wherever it applies, in place of the race's choice."""
+    on_work: Callable[[float], None] = lambda done: None
+    """Called after every block with the work done so far. It may raise to stop the run."""
+
+    work: float = 0.0
+    """Floating-point operations so far, counted as direct convolutions."""
+    algorithms: Counter[str] = field(default_factory=Counter)
+    """How many convolutions each algorithm ran."""
+    names_read: set[str] = field(default_factory=set)
+    _buffers: dict[str, Tensor] = field(default_factory=dict)
+    _transient: int = 0
+    _synced: float = 0.0
+
+    @property
+    def dry(self) -> bool:
+        """Whether this run only counts."""
+        return self.device == META
+
+    @property
+    def peak_bytes(self) -> int:
+        """The buffers, and the most that one layer needs besides."""
+        return (sum(buffer.numel() for buffer in self._buffers.values()) + self._transient) * self.dtype.itemsize
+
+    def weight(self, name: str, dtype: torch.dtype | None = None) -> Tensor:
+        """A weight on the run's device, in the run's dtype unless another is given."""
+        if name not in self.weights:
+            raise UnsupportedError(f"it has no weight {name}")
+        self.names_read.add(name)
+        return self.weights[name].to(self.device, dtype or self.dtype)
+
+    def buffer(self, slot: str, shape: Sequence[int]) -> Tensor:
+        """An uninitialised tensor in a named slot. It takes the place of what the slot held.
+
+        Fresh memory costs page faults on every layer, so a slot is kept and only ever grows.
+        """
+        count = math.prod(shape)
+        if slot not in self._buffers or self._buffers[slot].numel() < count:
+            self._buffers.pop(slot, None)
+            self._buffers[slot] = torch.empty(count, dtype=self.dtype, device=self.device)
+        return self._buffers[slot][:count].view(*shape)
+
+    def spare(self, busy: Tensor, shape: Sequence[int]) -> Tensor:
+        """Whichever of the two activation slots does not hold `busy`."""
+        first = self._buffers.get("first")
+        return self.buffer("second" if first is not None and busy.untyped_storage() is first.untyped_storage() else "first", shape)
+
+    def reserve(self, values: float) -> None:
+        """Count values that a layer allocates outside the slots, for as long as it runs."""
+        self._transient = max(self._transient, int(values))
+
+    def advance(self, flops: float) -> None:
+        """Record finished work, and give the caller a chance to cancel."""
+        self.work += flops
+        if self.device.type == "cuda" and self.work - self._synced > _SYNC_FLOPS:
+            torch.cuda.synchronize(self.device)
+            self._synced = self.work
+        self.on_work(self.work)
+
+    def release(self) -> None:
+        """Drop every buffer, even if a traceback keeps this workspace alive."""
+        self._buffers.clear()
