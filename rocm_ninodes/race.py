@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -64,8 +65,7 @@ def _race(
     for name, entrant in entrants.items():
         checkpoint()
         try:
-            run, preparation = timed(entrant)
-            result = run()  # untimed: a first call may load or build kernels
+            (run, result), first = timed(partial(_start, entrant))
             if reference is None:
                 reference = result.clone()
             elif not agrees(result, reference, max(1e-4, 8 * torch.finfo(result.dtype).eps)):
@@ -85,10 +85,15 @@ def _race(
             if seconds > _HOPELESS * best:
                 break
         del run, result
-        if device.type != "cpu":  # the first preparation included loading its kernels
-            preparation = min(preparation, timed(entrant)[1])
-        times[name], best = [preparation, seconds], min(best, seconds)
+        if device.type != "cpu":  # the first start included loading its kernels
+            first = min(first, timed(partial(_start, entrant))[1])
+        times[name], best = [max(first - seconds, 0.0), seconds], min(best, seconds)
     return times
+
+
+def _start(entrant: Entrant) -> tuple[Callable[[], Tensor], Tensor]:
+    run = entrant()
+    return run, run()
 
 
 def _is_complete(times: Any, entrants: Mapping[str, Entrant]) -> bool:

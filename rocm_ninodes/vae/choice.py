@@ -19,6 +19,7 @@ ALGORITHMS: dict[str, Algorithm] = {
     "shifted": shifted,
     "winograd": partial(winograd, products.blas),
     "winograd-onednn": partial(winograd, products.onednn),
+    "winograd-grouped": partial(winograd, products.grouped),
 }
 _NARROW = 16
 """With this many channels or fewer, the transforms cost more than Winograd saves."""
@@ -30,7 +31,8 @@ def candidates(conv: Conv, device: torch.device, dtype: torch.dtype) -> list[str
         return ["direct", "shifted"]
     if dtype != torch.float32 or conv.scale < 1 or min(conv.inputs, conv.outputs) <= _NARROW:
         return ["direct"]
-    return ["direct", "winograd", *(["winograd-onednn"] if products.has_onednn(device, dtype) else [])]
+    on_cpu = ["winograd-onednn", "winograd-grouped"] if products.has_onednn(device, dtype) else []
+    return ["direct", *on_cpu, "winograd"]
 
 
 def choose_algorithm(ws: Workspace, conv: Conv, pixels: int) -> str:

@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from functools import lru_cache
+from itertools import product
 
 from torch import Tensor
 
@@ -51,7 +53,7 @@ def conv3x3(
     kernel = ALGORITHMS[algorithm](ws, conv)
     for top, bottom in _spans(height, rows):
         for left, right in _spans(width, columns):
-            block = ws.buffer("ping", (count + conv.taps - 1, _padded(bottom - top), _padded(right - left), conv.inputs))
+            block = ws.buffer("ping", (count + conv.taps - 1, rows + 2, columns + 2, conv.inputs))
             block[: max(blank, 0)] = 0
             for index, frame in enumerate(history, blank):
                 _gather(frame[None], top, left, block[index : index + 1], before)
@@ -90,23 +92,25 @@ def _gather(x: Tensor, top: int, left: int, block: Tensor, before: Activation | 
             border.zero_()
 
 
+@lru_cache(maxsize=256)
 def _block_shape(height: int, width: int, pixels: float) -> tuple[int, int]:
-    """Nearly square blocks of nearly equal size, whose area with the halo is within `pixels`."""
+    """The one shape of a layer's blocks: within `pixels` with its halo, and with the least work over all."""
 
-    def even_split(length: int, most: float) -> int:
+    def sizes(length: int) -> set[int]:
         steps = math.ceil(length / STEP)
-        return STEP * math.ceil(steps / math.ceil(steps / max(1, int(most - 2) // STEP)))
+        return {STEP * math.ceil(steps / parts) for parts in range(1, steps + 1)}
 
-    columns = even_split(width, max(math.sqrt(pixels), pixels / _padded(height)))
-    return even_split(height, pixels / (columns + 2)), columns
+    def work(shape: tuple[int, int]) -> float:
+        rows, columns = shape
+        # A halo pixel is gathered but not multiplied, and a block has a fixed cost too.
+        return math.ceil(height / rows) * math.ceil(width / columns) * (rows * columns + rows + columns + pixels / 8)
+
+    shapes = product(sorted(sizes(height)), sorted(sizes(width)))
+    return min((s for s in shapes if (s[0] + 2) * (s[1] + 2) <= pixels), key=work, default=(STEP, STEP))
 
 
 def _spans(length: int, size: int) -> Iterator[tuple[int, int]]:
     return ((start, min(start + size, length)) for start in range(0, length, size))
-
-
-def _padded(length: int) -> int:
-    return STEP * math.ceil(length / STEP) + 2
 
 
 def _reserve(ws: Workspace, conv: Conv, frames: int, rows: int, columns: int) -> None:

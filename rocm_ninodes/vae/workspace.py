@@ -27,7 +27,7 @@ class Tiling:
     attention_values: int
     """The attention scores that may exist at once."""
 
-    MIN_PIXELS = 72 * 72
+    MIN_PIXELS = 56 * 56
     """Below this a block does too little arithmetic for each weight that it reads."""
 
     def pixels(self, channels: int) -> int:
