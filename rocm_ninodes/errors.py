@@ -11,3 +11,7 @@ class BudgetError(NinodesError):
 
 class UnsupportedError(NinodesError):
     """The engine does not compute this model. The message is the reason for leaving it to stock."""
+
+
+class NonFiniteError(NinodesError):
+    """A computation gave NaN or infinity."""

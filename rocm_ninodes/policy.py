@@ -9,7 +9,7 @@ import torch
 
 from .errors import NinodesError
 from .hardware import Hardware
-from .log import GB
+from .log import GB, size_text
 
 PROFILES = ("auto", "gfx1151", "generic")
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -29,6 +29,8 @@ class Policy:
     """The bytes that the run may allocate on the device."""
     output_budget: int
     """The bytes that its result may take in system memory."""
+    shared: bool
+    """Whether both budgets are one pool."""
 
     @property
     def tuned(self) -> bool:
@@ -39,6 +41,16 @@ class Policy:
     def attention_margin(self) -> float:
         """The factor on memory estimates for attention."""
         return ATTENTION_MARGIN if self.tuned else 1.0
+
+    def room(self, output_bytes: int) -> int:
+        """The bytes left on the device beside a result of this size. Raises if the result itself cannot fit."""
+        if output_bytes > self.output_budget:
+            raise NinodesError(
+                f"The result alone takes {size_text(output_bytes)}, and the memory budget is "
+                f"{size_text(self.output_budget)}. Use a smaller size, batch or frame count, close other programs, "
+                "or raise ROCM_NINODES_MEMORY_GB."
+            )
+        return self.budget - output_bytes if self.shared else self.budget
 
     def vae_dtype(self, precision: str, host_dtype: torch.dtype) -> torch.dtype:
         """The dtype for a VAE that the engine runs."""
@@ -59,7 +71,7 @@ def policy_for(hardware: Hardware, environ: Mapping[str, str] = os.environ) -> P
         budget = override
         if hardware.shares_host_memory:
             output_budget = override
-    return Policy(profile, budget, output_budget)
+    return Policy(profile, budget, output_budget, hardware.shares_host_memory)
 
 
 def budget_override(environ: Mapping[str, str] = os.environ) -> int | None:

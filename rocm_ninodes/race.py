@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from .hardware import synchronize
+from .latents import is_finite
 from .log import logger
 from .store import Store
 
@@ -37,6 +38,8 @@ def fastest(
     times = store.get(key)
     if not _is_complete(times, entrants):
         times = _race(key, entrants, device, checkpoint)
+        if times is None:
+            return next(iter(entrants))
         store.put(key, times)
     finishers = [name for name in entrants if times[name] is not None]
     return min(finishers, key=lambda name: times[name][0] + samples * times[name][1])
@@ -52,7 +55,9 @@ def agrees(result: Tensor, reference: Tensor, tolerance: float) -> bool:
 
 def _race(
     key: str, entrants: Mapping[str, Entrant], device: torch.device, checkpoint: Callable[[], None]
-) -> dict[str, list[float] | None]:
+) -> dict[str, list[float] | None] | None:
+    """Each entrant's preparation and sample times. None if the sample is not finite, and so can judge nothing."""
+
     def timed(action: Callable[[], _Result]) -> tuple[_Result, float]:
         synchronize(device)
         started = time.perf_counter()
@@ -67,12 +72,14 @@ def _race(
         try:
             (run, result), first = timed(partial(_start, entrant))
             if reference is None:
+                if not is_finite(result):
+                    return None
                 reference = result.clone()
             elif not agrees(result, reference, max(1e-4, 8 * torch.finfo(result.dtype).eps)):
                 raise ArithmeticError("its result differs from the reference")
         except torch.cuda.OutOfMemoryError:
             raise  # says nothing about the entrant, so it must not be stored
-        except (RuntimeError, AttributeError, ArithmeticError) as error:
+        except (RuntimeError, AttributeError, ArithmeticError, TypeError, ValueError) as error:
             if not times:
                 raise
             logger.warning("ROCm Ninodes will not use %s for %s on this device: %s", name, key, error)

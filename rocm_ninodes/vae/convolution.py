@@ -37,10 +37,10 @@ def conv3x3(
     shape = (count, int(height * scale), int(width * scale), conv.outputs)
     if add_to is not None and add_to.shape != shape:
         raise UnsupportedError(f"{name} gives {conv.outputs} channels to a residual of {add_to.shape[3]}")
-    out = ws.spare(x, shape) if add_to is None else add_to
+    out = ws.spare(shape, x) if add_to is None else add_to
     blank = conv.taps - 1 - len(history)
 
-    pixels = ws.tiling.pixels(max(conv.inputs, conv.outputs) * (count + conv.taps - 1))
+    pixels = ws.tiling.pixels(max(conv.inputs, conv.outputs)) / count
     rows, columns = _block_shape(height, width, pixels / max(scale, 1) ** 2)
     flops = 2 * conv.weight.numel()
     if ws.dry:

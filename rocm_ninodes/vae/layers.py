@@ -1,6 +1,7 @@
 """The layers that need no halo. Activations are `[T, H, W, C]` and contiguous."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -13,6 +14,7 @@ from .workspace import Workspace
 
 GROUPS = 32
 GROUP_EPSILON = 1e-6
+_MIN_LENGTH = 1e-12
 
 
 def group_norm(ws: Workspace, name: str, x: Tensor, *, silu: bool = True) -> Activation:
@@ -45,8 +47,24 @@ def group_norm(ws: Workspace, name: str, x: Tensor, *, silu: bool = True) -> Act
     return activation
 
 
-def conv1x1(ws: Workspace, name: str, x: Tensor, out: Tensor | None = None) -> Tensor:
-    """`[T, H, W, C] -> [T, H, W, K]`, into `out`. Without `out` the result takes the place of `x`."""
+def rms_norm(ws: Workspace, name: str, x: Tensor, *, silu: bool = True) -> Activation:
+    """RMS norm over each pixel's channels, and then SiLU, as a function to apply to any part of `x`."""
+    channels = x.shape[3]
+    gamma = ws.weight(f"{name}.gamma").flatten()
+    if len(gamma) != channels:
+        raise UnsupportedError(f"{name} has {len(gamma)} channels, not {channels}")
+
+    def activation(source: Tensor, out: Tensor) -> None:
+        length = torch.linalg.vector_norm(source, dim=-1, keepdim=True, dtype=torch.float32)
+        torch.div(source, length.clamp_min_(_MIN_LENGTH).mul_(channels**-0.5), out=out).mul_(gamma)
+        if silu:
+            functional.silu(out, inplace=True)
+
+    return activation
+
+
+def conv1x1(ws: Workspace, name: str, x: Tensor, out: Tensor | None = None, keep: Sequence[Tensor] = ()) -> Tensor:
+    """`[T, H, W, C] -> [T, H, W, K]`, into `out`. Without `out` the result may overwrite `x`, but not `keep`."""
     weight, bias = ws.weight(f"{name}.weight"), ws.weight(f"{name}.bias")
     outputs, inputs = weight.shape[0], x.shape[3]
     if weight.numel() != outputs * inputs or weight.shape[1] != inputs:
@@ -54,7 +72,7 @@ def conv1x1(ws: Workspace, name: str, x: Tensor, out: Tensor | None = None) -> T
     shape = (*x.shape[:3], outputs)
     if out is None:
         # A narrower result never overtakes the pixels that are still to be read.
-        out = x.view(-1)[: math.prod(shape)].view(shape) if outputs <= inputs else ws.spare(x, shape)
+        out = x.view(-1)[: math.prod(shape)].view(shape) if outputs <= inputs else ws.spare(shape, x, *keep)
     if out.shape != shape:
         raise UnsupportedError(f"{name} gives {outputs} channels, not {out.shape[3]}")
 
@@ -73,9 +91,15 @@ def conv1x1(ws: Workspace, name: str, x: Tensor, out: Tensor | None = None) -> T
     return out
 
 
+def add_projection(ws: Workspace, name: str, h: Tensor, x: Tensor) -> Tensor:
+    """`x += conv1x1(h)`, which ends an attention block. It overwrites `h`."""
+    h = conv1x1(ws, name, h, h)
+    return x if ws.dry else x.add_(h)
+
+
 def activate(ws: Workspace, activation: Activation, x: Tensor) -> Tensor:
     """Apply an activation to all of `x`, into the other activation slot."""
-    out, channels = ws.spare(x, x.shape), x.shape[3]
+    out, channels = ws.spare(x.shape, x), x.shape[3]
     if not ws.dry:
         size = ws.tiling.pixels(channels)
         for source, target in zip(x.view(-1, channels).split(size), out.view(-1, channels).split(size), strict=True):

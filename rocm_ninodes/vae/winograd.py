@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from .kernel import STEP, Conv, Kernel
-from .products import Backend
+from .products import Backend, grouped
 from .workspace import Workspace
 
 _POINTS = (1.0, -1.0, 0.0, 2.0, -2.0, 0.5, -0.5)  # and infinity
@@ -39,14 +39,18 @@ def _transforms(upsample: bool) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
 def winograd(backend: Backend, ws: Workspace, conv: Conv) -> Kernel:
     """The kernel for a plain or an upsampling convolution."""
     exact = _transforms(conv.scale == 2)
-    b, g2, a = (torch.tensor(m, dtype=ws.dtype, device=ws.device) for m in (exact[0], np.kron(*[exact[1]] * 2), exact[2]))
+    matrices = (exact[0], np.kron(exact[1], exact[1]), exact[2])
+    b, g2, a = (torch.tensor(matrix, dtype=ws.dtype, device=ws.device) for matrix in matrices)
     points, span = b.shape
     stride = int(STEP / conv.scale)
     c, k = conv.inputs, conv.outputs
 
-    filters = conv.weight.permute(4, 3, 0, 2, 1).reshape(9, -1)  # columns outermost, as in the transformed input
-    transformed = torch.mm(g2, filters, out=ws.buffer("filters", (points**2, filters.shape[1])))
-    product = backend(transformed.view(points**2, k, conv.taps, c).transpose(2, 3))
+    # Columns are outermost, as in the transformed input. The rest lies as the backend reads it, which saves a copy.
+    order = (0, 1, 2, 3) if backend is grouped else (0, 1, 3, 2)
+    filters = conv.weight.permute(4, 3, 0, 1, 2).reshape(9, k, c, conv.taps).permute(order)
+    transformed = ws.buffer("filters", (points**2, *filters.shape[1:]))
+    torch.mm(g2, filters.reshape(9, -1), out=transformed.view(points**2, -1))
+    product = backend(transformed.permute(order))
 
     def apply(matrix: Tensor, values: Tensor, slot: str) -> Tensor:
         """`[n, m] @ [batch, m, width]`"""

@@ -12,6 +12,7 @@ from ..errors import UnsupportedError
 from ..store import Store
 
 META = torch.device("meta")
+_ACTIVATIONS = ("first", "second", "third")
 _SYNC_FLOPS = 2e11
 """A GPU gets about this much work ahead of us, so that Cancel does not wait for a long queue."""
 
@@ -26,6 +27,8 @@ class Tiling:
     """The pixels times channels that a block should have."""
     attention_values: int
     """The attention scores that may exist at once."""
+    frames: int = 4
+    """The frames of a video that go through a full-size layer together."""
 
     MIN_PIXELS = 56 * 56
     """Below this a block does too little arithmetic for each weight that it reads."""
@@ -49,6 +52,8 @@ class Workspace:
     """The algorithm to use wherever it applies, in place of the race's choice."""
     on_work: Callable[[float], None] = lambda done: None
     """Called after every block with the work done so far. It may raise to stop the run."""
+    prepare: Callable[[Tensor], Tensor] | None = None
+    """Applied to the input a few frames at a time, so that a clip is never copied whole."""
 
     work: float = 0.0
     """Floating-point operations so far, counted as direct convolutions."""
@@ -87,10 +92,20 @@ class Workspace:
             self._buffers[slot] = torch.empty(count, dtype=self.dtype, device=self.device)
         return self._buffers[slot][:count].view(*shape)
 
-    def spare(self, busy: Tensor, shape: Sequence[int]) -> Tensor:
-        """Whichever of the two activation slots does not hold `busy`."""
-        first = self._buffers.get("first")
-        return self.buffer("second" if first is not None and busy.untyped_storage() is first.untyped_storage() else "first", shape)
+    def spare(self, shape: Sequence[int], *busy: Tensor) -> Tensor:
+        """A buffer in the first activation slot that holds none of `busy`."""
+        storages = [tensor.untyped_storage() for tensor in busy]
+        taken = [slot for slot in _ACTIVATIONS if slot in self._buffers and self._buffers[slot].untyped_storage() in storages]
+        return self.buffer(next(slot for slot in _ACTIVATIONS if slot not in taken), shape)
+
+    def count(self, pattern: str) -> int:
+        """How many weights are named `pattern.format(0)`, `pattern.format(1)` and so on."""
+        return next(index for index in range(len(self.weights) + 1) if pattern.format(index) not in self.weights)
+
+    def admit(self, frames: Tensor) -> Tensor:
+        """Frames of the run's input, `[T, H, W, C]`, prepared and copied into an activation slot."""
+        out = self.spare(frames.shape)
+        return out if self.dry else out.copy_(self.prepare(frames) if self.prepare else frames)
 
     def reserve(self, values: float) -> None:
         """Count values that a layer allocates outside the slots, for as long as it runs."""

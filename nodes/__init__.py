@@ -1,0 +1,1 @@
+"""The nodes: the only shipped code that imports ComfyUI."""

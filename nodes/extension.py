@@ -1,0 +1,35 @@
+"""The list of nodes."""
+
+from comfy_api.latest import ComfyExtension, io
+
+from .loader_nodes import (
+    NinodesCheckpointLoaderSimple,
+    NinodesCLIPLoader,
+    NinodesDualCLIPLoader,
+    NinodesUNETLoader,
+    NinodesVAELoader,
+)
+from .sampler_nodes import NinodesKSampler, NinodesKSamplerAdvanced, NinodesTuneModel
+from .vae_nodes import NinodesTuneVAE, NinodesVAEDecode, NinodesVAEDecodeTiled
+
+NODES: list[type[io.ComfyNode]] = [
+    NinodesCheckpointLoaderSimple,
+    NinodesUNETLoader,
+    NinodesCLIPLoader,
+    NinodesDualCLIPLoader,
+    NinodesVAELoader,
+    NinodesKSampler,
+    NinodesKSamplerAdvanced,
+    NinodesTuneModel,
+    NinodesVAEDecode,
+    NinodesVAEDecodeTiled,
+    NinodesTuneVAE,
+]
+
+
+class Ninodes(ComfyExtension):
+    """What ComfyUI gets from the pack's entry point."""
+
+    async def get_node_list(self) -> list[type[io.ComfyNode]]:
+        """Every node of the pack."""
+        return list(NODES)

@@ -1,0 +1,48 @@
+"""The services of ComfyUI that differ between its versions, or that several nodes use."""
+
+import uuid
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import comfy.model_management as management
+import comfy.utils
+import torch
+
+_PROGRESS_STEPS = 200
+
+
+def progress_reporter() -> Callable[[float], None]:
+    """A function that shows the share of work done, and raises when the user has cancelled."""
+    bar = comfy.utils.ProgressBar(_PROGRESS_STEPS)
+
+    def report(share: float) -> None:
+        management.throw_exception_if_processing_interrupted()  # the bar is throttled, and would check too seldom
+        if (step := round(share * _PROGRESS_STEPS)) != bar.current:
+            bar.update_absolute(step)
+
+    return report
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Whether an allocation failed, on a device or on the CPU."""
+    if isinstance(error, torch.cuda.OutOfMemoryError | MemoryError):
+        return True
+    text = str(error).lower() if isinstance(error, RuntimeError) else ""
+    return "out of memory" in text or "defaultcpuallocator" in text
+
+
+def on_device(device: torch.device) -> AbstractContextManager[object]:
+    """Make a CUDA or ROCm device the current one."""
+    return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
+
+
+def cast_clone(patcher: Any, dtype: torch.dtype | None) -> Any:
+    """A clone of a model patcher whose layers cast their weights as they run, so the stored weights stay as they are.
+
+    Its id follows from the original's, because ComfyUI reloads the weights whenever that id changes.
+    """
+    clone = patcher.clone()
+    clone.force_cast_weights = True
+    clone.patches_uuid = uuid.uuid5(patcher.patches_uuid, str(dtype))
+    return clone

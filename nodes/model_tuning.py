@@ -1,0 +1,184 @@
+"""The wrappers that bring the policy to any sampler: precision, math flags, memory headroom and the guards."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import comfy.model_management as management
+import comfy.sampler_helpers as helpers
+import torch
+from comfy.patcher_extension import WrappersMP
+from torch import Tensor
+
+from ..rocm_ninodes.errors import NinodesError, NonFiniteError
+from ..rocm_ninodes.flags import strict_math
+from ..rocm_ninodes.latents import check_values, diagnosed
+from ..rocm_ninodes.log import size_text
+from ..rocm_ninodes.policy import dtype_name, requested_dtype
+from ..rocm_ninodes.sampling.headroom import batch_factor
+from ..rocm_ninodes.sampling.watch import StepWatch
+from . import host
+from .model_savings import savings_attached
+from .run import Run, current_run, perform
+
+KEY = "rocm_ninodes"
+_PRECISION = "rocm_ninodes_precision"
+
+
+def tune_model(model: Any, precision: str) -> Any:
+    """A clone that samples under the policy. With "auto" it keeps a precision that it was given earlier."""
+    dtype = requested_dtype(precision)
+    tuned = model.clone() if dtype in (None, compute_dtype(model)) else _computing_in(model, dtype)
+    if dtype is not None:
+        tuned.model_options[_PRECISION] = precision
+    for kind, wrapper in ((WrappersMP.OUTER_SAMPLE, _sample), (WrappersMP.PREPARE_SAMPLING, _prepare)):
+        # Ours goes outermost, so that a second attempt also starts other wrappers, such as EasyCache, afresh.
+        others = {key: wrappers for key, wrappers in tuned.wrappers.get(kind, {}).items() if key != KEY}
+        tuned.wrappers[kind] = {KEY: [wrapper], **others}
+    return tuned
+
+
+def compute_dtype(model: Any) -> torch.dtype:
+    """The dtype that this patcher's denoiser computes in, whichever clone of it is loaded now."""
+    dtype: torch.dtype = model.get_model_object("manual_cast_dtype") or model.model.get_dtype()
+    return dtype
+
+
+def check_start(latent: Tensor) -> None:
+    """Raise if a run cannot start from this latent."""
+    for part in latent.unbind() if latent.is_nested else [latent]:
+        check_values(part, "starting latent", "Rerun the sampler or encoder that made it with precision fp32.")
+
+
+def _computing_in(model: Any, dtype: torch.dtype | None) -> Any:
+    clone = host.cast_clone(model, dtype)
+    clone.add_object_patch("manual_cast_dtype", dtype)
+    return clone
+
+
+def _prepare(executor: Any, model: Any, noise_shape: Any, conds: Any, *args: Any, **kwargs: Any) -> Any:
+    """ComfyUI sizes its reserve from the batch alone, so a larger batch is the one way to ask that leaves no trace."""
+    run = current_run()
+    if run is None or not run.policy.tuned:
+        return executor(model, noise_shape, conds, *args, **kwargs)
+    batch, *rest = noise_shape
+    full, least = zip(*(helpers.estimate_memory(model, [n * batch, *rest], conds) for n in (1, 2)), strict=True)
+
+    extras, their_memory = helpers.get_additional_models(conds, model.model_dtype())
+    weights = sum(each.model_size() for each in (model, *extras, *model.get_nested_additional_models()))
+    evictable = sum(each.loaded_size() for each in management.loaded_models() if each.load_device == model.load_device)
+    total = management.get_free_memory(model.load_device) + evictable
+    spare = total - weights - their_memory - management.extra_reserved_memory()
+    return executor(model, [batch * batch_factor(run.policy, full, least, spare), *rest], conds, *args, **kwargs)
+
+
+def _sample(executor: Any, noise: Tensor, latent: Tensor, sampler: Any, sigmas: Tensor, *args: Any, **kwargs: Any) -> Any:
+    guider = executor.class_obj
+    kwargs.update(zip(("denoise_mask", "callback", "disable_pbar", "seed", "latent_shapes"), args, strict=False))
+    order = [kwargs.pop(name, None) for name in ("denoise_mask", "callback", "disable_pbar", "seed")]
+
+    def work(run: Run, **recorded: Any) -> Tensor:
+        def attempt(callback: Callable[..., None]) -> Tensor:
+            result: Tensor = executor(noise, latent, sampler, sigmas, order[0], callback, *order[2:], **kwargs)
+            return result
+
+        check_start(latent)
+        layout = guider.model_patcher.get_model_object("latent_format")
+        packed = len(kwargs.get("latent_shapes") or ()) > 1
+        with nullcontext() if packed else diagnosed(latent.shape, layout.latent_channels, layout.latent_dimensions, "model"):
+            return _guarded(run, guider, attempt, order[1], latent, len(sigmas) - 1)
+
+    if (run := current_run()) is not None and run.samples:
+        return work(run)
+    recorded = {"model": guider.model_patcher, "conds": guider.conds, "latent": latent, "sigmas": sigmas, "seed": order[3]}
+    return perform("NinodesTuneModel.sample", guider.model_patcher.load_device, work, **recorded)
+
+
+def _guarded(
+    run: Run, guider: Any, attempt: Callable[..., Tensor], callback: Any, latent: Tensor, steps: int
+) -> Tensor:
+    """Sample, with one more attempt in fp32 after a non-finite step, and one unbatched after running out of memory."""
+    model, conds = guider.model_patcher, guider.conds
+    precision, dtype, unbatched = model.model_options.get(_PRECISION, "auto"), compute_dtype(model), False
+    devices = [run.device] if run.device.type == "cuda" else []
+    random_states = torch.get_rng_state(), [torch.cuda.get_rng_state(device) for device in devices]
+    notes: list[str] = []
+    while True:
+        guider.conds = {name: [cond.copy() for cond in listed] for name, listed in conds.items()}
+        try:
+            with _variant(guider, dtype, unbatched), strict_math() if run.policy.tuned else nullcontext():
+                with nullcontext() if unbatched else savings_attached(run, guider, notes):
+                    result = _watched(attempt, callback, steps)
+            break
+        except NonFiniteError as error:
+            if precision != "auto" or dtype == torch.float32:
+                raise NonFiniteError(_non_finite_advice(str(error), dtype)) from None
+            run.warn(f"{error} gave NaN or infinity in {dtype_name(dtype)}, so the run is redone in fp32.")
+            dtype, short = torch.float32, False
+        except (RuntimeError, MemoryError) as error:
+            if not host.is_out_of_memory(error):
+                raise
+            if unbatched:
+                raise NinodesError(_memory_advice(run, model, conds, latent)) from error
+            run.warn("out of memory, so other models are unloaded and the run is redone one condition at a time.")
+            unbatched = short = True
+
+        # Outside the handlers, so that the failed attempt's tensors are gone.
+        helpers.cleanup_models(guider.conds, getattr(guider, "loaded_models", []))
+        if short:
+            management.unload_all_models()
+            management.soft_empty_cache()
+        torch.set_rng_state(random_states[0])
+        for device, state in zip(devices, random_states[1], strict=True):
+            torch.cuda.set_rng_state(state, device)
+        notes.clear()
+
+    details = ", ".join(notes + ["conditions unbatched"] * unbatched)
+    run.summary = f"{steps} steps on {list(latent.shape)} in {dtype_name(dtype)}" + (f" ({details})" if details else "")
+    return result
+
+
+@contextmanager
+def _variant(guider: Any, dtype: torch.dtype, unbatched: bool) -> Iterator[None]:
+    """Let the guider use a clone of its model for a second attempt."""
+    model = guider.model_patcher
+    if dtype != compute_dtype(model):
+        guider.model_patcher = _computing_in(model, dtype)
+    if unbatched:
+        # ComfyUI batches as many conditions as the patcher's free memory allows. This clone is ours alone.
+        guider.model_patcher = guider.model_patcher.clone()
+        guider.model_patcher.get_free_memory = lambda device: 0
+    try:
+        yield
+    finally:
+        guider.model_patcher = model
+
+
+def _watched(attempt: Callable[..., Tensor], callback: Any, steps: int) -> Tensor:
+    watch = StepWatch()
+
+    def after_step(step: int, denoised: Tensor, *others: Any) -> Any:
+        watch.note(f"step {step + 1} of {steps}", denoised)
+        return callback(step, denoised, *others) if callback else None
+
+    result = attempt(after_step)
+    watch.note(f"the end of step {steps}", result, wait=True)
+    return result
+
+
+def _non_finite_advice(where: str, dtype: torch.dtype) -> str:
+    advice = "Set precision to auto or fp32. If that fails too, look for" if dtype != torch.float32 else "Likely causes:"
+    return (
+        f"Sampling gave NaN or infinity at {where} in {dtype_name(dtype)}, which would decode to a black picture. "
+        f"{advice} a damaged model file, a LoRA that is too strong or made for another model, a text encoder that "
+        "gave NaN, or an extreme cfg."
+    )
+
+
+def _memory_advice(run: Run, model: Any, conds: Any, latent: Tensor) -> str:
+    estimate = helpers.estimate_memory(model, latent.shape, conds)[1]
+    return (
+        f"Sampling ran out of memory, even one condition at a time. The weights take {size_text(model.model_size())}, "
+        f"the latent {list(latent.shape)} needs about {size_text(estimate)} more, and the device has "
+        f"{size_text(run.hardware.device_total)}. Use a smaller size, batch or frame count, or an fp8 model."
+    )

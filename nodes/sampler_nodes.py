@@ -1,0 +1,139 @@
+"""The nodes that take a MODEL. The sampling itself is ComfyUI's."""
+
+from typing import Any
+
+import comfy.samplers
+from comfy_api.latest import io
+
+import nodes as stock
+
+from ..rocm_ninodes.policy import dtype_name
+from .model_tuning import check_start, compute_dtype, tune_model
+from .run import Run, perform
+from .schema import node_schema, precision_input
+
+_PRECISION = (
+    "The dtype that the model computes in; its stored weights stay as they are. auto keeps ComfyUI's choice, and "
+    "redoes a run that gives NaN in fp32. fp32 is several times slower on a GPU."
+)
+_MAX_STEPS = 10000
+
+
+def _seed_input(name: str) -> io.Int.Input:
+    tooltip = "The seed of the noise."
+    return io.Int.Input(name, default=0, min=0, max=2**64 - 1, control_after_generate=True, tooltip=tooltip)
+
+
+def _sampling_inputs() -> list[Any]:
+    choices = comfy.samplers.KSampler
+    return [
+        io.Int.Input("steps", default=20, min=1, max=_MAX_STEPS, tooltip="The number of denoising steps."),
+        io.Float.Input(
+            "cfg", default=8.0, min=0.0, max=100.0, step=0.1, round=0.01, tooltip="How strongly the prompt steers."
+        ),
+        io.Combo.Input("sampler_name", options=choices.SAMPLERS, tooltip="The method that takes each step."),
+        io.Combo.Input("scheduler", options=choices.SCHEDULERS, tooltip="How the noise level falls over the steps."),
+        io.Conditioning.Input("positive", tooltip="What the picture should show."),
+        io.Conditioning.Input("negative", tooltip="What it should not show."),
+        io.Latent.Input("latent_image", tooltip="The latent to start from."),
+    ]
+
+
+def _model_input() -> io.Model.Input:
+    return io.Model.Input("model", tooltip="The denoising model. It stays as it is.")
+
+
+def _latent_output() -> io.Latent.Output:
+    return io.Latent.Output(tooltip="The denoised latent. It never holds NaN.")
+
+
+def _sample(run: Run, model: Any, precision: str, latent_image: dict[str, Any], **settings: Any) -> dict[str, Any]:
+    """Stock's KSampler, or its KSamplerAdvanced if the settings are that node's, on a tuned clone of the model."""
+    check_start(latent_image["samples"])
+    run.samples, run.summary = True, "no steps to run"
+    node = stock.KSamplerAdvanced() if "add_noise" in settings else stock.KSampler()
+    latent: dict[str, Any] = node.sample(model=tune_model(model, precision), latent_image=latent_image, **settings)[0]
+    return latent
+
+
+def _tune(run: Run, model: Any, precision: str) -> Any:
+    tuned = tune_model(model, precision)
+    run.summary = f"{type(model.model).__name__} set to sample in {dtype_name(compute_dtype(tuned))}"
+    return tuned
+
+
+class NinodesKSampler(io.ComfyNode):
+    """Stock's KSampler under the policy."""
+
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        tooltip = "How much of the starting latent is replaced: 1 is all of it."
+        denoise = io.Float.Input("denoise", default=1.0, min=0.0, max=1.0, step=0.01, tooltip=tooltip)
+        return node_schema(
+            "KSampler",
+            "KSampler",
+            "Samples as KSampler does, with exact savings on video, memory headroom, and no black pictures.",
+            [_model_input(), _seed_input("seed"), *_sampling_inputs(), denoise, precision_input(_PRECISION)],
+            [_latent_output()],
+            ["sampler", "denoise", "txt2img", "img2img"],
+        )
+
+    @classmethod
+    def execute(cls, model: Any, precision: str = "auto", **inputs: Any) -> io.NodeOutput:
+        inputs.update(model=model, precision=precision)
+        return io.NodeOutput(perform("NinodesKSampler", model.load_device, _sample, **inputs))
+
+
+class NinodesKSamplerAdvanced(io.ComfyNode):
+    """Stock's KSamplerAdvanced under the policy."""
+
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        def switch(name: str, options: list[str], tooltip: str) -> io.Combo.Input:
+            return io.Combo.Input(name, options=options, advanced=True, tooltip=tooltip)
+
+        def step(name: str, default: int, tooltip: str) -> io.Int.Input:
+            return io.Int.Input(name, default=default, min=0, max=_MAX_STEPS, advanced=True, tooltip=tooltip)
+
+        inputs = [
+            _model_input(),
+            switch("add_noise", ["enable", "disable"], "Disable it to go on from another sampler's leftover noise."),
+            _seed_input("noise_seed"),
+            *_sampling_inputs(),
+            step("start_at_step", 0, "The first step that this node runs."),
+            step("end_at_step", _MAX_STEPS, "The step before which it stops."),
+            switch("return_with_leftover_noise", ["disable", "enable"], "Enable it if another sampler goes on."),
+            precision_input(_PRECISION),
+        ]
+        return node_schema(
+            "KSamplerAdvanced",
+            "KSampler (Advanced)",
+            "Runs a range of steps as KSampler (Advanced) does, with the savings and guards of ROCm KSampler.",
+            inputs,
+            [_latent_output()],
+            ["sampler", "two stage", "refiner"],
+        )
+
+    @classmethod
+    def execute(cls, model: Any, precision: str = "auto", **inputs: Any) -> io.NodeOutput:
+        inputs.update(model=model, precision=precision)
+        return io.NodeOutput(perform("NinodesKSamplerAdvanced", model.load_device, _sample, **inputs))
+
+
+class NinodesTuneModel(io.ComfyNode):
+    """Gives what our samplers apply to every other sampler."""
+
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return node_schema(
+            "TuneModel",
+            "Tune Model",
+            "Returns a model that brings the savings and guards of ROCm KSampler to any sampler node.",
+            [_model_input(), precision_input(_PRECISION)],
+            [io.Model.Output(tooltip="The tuned model. It shares the original's weights.")],
+            ["custom sampler", "nan guard", "black image"],
+        )
+
+    @classmethod
+    def execute(cls, model: Any, precision: str = "auto") -> io.NodeOutput:
+        return io.NodeOutput(perform("NinodesTuneModel", model.load_device, _tune, model=model, precision=precision))

@@ -1,0 +1,28 @@
+"""The parts that our nodes' schemas share."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from comfy_api.latest import io
+
+from ..rocm_ninodes.policy import PRECISIONS
+
+
+def node_schema(
+    name: str, title: str, description: str, inputs: Sequence[Any], outputs: Sequence[Any], aliases: Sequence[str]
+) -> io.Schema:
+    """The schema of the node "Ninodes" + `name`, shown as "ROCm " + `title`."""
+    return io.Schema(
+        node_id=f"Ninodes{name}",
+        display_name=f"ROCm {title}",
+        category="ROCm Ninodes",
+        description=description,
+        search_aliases=[*aliases, "ninodes", "amd", "gfx1151", "strix halo"],
+        inputs=list(inputs),
+        outputs=list(outputs),
+    )
+
+
+def precision_input(tooltip: str) -> io.Combo.Input:
+    """The optional `precision` widget."""
+    return io.Combo.Input("precision", options=list(PRECISIONS), default="auto", optional=True, tooltip=tooltip)

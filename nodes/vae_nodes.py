@@ -1,0 +1,145 @@
+"""The nodes that take a VAE."""
+
+from typing import Any
+
+from comfy_api.latest import io
+from torch import Tensor
+
+from ..rocm_ninodes.errors import UnsupportedError
+from ..rocm_ninodes.policy import AUTO_TILES, requested_dtype
+from ..rocm_ninodes.vae.plan import check_tile_size
+from . import vae_route
+from .run import Run, perform
+from .schema import node_schema, precision_input
+from .vae_stock import Tiles
+from .vae_structure import is_customised, recognise
+from .vae_tuned import TunedVAE, untune
+
+_PRECISION = (
+    "The dtype to compute in. auto is fp32 on gfx1151 and ComfyUI's choice elsewhere. "
+    "A 16-bit result that holds NaN is redone in fp32."
+)
+_FALLBACK_ONLY = "Matters only for a VAE that is left to stock's blended tiles: "
+
+
+def _decode_inputs() -> list[Any]:
+    return [
+        io.Latent.Input("samples", tooltip="The latent to decode."),
+        io.Vae.Input("vae", tooltip="The VAE of the model that made the latent."),
+    ]
+
+
+def _image_output() -> io.Image.Output:
+    return io.Image.Output(tooltip="The pictures. A video gives all its frames as one batch.")
+
+
+def _tile_size_input() -> io.Int.Input:
+    tooltip = (
+        "The edge, in pixels, of the largest area that one operation touches. It bounds scratch memory, and an "
+        f"exact decode gives the same picture at any size. 0 picks {min(AUTO_TILES)} to {max(AUTO_TILES)} from the "
+        "free memory."
+    )
+    return io.Int.Input("tile_size", default=0, min=0, max=4096, step=32, optional=True, tooltip=tooltip)
+
+
+def _decode(run: Run, samples: dict[str, Any], vae: Any, precision: str, tile_size: int, **blending: int) -> Tensor:
+    """A latent to `[B, H, W, C]`, or `[B*T, H, W, C]` for video."""
+    check_tile_size(tile_size)
+    vae, precision, tile_size = untune(vae, precision, tile_size)
+    tiles = Tiles(tile_size)
+    if blending:
+        tiles = Tiles(tile_size, blending["overlap"], blending["temporal_size"], blending["temporal_overlap"], True)
+    images = vae_route.decode(run, vae, samples["samples"], precision, tiles)
+    return images.flatten(0, 1) if images.ndim == 5 else images
+
+
+def _tune(run: Run, vae: Any, precision: str, tile_size: int) -> Any:
+    vae_route.require_vae(vae)
+    requested_dtype(precision)
+    check_tile_size(tile_size)
+    plain, precision, tile_size = untune(vae, precision, tile_size)
+    if is_customised(plain):
+        run.warn("this VAE comes from another pack, whose own decode and encode stay in use.")
+        run.summary = "VAE passed on unchanged"
+        return vae
+    routes = []
+    for direction in ("decode", "encode"):
+        try:
+            routes.append(f"exact {recognise(plain, direction)}")
+        except UnsupportedError as reason:
+            routes.append(f"stock {direction}, because {reason}")
+    run.summary = " and ".join(routes)
+    return TunedVAE(plain, precision, tile_size)
+
+
+class NinodesVAEDecode(io.ComfyNode):
+    """Stock's VAEDecode on the engine."""
+
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return node_schema(
+            "VAEDecode",
+            "VAE Decode",
+            "Decodes a latent to the same picture as VAE Decode, sooner and in less memory.",
+            [*_decode_inputs(), precision_input(_PRECISION), _tile_size_input()],
+            [_image_output()],
+            ["decode latent", "latent to image"],
+        )
+
+    @classmethod
+    def execute(cls, samples: dict[str, Any], vae: Any, precision: str = "auto", tile_size: int = 0) -> io.NodeOutput:
+        inputs = {"samples": samples, "vae": vae, "precision": precision, "tile_size": tile_size}
+        return io.NodeOutput(perform("NinodesVAEDecode", getattr(vae, "device", None), _decode, **inputs))
+
+
+class NinodesVAEDecodeTiled(io.ComfyNode):
+    """Stock's VAEDecodeTiled on the engine."""
+
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        sizes = [
+            ("tile_size", 512, 64, 32, "The edge, in pixels, of the largest area that one operation touches."),
+            ("overlap", 64, 0, 32, _FALLBACK_ONLY + "the pixels that neighbouring tiles share."),
+            ("temporal_size", 64, 8, 4, _FALLBACK_ONLY + "the frames of a video that are decoded together."),
+            ("temporal_overlap", 8, 4, 4, _FALLBACK_ONLY + "the frames that neighbouring chunks share."),
+        ]
+        widgets = [
+            io.Int.Input(name, default=default, min=least, max=4096, step=step, advanced=True, tooltip=tooltip)
+            for name, default, least, step, tooltip in sizes
+        ]
+        return node_schema(
+            "VAEDecodeTiled",
+            "VAE Decode (Tiled)",
+            "Decodes in tiles that cannot show: the result equals the untiled decode, with no seams or flicker.",
+            [*_decode_inputs(), *widgets, precision_input(_PRECISION)],
+            [_image_output()],
+            ["tiled decode", "decode video"],
+        )
+
+    @classmethod
+    def execute(cls, vae: Any, precision: str = "auto", **inputs: Any) -> io.NodeOutput:
+        device = getattr(vae, "device", None)
+        return io.NodeOutput(perform("NinodesVAEDecodeTiled", device, _decode, vae=vae, precision=precision, **inputs))
+
+
+class NinodesTuneVAE(io.ComfyNode):
+    """Gives the engine to every node that takes a VAE."""
+
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return node_schema(
+            "TuneVAE",
+            "Tune VAE",
+            "Returns a VAE that decodes and encodes with the exact engine in any node, stock or third-party.",
+            [
+                io.Vae.Input("vae", tooltip="The VAE to tune. It stays as it is."),
+                precision_input(_PRECISION),
+                _tile_size_input(),
+            ],
+            [io.Vae.Output(tooltip="The tuned VAE. It shares the original's weights.")],
+            ["faster vae", "vae encode"],
+        )
+
+    @classmethod
+    def execute(cls, vae: Any, precision: str = "auto", tile_size: int = 0) -> io.NodeOutput:
+        return io.NodeOutput(perform("NinodesTuneVAE", None, _tune, vae=vae, precision=precision, tile_size=tile_size))

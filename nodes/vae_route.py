@@ -1,0 +1,96 @@
+"""Decode and encode: check the input, then take the engine if it can do the job, and stock if not."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..rocm_ninodes.errors import BudgetError, NinodesError, NonFiniteError, UnsupportedError
+from ..rocm_ninodes.latents import check_layout, check_values, diagnosed
+from ..rocm_ninodes.policy import dtype_name, requested_dtype
+from .run import Run
+from .vae_exact import from_clip, run_exact, to_clip
+from .vae_stock import Tiles, decode_with_stock, encode_with_stock
+from .vae_structure import recognise
+
+
+def require_vae(vae: Any) -> None:
+    """Raise if a loader had no VAE to give."""
+    if vae is None or getattr(vae, "first_stage_model", vae) is None:
+        raise NinodesError("This checkpoint has no VAE. Load one with a Load VAE node, and connect that instead.")
+
+
+def decode(run: Run, vae: Any, latent: Tensor, precision: str, tiles: Tiles) -> Tensor:
+    """`[B, C, h, w] -> [B, H, W, 3]`, or `[B, C, t, h, w] -> [B, T, H, W, 3]`, in 0 to 1."""
+    require_vae(vae)
+    if latent.is_nested:  # video and audio together; stock decodes the video
+        latent = latent.unbind()[0]
+    check_values(
+        latent, "latent", "It would decode to a black picture. The sampler made it: rerun that with precision fp32."
+    )
+    channels, dimensions = getattr(vae, "latent_channels", None), getattr(vae, "latent_dim", 1)
+    if dimensions == 2 and latent.ndim == 5:
+        if latent.shape[2] > 1:
+            run.warn(f"the latent has {latent.shape[2]} frames, and this image VAE decodes only the first.")
+        latent = latent[:, :, 0]
+
+    def exact(network: str, dtype: torch.dtype) -> Tensor:
+        check_layout(latent.shape, channels, dimensions, "VAE")
+        return from_clip(vae, run_exact(run, vae, network, to_clip(latent), dtype, tiles.size)).movedim(1, -1)
+
+    with diagnosed(latent.shape, channels, dimensions, "VAE"):
+        return _route(run, vae, "decode", precision, exact, partial(decode_with_stock, run, vae, latent, tiles=tiles))
+
+
+def encode(run: Run, vae: Any, pixels: Tensor, precision: str, tiles: Tiles) -> Tensor:
+    """`[B, H, W, C] -> [B, C, h, w]`. A video VAE takes the batch as one clip, and gives `[1, C, t, h, w]`."""
+    require_vae(vae)
+    check_values(pixels, "image", "Check the node that made it.")
+
+    def exact(network: str, dtype: torch.dtype) -> Tensor:
+        clip = vae.vae_encode_crop_pixels(pixels)
+        if clip.ndim not in (4, vae.latent_dim + 2) or clip.shape[-1] != vae.output_channels or clip.numel() == 0:
+            raise NinodesError(
+                f"The image has shape {list(pixels.shape)}, but this VAE expects [B, H, W, {vae.output_channels}] "
+                f"with H and W of {vae.spacial_compression_encode()} or more."
+            )
+        if clip.ndim == 4:
+            clip = clip.unsqueeze(0 if vae.latent_dim == 3 and not vae.not_video else 1)
+        latent = from_clip(vae, run_exact(run, vae, network, clip, dtype, tiles.size)).contiguous()
+        reformat = getattr(vae, "format_encoded", None)
+        return reformat(latent) if reformat else latent
+
+    return _route(run, vae, "encode", precision, exact, partial(encode_with_stock, run, vae, pixels, tiles=tiles))
+
+
+def _route(
+    run: Run,
+    vae: Any,
+    direction: str,
+    precision: str,
+    exact: Callable[[str, torch.dtype], Tensor],
+    stock: Callable[..., Tensor],
+) -> Tensor:
+    dtype = requested_dtype(precision)
+    try:
+        try:
+            network = recognise(vae, direction)
+            dtype = run.policy.vae_dtype(precision, vae.vae_dtype)
+            return exact(network, dtype)
+        except (UnsupportedError, BudgetError) as error:
+            reason, short = str(error), isinstance(error, BudgetError)
+        # Outside the handler, so that the failed attempt's tensors are gone.
+        if short:
+            run.warn(f"{reason}, so it uses stock's blended tiles. Colours may shift between them.")
+        dtype = requested_dtype(precision)
+        result = stock(dtype=dtype, short=short)
+        run.summary += f", because {reason}"
+        return result
+    except NonFiniteError:
+        dtype = dtype or getattr(vae, "vae_dtype", torch.float32)
+        if dtype == torch.float32:
+            raise
+    run.warn(f"the {direction} gave NaN or infinity in {dtype_name(dtype)}, so it is redone in fp32.")
+    return _route(run, vae, direction, "fp32", exact, stock)

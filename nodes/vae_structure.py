@@ -1,0 +1,78 @@
+"""Whether a VAE's modules are the ones whose arithmetic the engine repeats. Other packs alter VAEs."""
+
+from collections.abc import Hashable
+from typing import Any
+
+import comfy.sd
+from torch import nn
+
+from ..rocm_ninodes.errors import UnsupportedError
+from ..rocm_ninodes.vae.layers import GROUP_EPSILON
+from ..rocm_ninodes.vae.networks import NETWORKS, find_network
+
+_WAN = ("WanVAE", "Encoder3d", "Decoder3d", "ResidualBlock", "Resample")
+_KNOWN_CLASSES = {
+    "comfy.ldm.models.autoencoder": ("AutoencoderKL", "AutoencodingEngine", "DiagonalGaussianRegularizer"),
+    "comfy.ldm.modules.diffusionmodules.model": (
+        *("Encoder", "Decoder", "ResnetBlock", "AttnBlock", "Upsample", "Downsample"),
+    ),
+    "comfy.ldm.wan.vae": (*_WAN, "AttentionBlock", "CausalConv3d", "RMS_norm"),
+    "comfy.ldm.wan.vae2_2": (*_WAN, "Up_ResidualBlock", "DupUp3D"),
+    "comfy.ops": ("Conv2d", "GroupNorm"),
+}
+_KNOWN_TORCH = (nn.Module, nn.ModuleList, nn.Sequential, nn.Identity, nn.Dropout, nn.SiLU, nn.Upsample, nn.ZeroPad2d)
+_METHODS = ("decode", "decode_tiled", "encode", "encode_tiled")
+
+
+def recognise(vae: Any, direction: str) -> str:
+    """The engine's network for a VAE's "decode" or "encode". Raises UnsupportedError with the reason if none fits."""
+    if is_customised(vae):
+        raise UnsupportedError("another pack has replaced this VAE's own methods")
+    network = find_network(vae.first_stage_model.state_dict().keys(), direction)
+    fingerprint(vae, network)
+    return network
+
+
+def is_customised(vae: Any) -> bool:
+    """Whether a VAE object does anything else than ComfyUI's own in its decode and encode methods."""
+    methods = (getattr(vae, name, None) for name in _METHODS)
+    return not isinstance(vae, comfy.sd.VAE) or any(getattr(m, "__module__", None) != "comfy.sd" for m in methods)
+
+
+def fingerprint(vae: Any, network: str) -> Hashable:
+    """A value that changes whenever the network's structure does. Raises UnsupportedError on a foreign part."""
+    parts = []
+    for name, module in vae.first_stage_model.named_modules():
+        if name in ("", "regularization") or f"{name}.".startswith(NETWORKS[network].prefixes):
+            _check(name or "the model", module)
+            settings = ((key, value) for key, value in vars(module).items() if _is_setting(key, value))
+            shapes = tuple((tuple(weight.shape), weight.dtype) for weight in module.parameters(recurse=False))
+            code = (getattr(type(module), method, None) for method in ("forward", "_conv_forward", *_METHODS))
+            parts.append((name, *code, *settings, shapes))
+    return tuple(parts)
+
+
+def _check(name: str, module: nn.Module) -> None:
+    kind = type(module)
+    if kind not in _KNOWN_TORCH and kind.__name__ not in _KNOWN_CLASSES.get(kind.__module__, ()):
+        raise UnsupportedError(f"{name} is a {kind.__name__}")
+    if module._forward_hooks or module._forward_pre_hooks:
+        raise UnsupportedError(f"{name} has a hook")
+    for attribute in vars(module):
+        own = getattr(kind, attribute, None)
+        current = getattr(module, attribute) if callable(own) else None
+        if callable(own) and getattr(current, "__func__", None) is not own:  # a pack may put the original back
+            raise UnsupportedError(f"{name}.{attribute} has been replaced")
+    if getattr(module, "padding_mode", "zeros") != "zeros":
+        raise UnsupportedError(f"{name} has {module.padding_mode} padding")
+    if isinstance(module, nn.GroupNorm) and module.eps != GROUP_EPSILON:
+        raise UnsupportedError(f"{name} has epsilon {module.eps}")
+    if getattr(module, "sample", None) is True:
+        raise UnsupportedError("it draws a random latent")
+
+
+def _is_setting(key: str, value: object) -> bool:
+    if "comfy" in key:  # ComfyUI's bookkeeping, which changes as models load and unload
+        return False
+    items = value if isinstance(value, tuple) else (value,)
+    return all(isinstance(item, int | float | str) for item in items)

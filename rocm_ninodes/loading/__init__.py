@@ -1,0 +1,1 @@
+"""Model files: what they really are, and reading them in one copy."""

@@ -1,0 +1,1 @@
+"""Exact work savings and guards for sampling."""

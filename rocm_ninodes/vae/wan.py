@@ -1,0 +1,135 @@
+"""The causal video autoencoders of WAN 2.1 (also Qwen-Image's) and WAN 2.2, with ComfyUI's weight names."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import product
+
+import torch
+from torch import Tensor
+
+from .convolution import conv3x3
+from .layers import activate, add_projection, attend, conv1x1, rms_norm
+from .stream import Stream
+from .workspace import Workspace
+
+_FRAMES_PER_LATENT = 4
+
+
+@dataclass(frozen=True)
+class _Level:
+    """The residual blocks at one resolution, and the layer that leads to the next."""
+
+    blocks: Sequence[str]
+    resample: str | None
+    changes_time: bool
+
+
+def decode(ws: Workspace, z: Tensor) -> Iterator[Tensor]:
+    """`[t, h, w, C] -> [4t - 3, H, W, 3]` in about -1 to 1, a few frames at a time."""
+    nested = "decoder.upsamples.0.upsamples.0.residual.2.weight" in ws.weights  # WAN 2.2
+    if nested:
+        count = ws.count("decoder.upsamples.{}.upsamples.0.residual.2.weight")
+        levels = [_levels(ws, f"decoder.upsamples.{index}.upsamples")[0] for index in range(count)]
+    else:
+        levels = _levels(ws, "decoder.upsamples")
+
+    def upward(stream: Stream, x: Tensor, depth: int) -> Iterator[Tensor]:
+        level = levels[depth]
+        skip = [stream.hold(f"skip {depth}", x)] if nested and level.resample else []
+        for block in level.blocks:
+            x = _residual(stream, block, x)
+        if level.resample is None:
+            x = stream.conv("decoder.head.2", x, before=rms_norm(ws, "decoder.head.0", x))
+            yield _unpack_pixels(ws, x) if nested else x
+            return
+
+        # The small levels have large weights, so more frames share the cost of preparing them.
+        size = ws.tiling.frames if depth == 0 or not level.changes_time else max(1, ws.tiling.frames // 2)
+        if len(x) > size:
+            x = stream.hold(f"level {depth}", x)
+        for part, (frames, *skipped) in stream.split(size, x, *skip):
+            if level.changes_time:
+                frames = part.double_frames(f"{level.resample}.time_conv", frames)
+            frames = conv3x3(ws, f"{level.resample}.resample.1", frames, scale=2)
+            if skipped and not ws.dry:
+                _add_repeated(frames, skipped[0], 2 if level.changes_time else 1)
+            yield from upward(part, frames, depth + 1)
+
+    for stream, (chunk,) in Stream(ws).split(ws.tiling.frames, z):
+        x = stream.conv("decoder.conv1", conv1x1(ws, "conv2", ws.admit(chunk)))
+        yield from upward(stream, _middle(stream, "decoder.middle", x), 0)
+
+
+def encode(ws: Workspace, clip: Tensor) -> Iterator[Tensor]:
+    """WAN 2.1: `[T, H, W, 3] -> [(T + 3) // 4, h, w, C]`, the mean of the latent's distribution."""
+    levels = _levels(ws, "encoder.downsamples")
+    usable = len(clip) - (len(clip) - 1) % _FRAMES_PER_LATENT
+    for stream, (chunk,) in Stream(ws).split(_FRAMES_PER_LATENT, clip[:usable]):
+        x = stream.conv("encoder.conv1", ws.admit(chunk))
+        for level in levels:
+            for block in level.blocks:
+                x = _residual(stream, block, x)
+            if level.resample:
+                x = conv3x3(ws, f"{level.resample}.resample.1", x, scale=0.5)
+            if level.changes_time:
+                x = stream.halve_frames(f"{level.resample}.time_conv", x)
+        x = _middle(stream, "encoder.middle", x)
+        x = conv1x1(ws, "conv1", stream.conv("encoder.head.2", x, before=rms_norm(ws, "encoder.head.0", x)))
+        yield x[..., : x.shape[3] // 2]
+
+
+def _levels(ws: Workspace, name: str) -> list[_Level]:
+    levels: list[_Level] = []
+    blocks: list[str] = []
+    for layer in (f"{name}.{index}" for index in range(len(ws.weights))):
+        if f"{layer}.residual.2.weight" in ws.weights:
+            blocks.append(layer)
+        elif f"{layer}.resample.1.weight" in ws.weights:
+            levels.append(_Level(blocks, layer, f"{layer}.time_conv.weight" in ws.weights))
+            blocks = []
+        else:
+            break
+    return [*levels, _Level(blocks, None, False)]
+
+
+def _middle(stream: Stream, name: str, x: Tensor) -> Tensor:
+    x = _residual(stream, f"{name}.0", x)
+    x = _attention(stream.ws, f"{name}.1", x)
+    return _residual(stream, f"{name}.2", x)
+
+
+def _residual(stream: Stream, name: str, x: Tensor) -> Tensor:
+    ws = stream.ws
+    h = stream.conv(f"{name}.residual.2", x, before=rms_norm(ws, f"{name}.residual.0", x))
+    if f"{name}.shortcut.weight" in ws.weights:
+        x = conv1x1(ws, f"{name}.shortcut", x, keep=[h])
+    return stream.conv(f"{name}.residual.6", h, before=rms_norm(ws, f"{name}.residual.3", h), add_to=x)
+
+
+def _attention(ws: Workspace, name: str, x: Tensor) -> Tensor:
+    """Each frame attends to itself alone."""
+    h = activate(ws, rms_norm(ws, f"{name}.norm", x, silu=False), x)
+    for frame in h.split(1):
+        qkv = conv1x1(ws, f"{name}.to_qkv", frame, ws.buffer("attention", (*frame.shape[:3], 3 * x.shape[3])))
+        q, k, v = qkv.flatten(0, 2).chunk(3, dim=1)
+        attend(ws, q, k, v, frame.flatten(0, 2))
+    return add_projection(ws, f"{name}.proj", h, x)
+
+
+def _add_repeated(out: Tensor, x: Tensor, steps: int) -> None:
+    """WAN 2.2's shortcut: repeat the channels of `x`, and spread them over `steps` frames and 2x2 pixels."""
+    spread = out.shape[3] * steps * 4
+    sources = (torch.arange(spread, device=x.device) // (spread // x.shape[3])).view(-1, steps, 2, 2)
+    targets = out.unflatten(0, (len(x), -1))
+    made = targets.shape[1]  # the clip's first frame becomes one frame only, the last of its steps
+    for frame, step, row, column in product(range(len(x)), range(made), range(2), range(2)):
+        targets[frame, step, row::2, column::2] += x[frame].index_select(2, sources[:, steps - made + step, row, column])
+
+
+def _unpack_pixels(ws: Workspace, x: Tensor) -> Tensor:
+    """`[T, H, W, 4C] -> [T, 2H, 2W, C]`; the channels are ordered (colour, column, row)."""
+    count, height, width, packed = x.shape
+    out = ws.spare((count, 2 * height, 2 * width, packed // 4), x)
+    if not ws.dry:
+        out.view(count, height, 2, width, 2, -1).copy_(x.unflatten(3, (-1, 2, 2)).permute(0, 1, 5, 2, 4, 3))
+    return out
