@@ -1,0 +1,157 @@
+"""The nodes that load files. Their choices come from the stock nodes, so they follow the host's version."""
+
+from typing import Any
+
+from comfy_api.latest import io
+
+import nodes as stock
+
+from . import model_building as building
+from .model_files import file_state
+from .run import perform
+from .schema import node_schema, precision_input
+
+_BENEFIT = "in one copy of memory and without mmap, and says what is wrong with a bad file."
+
+
+def _choice(node: Any, name: str, tooltip: str, **settings: bool) -> io.Combo.Input:
+    inputs = node.INPUT_TYPES()
+    options = {**inputs["required"], **inputs.get("optional", {})}[name][0]
+    return io.Combo.Input(name, options=list(options), tooltip=tooltip, **settings)
+
+
+def _clip_inputs(node: Any, *names: str) -> list[io.Combo.Input]:
+    return [
+        *(_choice(node, name, "A text encoder file.") for name in names),
+        _choice(node, "type", "The model family that the prompts are for."),
+        _choice(node, "device", "cpu keeps the text encoder off the GPU.", optional=True, advanced=True),
+    ]
+
+
+def _clip_output() -> io.Clip.Output:
+    return io.Clip.Output(tooltip="The text encoder.")
+
+
+class NinodesCheckpointLoaderSimple(io.ComfyNode):
+    """Stock's CheckpointLoaderSimple on our reader."""
+
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        precision = (
+            "The dtype in which the model and the VAE are stored. auto is ComfyUI's choice, except that on gfx1151 "
+            "a VAE with an exact decode is fp32. fp32 doubles a 16-bit model; a sampler's precision does not."
+        )
+        return node_schema(
+            "CheckpointLoaderSimple",
+            "Load Checkpoint",
+            f"Loads a checkpoint {_BENEFIT}",
+            [_choice(stock.CheckpointLoaderSimple, "ckpt_name", "The checkpoint file."), precision_input(precision)],
+            [io.Model.Output(tooltip="The denoising model."), _clip_output(), io.Vae.Output(tooltip="A tuned VAE.")],
+            ["load model", "checkpoint", "ckpt"],
+        )
+
+    @classmethod
+    def fingerprint_inputs(cls, ckpt_name: str | None = None, **others: Any) -> str:
+        return file_state("checkpoints", ckpt_name)
+
+    @classmethod
+    def execute(cls, ckpt_name: str, precision: str = "auto") -> io.NodeOutput:
+        inputs = {"ckpt_name": ckpt_name, "precision": precision}
+        return io.NodeOutput(*perform("NinodesCheckpointLoaderSimple", None, building.load_checkpoint, **inputs))
+
+
+class NinodesUNETLoader(io.ComfyNode):
+    """Stock's UNETLoader on our reader."""
+
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        tooltip = "The dtype in which the weights are stored. fp8 halves a 16-bit model, at some cost in quality."
+        return node_schema(
+            "UNETLoader",
+            "Load Diffusion Model",
+            f"Loads a diffusion model {_BENEFIT}",
+            [
+                _choice(stock.UNETLoader, "unet_name", "The diffusion model file."),
+                io.Combo.Input("weight_dtype", options=list(building.WEIGHT_DTYPES), advanced=True, tooltip=tooltip),
+            ],
+            [io.Model.Output(tooltip="The denoising model.")],
+            ["unet loader", "load flux", "load wan"],
+        )
+
+    @classmethod
+    def fingerprint_inputs(cls, unet_name: str | None = None, **others: Any) -> str:
+        return file_state("diffusion_models", unet_name)
+
+    @classmethod
+    def execute(cls, unet_name: str, weight_dtype: str) -> io.NodeOutput:
+        inputs = {"unet_name": unet_name, "weight_dtype": weight_dtype}
+        return io.NodeOutput(*perform("NinodesUNETLoader", None, building.load_denoiser, **inputs))
+
+
+class NinodesCLIPLoader(io.ComfyNode):
+    """Stock's CLIPLoader on our reader."""
+
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        inputs, aliases = _clip_inputs(stock.CLIPLoader, "clip_name"), ["text encoder", "t5", "umt5"]
+        return node_schema("CLIPLoader", "Load CLIP", f"Loads a text encoder {_BENEFIT}", inputs, [_clip_output()], aliases)
+
+    @classmethod
+    def fingerprint_inputs(cls, clip_name: str | None = None, **others: Any) -> str:
+        return file_state("text_encoders", clip_name)
+
+    @classmethod
+    def execute(cls, clip_name: str, type: str, device: str = "default") -> io.NodeOutput:
+        inputs = {"names": [clip_name], "type": type, "device": device}
+        return io.NodeOutput(*perform("NinodesCLIPLoader", None, building.load_text_encoder, **inputs))
+
+
+class NinodesDualCLIPLoader(io.ComfyNode):
+    """Stock's DualCLIPLoader on our reader."""
+
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return node_schema(
+            "DualCLIPLoader",
+            "Load CLIP (Dual)",
+            f"Loads two text encoders {_BENEFIT}",
+            _clip_inputs(stock.DualCLIPLoader, "clip_name1", "clip_name2"),
+            [_clip_output()],
+            ["dualcliploader", "text encoder", "t5"],
+        )
+
+    @classmethod
+    def fingerprint_inputs(cls, clip_name1: str | None = None, clip_name2: str | None = None, **others: Any) -> str:
+        return file_state("text_encoders", clip_name1, clip_name2)
+
+    @classmethod
+    def execute(cls, clip_name1: str, clip_name2: str, type: str, device: str = "default") -> io.NodeOutput:
+        inputs = {"names": [clip_name1, clip_name2], "type": type, "device": device}
+        return io.NodeOutput(*perform("NinodesDualCLIPLoader", None, building.load_text_encoder, **inputs))
+
+
+class NinodesVAELoader(io.ComfyNode):
+    """Stock's VAELoader on our reader."""
+
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        precision = (
+            "The dtype in which the VAE is stored and computes. auto is ComfyUI's choice, except that on gfx1151 a "
+            "VAE with an exact decode is fp32."
+        )
+        return node_schema(
+            "VAELoader",
+            "Load VAE",
+            "Loads a VAE that decodes and encodes with the exact engine in any node, and explains a bad file.",
+            [_choice(stock.VAELoader, "vae_name", "The VAE file."), precision_input(precision)],
+            [io.Vae.Output(tooltip="A tuned VAE.")],
+            ["vae loader"],
+        )
+
+    @classmethod
+    def fingerprint_inputs(cls, vae_name: str | None = None, **others: Any) -> str:
+        return file_state("vae", vae_name) + file_state("vae_approx", vae_name)
+
+    @classmethod
+    def execute(cls, vae_name: str, precision: str = "auto") -> io.NodeOutput:
+        return io.NodeOutput(*perform("NinodesVAELoader", None, building.load_vae, vae_name=vae_name, precision=precision))

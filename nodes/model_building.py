@@ -1,0 +1,195 @@
+"""Handing open files to ComfyUI's own constructors, and checking what they built."""
+
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import comfy.diffusers_convert
+import comfy.model_detection
+import comfy.sd
+import comfy.utils
+import folder_paths
+import torch
+from torch import Tensor
+
+import nodes as stock
+
+from ..rocm_ninodes.errors import NinodesError, UnsupportedError
+from ..rocm_ninodes.loading.completeness import check_complete, listing
+from ..rocm_ninodes.loading.identity import bad_file, wrong_kind
+from ..rocm_ninodes.policy import dtype_name, requested_dtype
+from ..rocm_ninodes.vae.networks import NETWORKS, find_network
+from . import host
+from .model_files import ModelFile, model_files
+from .run import Run, perform
+from .vae_structure import is_customised, recognise
+from .vae_tuned import TunedVAE
+
+WEIGHT_DTYPES: dict[str, dict[str, Any]] = {
+    "default": {},
+    "fp8_e4m3fn": {"dtype": torch.float8_e4m3fn},
+    "fp8_e4m3fn_fast": {"dtype": torch.float8_e4m3fn, "fp8_optimizations": True},
+    "fp8_e5m2": {"dtype": torch.float8_e5m2},
+}
+_DIFFUSERS_VAE = "decoder.up_blocks.0.resnets.0.norm1.weight"
+
+
+def load_checkpoint(run: Run, ckpt_name: str, precision: str, only: int | None = None, **flags: bool) -> tuple[Any, ...]:
+    """The model, the CLIP and the VAE. With `only`, just the one at that index is built."""
+    dtype = requested_dtype(precision)
+    with model_files(run, "checkpoints", [ckpt_name], "a checkpoint") as (file,), _explained(file, "a checkpoint"):
+        shapes, vae_tensors = _shapes(file.tensors), dict(file.tensors)
+        built = comfy.sd.load_state_dict_guess_config(
+            file.tensors,
+            output_vae=False,
+            output_clip=only in (None, 1),
+            output_model=only in (None, 0),
+            embedding_directory=folder_paths.get_folder_paths("embeddings"),
+            model_options={"dtype": dtype} if dtype else {},
+            metadata=file.metadata,
+            **flags,
+        )
+        if built is None:
+            raise wrong_kind(ckpt_name, file.kind, "a checkpoint")
+        model, clip, vae = built[:3]
+        if model is not None:
+            _check_denoiser(run, ckpt_name, model, shapes)
+        if vae is None and only in (None, 2):
+            vae, problem = _build_vae(run, _vae_part(vae_tensors, shapes, model, file), file, precision)
+            if problem:  # the model may still be used with another VAE
+                run.warn(f"the VAE in {ckpt_name} {problem}. Use a separate VAE.")
+        vae_tensors.clear()
+    for index, part in enumerate((model, clip, vae)):
+        _set_reload(part, load_checkpoint, index, ckpt_name=ckpt_name, precision=precision, only=index)
+    return model, clip, vae
+
+
+def load_denoiser(run: Run, unet_name: str, weight_dtype: str, **flags: bool) -> tuple[Any]:
+    """A diffusion model from a file of its own."""
+    wanted = "a diffusion model"
+    with model_files(run, "diffusion_models", [unet_name], wanted) as (file,), _explained(file, wanted):
+        shapes, options = _shapes(file.tensors), dict(WEIGHT_DTYPES[weight_dtype])
+        model = comfy.sd.load_diffusion_model_state_dict(file.tensors, options, metadata=file.metadata, **flags)
+        if model is None:
+            raise wrong_kind(unet_name, file.kind, wanted)
+        _check_denoiser(run, unet_name, model, shapes)
+    _set_reload(model, load_denoiser, 0, unet_name=unet_name, weight_dtype=weight_dtype)
+    return (model,)
+
+
+def load_text_encoder(run: Run, names: Sequence[str], type: str, device: str, **flags: bool) -> tuple[Any]:
+    """One CLIP from one or more files."""
+    cpu = torch.device("cpu")
+    with model_files(run, "text_encoders", names, "a text encoder") as files:
+        clip = comfy.sd.load_text_encoder_state_dicts(
+            [comfy.utils.convert_old_quants(file.tensors, metadata=file.metadata)[0] for file in files],
+            embedding_directory=folder_paths.get_folder_paths("embeddings"),
+            clip_type=getattr(comfy.sd.CLIPType, type.upper(), comfy.sd.CLIPType.STABLE_DIFFUSION),
+            model_options={"load_device": cpu, "offload_device": cpu} if device == "cpu" else {},
+            **flags,
+        )
+    _set_reload(clip, load_text_encoder, 0, names=names, type=type, device=device)
+    return (clip,)
+
+
+def load_vae(run: Run, vae_name: str, precision: str, **flags: bool) -> tuple[Any]:
+    """A tuned VAE. Stock builds the preview VAEs, which are no single file in the VAE folder."""
+    requested_dtype(precision)
+    loader = stock.VAELoader
+    if vae_name in ("pixel_space", *loader.image_taes) or os.path.splitext(vae_name)[0] in loader.video_taes:
+        run.summary = f"{vae_name} by stock's loader, because it is a built-in VAE"
+        return (_tuned(loader().load_vae(vae_name)[0], precision),)
+    with model_files(run, "vae", [vae_name], "a VAE") as (file,), _explained(file, "a VAE"):
+        vae, problem = _build_vae(run, file.tensors, file, precision)
+        if vae.first_stage_model is None:
+            raise wrong_kind(vae_name, file.kind, "a VAE")
+        if problem:
+            raise bad_file(vae_name, problem, "Download it again.")
+    _set_reload(vae, load_vae, 0, vae_name=vae_name, precision=precision)
+    return (vae,)
+
+
+def _build_vae(run: Run, tensors: Mapping[str, Tensor], file: ModelFile, precision: str) -> tuple[Any, str | None]:
+    """The VAE, and what it lacks. The dtype is chosen first, so that no weight is rounded on its way in."""
+    names: Mapping[str, Tensor] = _shapes(tensors)
+    if _DIFFUSERS_VAE in names:
+        names = comfy.diffusers_convert.convert_vae_state_dict(names)
+    build = partial(comfy.sd.VAE, metadata=file.metadata)
+    dtype, vae = requested_dtype(precision), None
+    try:
+        find_network(names, "decode")
+        vae = build(dict(tensors), dtype=dtype or (torch.float32 if run.policy.tuned else None))
+        needed = NETWORKS[recognise(vae, "decode")].select(vae.get_sd())
+    except UnsupportedError:
+        needed = []
+        if vae is None or (run.policy.tuned and dtype is None):  # it only looked like one that the engine runs
+            vae = build(dict(tensors), dtype=dtype)
+    if vae.first_stage_model is None:
+        return vae, None
+    run.summary += f", VAE in {dtype_name(vae.vae_dtype)}"
+    missing = [name for name in needed if name.startswith("decoder.") and name not in names]
+    return _tuned(vae, precision), f"lacks the weights {listing(missing)}" if missing else None
+
+
+def _tuned(vae: Any, precision: str) -> Any:
+    return vae if is_customised(vae) else TunedVAE(vae, precision)
+
+
+def _vae_part(tensors: dict[str, Tensor], shapes: dict[str, Tensor], model: Any, file: ModelFile) -> dict[str, Tensor]:
+    if model is not None:
+        config = model.model.model_config
+    else:
+        prefix = comfy.model_detection.unet_prefix_from_state_dict(shapes)
+        config = comfy.model_detection.model_config_from_unet(tensors, prefix, metadata=file.metadata)
+    part = comfy.utils.state_dict_prefix_replace(tensors, dict.fromkeys(config.vae_key_prefix, ""), filter_keys=True)
+    return dict(config.process_vae_state_dict(part))
+
+
+def _check_denoiser(run: Run, name: str, model: Any, shapes: dict[str, Tensor]) -> None:
+    prefix = comfy.model_detection.unet_prefix_from_state_dict(shapes)
+    stored = {key.removeprefix(prefix): shape for key, shape in shapes.items() if key.startswith(prefix)} or shapes
+    try:
+        stored = model.model.model_config.process_unet_state_dict(dict(stored))
+    except (RuntimeError, KeyError):
+        return  # the conversion needs real values, so the names alone cannot be compared
+    needed = [key for key, _ in model.model.diffusion_model.named_parameters() if key.endswith((".weight", ".bias"))]
+    missing = [key for key in needed if key not in stored]
+    # Where most names differ, ComfyUI has converted the file from another naming.
+    if missing and len(missing) < len(needed) / 2:
+        others = check_complete(name, missing, [key for key in needed if key in stored])
+        run.warn(f"{name} lacks {listing(others)}. If the pictures are noise or black, download it again.")
+
+
+def _shapes(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """The same names and shapes with no data, because ComfyUI's constructors empty the dicts that they are given."""
+    described = ((key, value) for key, value in tensors.items() if isinstance(value, Tensor))
+    return {key: torch.empty(value.shape, dtype=value.dtype, device="meta") for key, value in described}
+
+
+@contextmanager
+def _explained(file: ModelFile, wanted: str) -> Iterator[None]:
+    """Name the file when ComfyUI trips over a tensor that is absent or has another shape than it expects."""
+    try:
+        yield
+    except NinodesError:
+        raise
+    except (KeyError, RuntimeError) as error:
+        if host.is_out_of_memory(error) or not (isinstance(error, KeyError) or "size mismatch" in str(error)):
+            raise
+        lines = [line.strip() for line in str(error).splitlines() if "size mismatch" in line]
+        detail = lines[0] if lines else f"It lacks the weight {error}."
+        raise NinodesError(f"{wrong_kind(file.name, file.kind, wanted)} {detail}") from error
+
+
+def _set_reload(part: Any, load: Callable[..., tuple[Any, ...]], index: int, **inputs: Any) -> None:
+    """Tell ComfyUI how to get a fresh copy, which it needs for a second GPU and for hooks under DynamicVRAM."""
+    patcher = getattr(part, "patcher", part)
+    if hasattr(patcher, "cached_patcher_init"):
+        patcher.cached_patcher_init = (_reload, (load, index, inputs))
+
+
+def _reload(load: Callable[..., tuple[Any, ...]], index: int, inputs: dict[str, Any], **flags: bool) -> Any:
+    part = perform("NinodesReload", None, load, **inputs, **flags)[index]
+    return getattr(part, "patcher", part)

@@ -1,0 +1,120 @@
+"""Opening model files for the loaders: every check, then our reader, or stock's where ours does not apply."""
+
+import os
+import zipfile
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import BinaryIO
+
+import comfy.memory_management
+import comfy.utils
+import folder_paths
+from torch import Tensor
+
+from ..rocm_ninodes.errors import UnsupportedError
+from ..rocm_ninodes.loading.header import Header, read_header
+from ..rocm_ninodes.loading.identity import HEAD_BYTES, bad_file, container_of, kind_of, wrong_kind
+from ..rocm_ninodes.loading.lazy import lazy_state_dict
+from ..rocm_ninodes.loading.reader import Reader
+from ..rocm_ninodes.log import size_text
+from . import host
+from .run import Run
+
+_REFUSED = {
+    "a checkpoint": ("a LoRA", "a VAE"),
+    "a diffusion model": ("a LoRA", "a VAE"),
+    "a text encoder": ("a LoRA", "a VAE", "a ControlNet", "a diffusion model"),  # stock would build a CLIP of noise
+    "a VAE": ("a LoRA",),
+}
+"""By what a loader wants: the kinds that it refuses before ComfyUI has had a look."""
+_CACHE_SHARE = 0.25
+"""A file above this share of the free memory is not left in the system's file cache."""
+
+
+@dataclass(frozen=True)
+class ModelFile:
+    """An open file. Its tensors last only until the loader returns."""
+
+    name: str
+    kind: str | None
+    tensors: dict[str, Tensor]
+    metadata: dict[str, str] | None
+
+
+def file_state(folder: str, *names: str | None) -> str:
+    """A value that changes when a file is replaced, so that ComfyUI runs its loader again."""
+    paths = (folder_paths.get_full_path(folder, name) for name in names if isinstance(name, str))
+    states = (os.stat(path) for path in paths if path is not None)
+    return repr([(state.st_size, state.st_mtime_ns, state.st_ctime_ns, state.st_ino) for state in states])
+
+
+@contextmanager
+def model_files(run: Run, folder: str, names: Sequence[str], wanted: str) -> Iterator[list[ModelFile]]:
+    """The named files of a models folder. All are checked before any is read."""
+    paths = [folder_paths.get_full_path_or_raise(folder, name) for name in names]
+    with ExitStack() as stack:
+        files = [stack.enter_context(_open(name, path)) for name, path in zip(names, paths, strict=True)]
+        sizes = [os.fstat(file.fileno()).st_size for file in files]
+        headers = [_check(run, *each, wanted) for each in zip(names, files, sizes, strict=True)]
+        if sum(sizes) > run.policy.budget:
+            run.warn(
+                f"{' and '.join(names)} takes {size_text(sum(sizes))}, and the memory budget is "
+                f"{size_text(run.policy.budget)}. Expect offloading or swapping; an fp8 version would be smaller."
+            )
+
+        on_read, opened, routes = _progress(sum(sizes)), [], []
+        for name, path, file, size, header in zip(names, paths, files, sizes, headers, strict=True):
+            if isinstance(header, str):
+                tensors, metadata = comfy.utils.load_torch_file(path, return_metadata=True)
+                _check_kind(name, kind_of(tensors), wanted)
+                routes.append(f"{name} ({size_text(size)}) by stock's reader, because {header}")
+            else:
+                reader = Reader(name, file, on_read, evict=size > _CACHE_SHARE * run.hardware.host_available)
+                stack.callback(reader.close)
+                tensors, metadata = stack.enter_context(lazy_state_dict(reader, header.entries)), header.metadata
+                routes.append(f"{name} ({size_text(size)}) read in one copy")
+            opened.append(ModelFile(name, kind_of(tensors), tensors, metadata))
+        run.summary = ", ".join(routes)
+        yield opened
+
+
+def _open(name: str, path: str) -> BinaryIO:
+    try:
+        return open(path, "rb", buffering=0)
+    except OSError as error:
+        advice = "Check its permissions, and that no download is still writing it."
+        raise bad_file(name, f"cannot be opened ({error.strerror})", advice) from error
+
+
+def _check(run: Run, name: str, file: BinaryIO, size: int, wanted: str) -> Header | str:
+    """The file's header, or the reason to leave it to stock's reader."""
+    container = container_of(name, file.read(HEAD_BYTES))
+    if container == "zip" and not zipfile.is_zipfile(file):
+        raise bad_file(name, "is cut short: its zip directory is missing", "Let the download finish, or start it again.")
+    if container != "safetensors":
+        return "it is not a safetensors file"
+    try:
+        header = read_header(name, file, size)
+    except UnsupportedError as reason:
+        return str(reason)
+    _check_kind(name, kind_of(header.entries), wanted)
+    if header.stray_bytes:
+        run.warn(f"{name} has {header.stray_bytes:,} stray bytes after its last tensor. They are ignored.")
+    return "DynamicVRAM maps weights itself" if comfy.memory_management.aimdo_enabled else header
+
+
+def _check_kind(name: str, kind: str | None, wanted: str) -> None:
+    if kind in _REFUSED[wanted]:
+        raise wrong_kind(name, kind, wanted)
+
+
+def _progress(total: int) -> Callable[[int], None]:
+    report, done = host.progress_reporter(), 0
+
+    def on_read(count: int) -> None:
+        nonlocal done
+        done += count
+        report(min(1.0, done / total))
+
+    return on_read
