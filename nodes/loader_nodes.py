@@ -102,7 +102,7 @@ class NinodesCLIPLoader(io.ComfyNode):
 
     @classmethod
     def execute(cls, clip_name: str, type: str, device: str = "default") -> io.NodeOutput:
-        inputs = {"names": [clip_name], "type": type, "device": device}
+        inputs = {"clip_name": clip_name, "type": type, "device": device}
         return io.NodeOutput(*perform("NinodesCLIPLoader", None, building.load_text_encoder, **inputs))
 
 
@@ -126,7 +126,7 @@ class NinodesDualCLIPLoader(io.ComfyNode):
 
     @classmethod
     def execute(cls, clip_name1: str, clip_name2: str, type: str, device: str = "default") -> io.NodeOutput:
-        inputs = {"names": [clip_name1, clip_name2], "type": type, "device": device}
+        inputs = {"clip_name1": clip_name1, "clip_name2": clip_name2, "type": type, "device": device}
         return io.NodeOutput(*perform("NinodesDualCLIPLoader", None, building.load_text_encoder, **inputs))
 
 

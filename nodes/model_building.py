@@ -1,7 +1,7 @@
 """Handing open files to ComfyUI's own constructors, and checking what they built."""
 
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -79,18 +79,18 @@ def load_denoiser(run: Run, unet_name: str, weight_dtype: str, **flags: bool) ->
     return (model,)
 
 
-def load_text_encoder(run: Run, names: Sequence[str], type: str, device: str, **flags: bool) -> tuple[Any]:
+def load_text_encoder(run: Run, type: str, device: str, disable_dynamic: bool = False, **names: str) -> tuple[Any]:
     """One CLIP from one or more files."""
     cpu = torch.device("cpu")
-    with model_files(run, "text_encoders", names, "a text encoder") as files:
+    with model_files(run, "text_encoders", list(names.values()), "a text encoder") as files:
         clip = comfy.sd.load_text_encoder_state_dicts(
             [comfy.utils.convert_old_quants(file.tensors, metadata=file.metadata)[0] for file in files],
             embedding_directory=folder_paths.get_folder_paths("embeddings"),
             clip_type=getattr(comfy.sd.CLIPType, type.upper(), comfy.sd.CLIPType.STABLE_DIFFUSION),
             model_options={"load_device": cpu, "offload_device": cpu} if device == "cpu" else {},
-            **flags,
+            disable_dynamic=disable_dynamic,
         )
-    _set_reload(clip, load_text_encoder, 0, names=names, type=type, device=device)
+    _set_reload(clip, load_text_encoder, 0, type=type, device=device, **names)
     return (clip,)
 
 

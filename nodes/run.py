@@ -1,22 +1,36 @@
-"""What every node does around its own work: read the device, measure, log one line and tidy up."""
+"""What every node does around its own work: read the device, measure, log one line, capture, and tidy up."""
 
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from contextvars import ContextVar
 from typing import Any, TypeVar
 
 import comfy.model_management as management
 import torch
+from torch import Tensor
 
-from ..rocm_ninodes.hardware import describe
+from ..rocm_ninodes.capture.journal import journal
+from ..rocm_ninodes.capture.writer import is_capturing, write_capture
+from ..rocm_ninodes.hardware import Hardware, describe
 from ..rocm_ninodes.log import logger, size_text
-from ..rocm_ninodes.meter import measure
-from ..rocm_ninodes.policy import policy_for
+from ..rocm_ninodes.meter import Reading, measure
+from ..rocm_ninodes.policy import Policy, policy_for
+from .recording import describe_object, host_version, model_sources
 
 _Result = TypeVar("_Result")
+Computation = Callable[[], tuple[dict[str, Any], Mapping[str, Tensor]] | None]
+"""Gives what a replay needs to repeat the engine's work, and the weights, if it can be repeated."""
+
+RECENT: deque[str] = deque(maxlen=12)
+"""The latest log lines of finished runs."""
 
 
 class Run:
     """One run of one node."""
+
+    hardware: Hardware
+    policy: Policy
 
     def __init__(self, node: str, device: torch.device) -> None:
         self.node, self.device = node, device
@@ -24,10 +38,11 @@ class Run:
         """What ran, for the log line."""
         self.samples = False
         """Whether this is a sampler node, which speaks for the tuned model that it runs."""
-        self.refresh()
+        self.plan: object = None
+        self.computation: Computation | None = None
 
     def refresh(self) -> None:
-        """Read the device again, after ComfyUI has loaded or evicted models."""
+        """Read the device, at the start and again after ComfyUI has loaded or evicted models."""
         self.hardware = describe(self.device)
         self.policy = policy_for(self.hardware)
 
@@ -46,20 +61,39 @@ def current_run() -> Run | None:
 
 def perform(node: str, device: torch.device | None, work: Callable[..., _Result], /, **inputs: Any) -> _Result:
     """Call `work(run, **inputs)` as the node `node`, on ComfyUI's main device unless another is given."""
-    run = Run(node, device or management.get_torch_device())
+    run, reading = Run(node, device or management.get_torch_device()), Reading()
     token = _current.set(run)
     try:
-        with measure(run.device) as reading:
-            result = work(run, **inputs)
+        with journal() if is_capturing() else nullcontext() as decisions:
+            try:
+                with measure(run.device) as reading:
+                    run.refresh()
+                    result = work(run, **inputs)
+            except management.InterruptProcessingException:
+                raise
+            except Exception as error:
+                failure = {"type": type(error).__name__, "message": str(error)}
+                _capture(run, reading, decisions, inputs=inputs, output=None, error=failure)
+                raise
+            _capture(run, reading, decisions, inputs=inputs, output=result, error=None)
     finally:
         _current.reset(token)
+        run.computation = None
         management.soft_empty_cache()
-    logger.info(
-        "%s: %s; %s policy; %.2f s; peak memory +%s",
-        node,
-        run.summary,
-        run.policy.profile,
-        reading.seconds,
-        size_text(reading.peak_bytes),
-    )
+
+    costs = f"{reading.seconds:.2f} s; peak memory +{size_text(reading.peak_bytes)}"
+    RECENT.append(f"{node}: {run.summary}; {run.policy.profile} policy; {costs}")
+    logger.info("%s", RECENT[-1])
     return result
+
+
+def _capture(run: Run, reading: Reading, decisions: list[dict[str, Any]] | None, **fields: Any) -> None:
+    def collect() -> tuple[dict[str, Any], Mapping[str, Tensor] | None]:
+        computation, weights = (run.computation and run.computation()) or (None, None)
+        context = {name: getattr(run, name, None) for name in ("node", "summary", "hardware", "policy", "plan")}
+        costs = {"seconds": reading.seconds, "peak_bytes": reading.peak_bytes}
+        host = {"versions": {"comfyui": host_version()}, "sources": model_sources()}
+        return {**context, **fields, **costs, **host, "decisions": decisions, "computation": computation}, weights
+
+    if decisions is not None:
+        write_capture(collect, describe_object)

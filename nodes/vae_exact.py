@@ -52,8 +52,17 @@ def run_exact(run: Run, vae: Any, network: str, clip: Tensor, dtype: torch.dtype
         process = vae.process_output if network.endswith("decode") else vae.process_input
         return to_clip(process(from_clip(vae, frames[None])))[0]
 
+    def computation() -> tuple[dict[str, Any], BorrowedWeights] | None:
+        ramp = torch.linspace(-2, 2, 9).view(1, 3, 3, 1)
+        usual = ((ramp + 1) / 2).clamp(0, 1) if network.endswith("decode") else ramp * 2 - 1
+        if not torch.equal(scaled(ramp.clone()), usual):
+            return None  # a replay knows only the usual scaling
+        fields = {"network": network, "clip": clip, "dtype": dtype, "tile": plan.tiling.tile}
+        return fields, BorrowedWeights(vae, network, torch.float32)
+
     with host.on_device(vae.device):
         _verify(run, vae, network)
+        run.plan, run.computation = plan, computation
         try:
             outcome = run_plan(
                 plan,
@@ -69,6 +78,7 @@ def run_exact(run: Run, vae: Any, network: str, clip: Tensor, dtype: torch.dtype
         except (RuntimeError, MemoryError) as error:
             if not host.is_out_of_memory(error):
                 raise
+            run.plan = run.computation = None
             raise BudgetError(f"the device ran out of memory during an exact {network}") from None
 
     batch, frames, height, width, _ = outcome.output.shape

@@ -15,7 +15,7 @@ from ..rocm_ninodes.flags import strict_math
 from ..rocm_ninodes.latents import is_finite
 from ..rocm_ninodes.log import size_text
 from ..rocm_ninodes.policy import MEMORY_SHARE, dtype_name
-from ..rocm_ninodes.vae.blending import blend_arguments, blend_tile
+from ..rocm_ninodes.vae.blending import blend_arguments, stock_tile
 from . import host
 from .run import Run
 from .vae_structure import is_customised
@@ -73,17 +73,14 @@ def _tile(run: Run, vae: Any, estimate: float, pixels: int, output: int, tiles: 
     if estimate > run.policy.budget - output:
         management.free_memory((estimate + output) / MEMORY_SHARE, vae.device)
         run.refresh()
-    room = run.policy.room(output)
-    if not short and (tiles.always or 0 < tiles.size**2 < pixels):
-        return tiles.size
-    if not short and estimate <= room:
-        return 0
-    if not short:
+    asked = tiles.size if tiles.always or tiles.size**2 < pixels else 0
+    tile = stock_tile(run.policy, estimate, pixels, output, asked, short)
+    if tile and not asked and not short:
         run.warn(
-            f"stock estimates {size_text(estimate)} for this VAE and {size_text(room)} is free, "
+            f"stock estimates {size_text(estimate)} for this VAE and {size_text(run.policy.room(output))} is free, "
             "so it uses blended tiles. Colours may shift between them."
         )
-    return blend_tile(estimate, pixels, room, tiles.size)
+    return tile
 
 
 def _in_dtype(run: Run, vae: Any, dtype: torch.dtype | None) -> Any:

@@ -15,3 +15,7 @@ class UnsupportedError(NinodesError):
 
 class NonFiniteError(NinodesError):
     """A computation gave NaN or infinity."""
+
+
+class CaptureError(NinodesError):
+    """A capture that cannot be used. The message is one line, and follows the file's name."""

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
+from .capture.journal import decision
 from .errors import NinodesError
 
 _FAMILIES = {
@@ -24,6 +25,7 @@ def is_finite(tensor: Tensor) -> bool:
     return tensor.numel() == 0 or bool(torch.isfinite(tensor.amin()) & torch.isfinite(tensor.amax()))
 
 
+@decision("values")
 def check_values(tensor: Tensor, what: str, advice: str) -> None:
     """Raise if a batch is empty, or if one of its items holds NaN or infinity."""
     if tensor.numel() == 0:
@@ -36,6 +38,7 @@ def check_values(tensor: Tensor, what: str, advice: str) -> None:
         raise NinodesError(f"Batch item {index} of the {what} holds NaN or infinity. {advice}")
 
 
+@decision("latent layout")
 def check_layout(shape: Sequence[int], channels: int | None, dimensions: int, consumer: str) -> None:
     """Raise unless a latent has the channels and the dimensions (2 for images, 3 for video) that are expected."""
     if channels is not None and len(shape) > 1 and shape[1] != channels:

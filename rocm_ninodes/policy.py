@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
+from .capture.journal import decision
 from .errors import NinodesError
 from .hardware import Hardware
 from .log import GB, size_text
@@ -59,32 +60,34 @@ class Policy:
 
 def policy_for(hardware: Hardware, environ: Mapping[str, str] = os.environ) -> Policy:
     """The policy for a device, after ROCM_NINODES_PROFILE and ROCM_NINODES_MEMORY_GB."""
-    profile = environ.get("ROCM_NINODES_PROFILE", "").strip().lower() or "auto"
+    return choose_policy(hardware, environ.get("ROCM_NINODES_PROFILE", ""), environ.get("ROCM_NINODES_MEMORY_GB", ""))
+
+
+@decision("policy", lambda policy: (policy.profile, policy.budget, policy.output_budget))
+def choose_policy(hardware: Hardware, profile: str, memory_gb: str) -> Policy:
+    """The policy for a device and the texts of the two environment variables, which may be empty."""
+    profile = profile.strip().lower() or "auto"
     if profile not in PROFILES:
         raise NinodesError(f"ROCM_NINODES_PROFILE is {profile!r}. Set it to one of {', '.join(PROFILES)}, or unset it.")
     if profile == "auto":
         profile = "gfx1151" if hardware.arch == "gfx1151" else "generic"
 
     budget, output_budget = int(MEMORY_SHARE * hardware.available), int(MEMORY_SHARE * hardware.host_available)
-    override = budget_override(environ)
-    if override is not None:
-        budget = override
+    if memory_gb.strip():
+        budget = parse_gigabytes("ROCM_NINODES_MEMORY_GB", memory_gb)
         if hardware.shares_host_memory:
-            output_budget = override
+            output_budget = budget
     return Policy(profile, budget, output_budget, hardware.shares_host_memory)
 
 
-def budget_override(environ: Mapping[str, str] = os.environ) -> int | None:
-    """ROCM_NINODES_MEMORY_GB in bytes, or None when it is not set."""
-    text = environ.get("ROCM_NINODES_MEMORY_GB", "").strip()
-    if not text:
-        return None
+def parse_gigabytes(variable: str, text: str) -> int:
+    """The bytes that an environment variable's text stands for."""
     try:
         count = float(text) * GB
     except ValueError:
         count = math.nan
     if not 0 < count < math.inf:
-        raise NinodesError(f"ROCM_NINODES_MEMORY_GB is {text!r}. Set it to a positive number such as 24, or unset it.")
+        raise NinodesError(f"{variable} is {text.strip()!r}. Set it to a positive number such as 24, or unset it.")
     return int(count)
 
 

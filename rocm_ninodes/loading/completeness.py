@@ -3,6 +3,7 @@
 import re
 from collections.abc import Collection
 
+from ..capture.journal import decision
 from .identity import bad_file
 
 _ALWAYS_RUN = frozenset(
@@ -12,6 +13,7 @@ _ALWAYS_RUN = frozenset(
 _BLOCK = re.compile(r"^(\w*(?:blocks|layers))\.\d+\.")
 
 
+@decision("completeness")
 def check_complete(name: str, missing: Collection[str], present: Collection[str]) -> list[str]:
     """Raise if a denoiser lacks a weight that every pass uses. Returns the other missing names.
 

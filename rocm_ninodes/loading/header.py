@@ -8,6 +8,7 @@ from typing import Any, BinaryIO
 
 import torch
 
+from ..capture.journal import decision
 from ..errors import NinodesError, UnsupportedError
 from ..log import size_text
 from .identity import bad_file
@@ -77,6 +78,7 @@ def read_header(name: str, file: BinaryIO, file_size: int) -> Header:
     return Header(entries, metadata if isinstance(metadata, dict) else None, stray)
 
 
+@decision("header length")
 def check_length(name: str, length: int, file_size: int) -> None:
     """Raise unless a header of this length is plausible and all there."""
     if file_size >= 8 and length > MAX_HEADER_BYTES:
@@ -86,6 +88,7 @@ def check_length(name: str, length: int, file_size: int) -> None:
         raise bad_file(name, f"ends after {file_size:,} bytes, inside its header", _UNFINISHED)
 
 
+@decision("header layout")
 def check_layout(name: str, layout: Mapping[str, Any], data_size: int) -> int:
     """Raise unless every tensor has a place of its own in the data. Returns the bytes after the last one."""
     if not layout:

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 
+from ..capture.journal import decision
 from ..errors import NinodesError
 
 HEAD_BYTES = 32
@@ -31,6 +32,7 @@ LOADERS = {
 """Each kind of model, and the stock node that loads it."""
 
 
+@decision("file type")
 def container_of(name: str, head: bytes) -> str:
     """ "safetensors", "zip" or "pickle", from a file's first HEAD_BYTES. Raises if it is no model file at all."""
     if head[8:9] == b"{" and b"\0" in head[:8]:

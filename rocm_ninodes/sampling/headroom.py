@@ -1,8 +1,10 @@
 """How much more memory than ComfyUI's estimate a sampling run reserves."""
 
+from ..capture.journal import decision
 from ..policy import Policy
 
 
+@decision("headroom")
 def batch_factor(policy: Policy, full: tuple[float, float], least: tuple[float, float], spare: float) -> float:
     """The factor on the batch size that raises ComfyUI's estimate by the policy's margin.
 

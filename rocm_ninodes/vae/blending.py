@@ -1,18 +1,22 @@
 """Tile sizes for stock's own tiled code, which blends overlapping tiles and so is not exact."""
 
-from ..policy import AUTO_TILES
+from ..capture.journal import decision
+from ..policy import AUTO_TILES, Policy
 
 _SMALL_TILES = (512, 384, 256, 128)
 
 
-def blend_tile(estimate: float, pixels: int, room: int, largest: int = 0) -> int:
-    """The largest tile edge whose share of stock's memory `estimate` for `pixels` fits `room`, else the smallest.
+@decision("stock tiles")
+def stock_tile(policy: Policy, estimate: float, pixels: int, output_bytes: int, asked: int, short: bool) -> int:
+    """The tile edge for frames of `pixels` that stock estimates at `estimate` bytes, or 0 for no tiles.
 
-    It is `largest` or less, if that is given.
+    An edge that the user `asked` for is kept unless memory is known to be `short`. Otherwise it is the largest whose
+    share of the estimate fits. Raises if even the output does not fit.
     """
-    tiles = [tile for tile in (*AUTO_TILES, *_SMALL_TILES) if not largest or tile < largest]
-    if largest:
-        tiles.insert(0, largest)
+    room = policy.room(output_bytes)
+    if not short and (asked or estimate <= room):
+        return asked
+    tiles = [asked] * bool(asked) + [tile for tile in (*AUTO_TILES, *_SMALL_TILES) if not asked or tile < asked]
     return next((tile for tile in tiles if estimate * min(1, tile**2 / pixels) <= room), tiles[-1])
 
 

@@ -7,6 +7,7 @@ from functools import lru_cache
 
 import torch
 
+from ..capture.journal import decision
 from ..errors import BudgetError, NinodesError
 from ..log import size_text
 from ..policy import AUTO_TILES, Policy
@@ -66,6 +67,7 @@ def best_plan(job: Job, policy: Policy, tile_size: int = 0) -> Plan:
     return _cost(job, next(_tilings(job, policy, tile_size)))
 
 
+@decision("memory plan", lambda plan: (plan.tiling.tile, plan.output_shape))
 def make_plan(job: Job, policy: Policy, tile_size: int = 0) -> Plan:
     """The fastest plan within the budget. A `tile_size` of 0 picks the tile from the policy's range.
 

@@ -1,0 +1,154 @@
+"""Model files with seeded random weights that ComfyUI's real loaders accept.
+
+They show speed, memory and exactness, not picture quality. ComfyUI's classes only list the names and shapes, on the
+meta device, and each tensor is drawn from its own name, so a file is the same on every machine.
+
+    python seeded.py COMFYUI_DIR MODELS_DIR FILE...
+"""
+
+import hashlib
+import json
+import math
+import os
+import sys
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+from torch import Tensor
+
+Weights = dict[str, Tensor]
+_LAST_LAYERS = ("decoder.conv_out.weight", "decoder.head.2.weight")
+
+
+def draw(label: str, build: Callable[[], Any], prefix: str = "", dtype: torch.dtype = torch.float16) -> Weights:
+    """Weights for the module that `build` makes: matrices that keep the variance, gains near 1, small biases."""
+    with torch.device("meta"):
+        layout = {prefix + name: tensor.shape for name, tensor in build().state_dict().items()}
+    weights = {}
+    for name, shape in layout.items():
+        seed = int.from_bytes(hashlib.sha256(f"{label}/{name}".encode()).digest()[:7], "big")
+        noise = torch.randn(shape, generator=torch.Generator().manual_seed(seed))
+        if name.endswith((".bias", "modulation", "running_mean")):
+            noise *= 0.02
+        elif name.endswith(".gamma") or len(shape) < 2:
+            noise = 1 + 0.02 * noise
+        else:  # a smaller last layer keeps the pixels off the clamp
+            noise *= (0.5 if name.endswith(_LAST_LAYERS) else 1) / math.sqrt(math.prod(shape[1:]))
+        weights[name] = noise.to(dtype)
+    return weights
+
+
+def image_vae(channels: int, width: int = 128, prefix: str = "") -> Weights:
+    """The KL VAE of SD1.5 (4 channels), Flux.1 (16) or Flux.2 (32). Only newer hosts load a `width` below 128."""
+    from comfy.ldm.modules.diffusionmodules.model import Decoder, Encoder
+
+    def build() -> torch.nn.Module:
+        sizes = {"z_channels": channels, "in_channels": 3, "out_ch": 3, "resolution": 256, "double_z": True}
+        blocks = {"ch_mult": [1, 2, 4, 4], "num_res_blocks": 2, "attn_resolutions": []}
+        parts = {"decoder": Decoder(ch=width, **sizes, **blocks), "encoder": Encoder(ch=128, **sizes, **blocks)}
+        if channels != 16:
+            parts["quant_conv"] = torch.nn.Conv2d(2 * channels, 2 * channels, 1)
+            parts["post_quant_conv"] = torch.nn.Conv2d(channels, channels, 1)
+        if channels == 32:
+            parts["bn"] = torch.nn.BatchNorm2d(4 * channels, affine=False)
+        return torch.nn.ModuleDict(parts)
+
+    return draw(f"vae{channels}", build, prefix)
+
+
+def wan_vae(width: int) -> Weights:
+    """The WAN 2.1 VAE, whose real width is 96."""
+    from comfy.ldm.wan.vae import WanVAE
+
+    return draw("wan vae", lambda: WanVAE(dim=width, z_dim=16, temperal_downsample=[False, True, True]))
+
+
+def flux(heads: int = 1, depth: int = 1, prefix: str = "", dtype: torch.dtype = torch.float16) -> Weights:
+    """A Flux model. The real one has 24 heads, and a depth of 19 with twice as many single blocks."""
+    from comfy.ldm.flux.model import Flux
+
+    sizes = {"hidden_size": 128 * heads, "num_heads": heads, "depth": depth, "depth_single_blocks": 2 * depth}
+    ends = {"in_channels": 16, "out_channels": 16, "patch_size": 2, "context_in_dim": 4096, "vec_in_dim": 768}
+    rest = {"axes_dim": [16, 56, 56], "mlp_ratio": 4.0, "theta": 10000, "qkv_bias": True, "guidance_embed": True}
+    return draw("flux", lambda: Flux(**sizes, **ends, **rest, txt_ids_dims=[], **_placement()), prefix, dtype)
+
+
+def wan(heads: int = 2, layers: int = 2, ffn: int = 256, kind: str = "t2v") -> Weights:
+    """A WAN 2.1 model. The 1.3B one has 12 heads, 30 layers and an ffn of 8960."""
+    from comfy.ldm.wan.model import WanModel
+
+    sizes = {"dim": 128 * heads, "num_heads": heads, "ffn_dim": ffn, "num_layers": layers}
+    return draw("wan", lambda: WanModel(kind, in_dim=16 if kind == "t2v" else 36, **sizes, **_placement()))
+
+
+def sd15(prefix: str = "") -> Weights:
+    """One level of the SD1.5 UNet."""
+    from comfy.ldm.modules.diffusionmodules.openaimodel import UNetModel
+
+    sizes = {"image_size": 32, "in_channels": 4, "out_channels": 4, "model_channels": 320, "context_dim": 768}
+    levels = {"channel_mult": [1], "num_res_blocks": [1], "num_heads": 8, "use_spatial_transformer": True}
+    depths = {"transformer_depth": [1], "transformer_depth_output": [0, 0], "transformer_depth_middle": -2}
+    return draw("sd15", lambda: UNetModel(**sizes, **levels, **depths, legacy=False, **_placement()), prefix)
+
+
+def clip_l(prefix: str = "") -> Weights:
+    """CLIP-L, whose size is fixed."""
+    import comfy.clip_model
+
+    config = json.loads(Path(comfy.clip_model.__file__).with_name("sd1_clip_config.json").read_bytes())
+    return draw("clip", lambda: comfy.clip_model.CLIPTextModel(config, **_placement()), prefix)
+
+
+def _placement() -> dict[str, Any]:
+    import comfy.ops
+
+    return {"device": "meta", "dtype": torch.float32, "operations": comfy.ops.disable_weight_init}
+
+
+def _flux_checkpoint(width: int) -> Weights:
+    return {**flux(prefix="model.diffusion_model."), **image_vae(16, width, "vae.")}
+
+
+def _sd15_checkpoint(width: int) -> Weights:
+    vae, clip = image_vae(4, width, "first_stage_model."), clip_l("cond_stage_model.transformer.")
+    return {**sd15("model.diffusion_model."), **vae, **clip}
+
+
+FILES: dict[str, Callable[[], Weights]] = {
+    "checkpoints/seeded_flux.safetensors": partial(_flux_checkpoint, 128),
+    "checkpoints/seeded_sd15.safetensors": partial(_sd15_checkpoint, 128),
+    "checkpoints/seeded_flux_narrow.safetensors": partial(_flux_checkpoint, 32),
+    "checkpoints/seeded_sd15_narrow.safetensors": partial(_sd15_checkpoint, 32),
+    "diffusion_models/seeded_flux.safetensors": flux,
+    "diffusion_models/seeded_flux_large.safetensors": partial(flux, 24, 2, dtype=torch.bfloat16),
+    "diffusion_models/seeded_wan.safetensors": wan,
+    "diffusion_models/seeded_wan_i2v.safetensors": partial(wan, kind="i2v"),
+    "diffusion_models/seeded_wan_wide.safetensors": partial(wan, 12, 2, 8960),
+    "text_encoders/seeded_clip_l.safetensors": clip_l,
+    "vae/seeded_flux_vae.safetensors": partial(image_vae, 16),
+    "vae/seeded_flux2_vae.safetensors": partial(image_vae, 32),
+    "vae/seeded_wan_vae.safetensors": partial(wan_vae, 96),
+    "vae/seeded_wan_vae_narrow.safetensors": partial(wan_vae, 24),
+}
+
+
+def write_missing(models: Path, names: list[str]) -> None:
+    """Write those of the named files that a models folder does not have yet."""
+    for name in names:
+        if not (path := models / name).is_file():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            partial_file = path.with_suffix(f".{os.getpid()}.part")
+            save_file(FILES[name](), partial_file)
+            partial_file.replace(path)
+
+
+if __name__ == "__main__":
+    sys.path[0] = sys.argv[1]  # a process of its own, which imports ComfyUI as main.py would
+    import comfy.cli_args
+
+    comfy.cli_args.args.cpu = True
+    write_missing(Path(sys.argv[2]), sys.argv[3:])

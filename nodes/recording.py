@@ -1,0 +1,65 @@
+"""What a capture says about things that only exist inside ComfyUI: its models, its version and its graph."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import comfy.model_patcher
+import comfy.sd
+import torch
+from torch import Tensor
+
+_SAMPLES_PER_WEIGHT = 4
+_MODEL_INPUTS = ("model", "vae")
+
+
+def describe_object(value: Any) -> Mapping[str, object]:
+    """Facts about a MODEL, a CLIP or a VAE, with a few values of each weight in place of the weights."""
+    patcher = value.patcher if isinstance(value, comfy.sd.VAE | comfy.sd.CLIP) and hasattr(value, "patcher") else value
+    if not isinstance(patcher, comfy.model_patcher.ModelPatcher):
+        return {}
+    return {
+        "model": type(patcher.model).__name__,
+        "bytes": patcher.model_size(),
+        "patched weights": len(patcher.patches),
+        "dtype": getattr(value, "vae_dtype", None) or patcher.model_dtype(),
+        "weight sample": weight_sample(patcher),
+    }
+
+
+def weight_sample(patcher: Any) -> Tensor:
+    """A few evenly spaced values of each stored matrix, which tell two sets of weights apart."""
+    parts = [torch.zeros(0)]
+    for weight in patcher.model.state_dict().values():
+        if type(weight) is Tensor and weight.ndim > 1 and weight.numel() and not weight.is_meta:
+            step = max(1, weight.numel() // _SAMPLES_PER_WEIGHT - 1)
+            parts.append(weight.reshape(-1)[::step][:_SAMPLES_PER_WEIGHT].float().cpu())
+    return torch.cat(parts)
+
+
+def host_version() -> str:
+    """ComfyUI's version, or "" if it does not say."""
+    try:
+        from comfyui_version import __version__
+    except ImportError:
+        return ""
+    return str(__version__)
+
+
+def model_sources() -> dict[str, Any]:
+    """The part of the running workflow that made the current node's MODEL and VAE, and the links to it."""
+    from comfy_execution.utils import get_executing_context
+    from server import PromptServer
+
+    context, server = get_executing_context(), getattr(PromptServer, "instance", None)
+    running = list(server.prompt_queue.currently_running.values()) if context and server else []
+    prompt = next((item[2] for item in running if item[1] == context.prompt_id), {})
+    inputs = prompt.get(context.node_id, {}).get("inputs", {}) if prompt else {}
+    links = {name: inputs[name] for name in _MODEL_INPUTS if isinstance(inputs.get(name), list)}
+
+    nodes: dict[str, Any] = {}
+    waiting = [link[0] for link in links.values()]
+    while waiting:
+        if (key := waiting.pop()) not in nodes and key in prompt:
+            nodes[key] = {"class_type": prompt[key]["class_type"], "inputs": prompt[key].get("inputs", {})}
+            waiting += [value[0] for value in nodes[key]["inputs"].values() if isinstance(value, list) and value]
+    return {"links": links, "nodes": nodes}

@@ -1,0 +1,1 @@
+"""Recording what the nodes were given, and replaying it without ComfyUI. `reader.load_capture` opens a file."""
