@@ -9,6 +9,7 @@ from .loader_nodes import (
     NinodesUNETLoader,
     NinodesVAELoader,
 )
+from .replacements import register_replacements
 from .sampler_nodes import NinodesKSampler, NinodesKSamplerAdvanced, NinodesTuneModel
 from .vae_nodes import NinodesTuneVAE, NinodesVAEDecode, NinodesVAEDecodeTiled
 
@@ -29,6 +30,10 @@ NODES: list[type[io.ComfyNode]] = [
 
 class Ninodes(ComfyExtension):
     """What ComfyUI gets from the pack's entry point."""
+
+    async def on_load(self) -> None:
+        """Called once, before the nodes are listed."""
+        await register_replacements()
 
     async def get_node_list(self) -> list[type[io.ComfyNode]]:
         """Every node of the pack."""

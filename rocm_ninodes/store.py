@@ -3,8 +3,6 @@
 import hashlib
 import json
 import os
-import tempfile
-from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -13,6 +11,7 @@ import torch
 
 from .hardware import Hardware
 from .log import logger
+from .text import write_atomically
 
 FORMAT = 1
 
@@ -23,19 +22,6 @@ def cache_dir() -> Path:
         return Path(chosen).expanduser()
     base = os.environ.get("LOCALAPPDATA" if os.name == "nt" else "XDG_CACHE_HOME")
     return Path(base or os.path.expanduser("~/.cache")) / "rocm-ninodes"
-
-
-def write_atomically(path: Path, data: bytes) -> None:
-    """Write a file so that a reader sees all of it or none of it."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    handle, partial = tempfile.mkstemp(dir=path.parent, suffix=".part")
-    try:
-        with os.fdopen(handle, "wb") as file:
-            file.write(data)
-        os.replace(partial, path)
-    finally:
-        with suppress(FileNotFoundError):
-            os.unlink(partial)
 
 
 class Store:

@@ -1,7 +1,8 @@
 """Replaying a capture without ComfyUI: every decision again, and the engine's whole computation."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -66,7 +67,7 @@ class Settings:
 def replay(path: Path, settings: Settings | None = None) -> Verdict:
     """Replay one capture. Raises CaptureError if it cannot be used."""
     capture = load_capture(path)
-    try:
+    with coherent():
         mismatches = [_redecide(entry, capture) for entry in capture["decisions"]]
         checked = ", ".join(dict.fromkeys(entry["name"] for entry in capture["decisions"])) or "nothing"
         mismatch = next(filter(None, mismatches), None)
@@ -75,6 +76,13 @@ def replay(path: Path, settings: Settings | None = None) -> Verdict:
         error, wrong = _recompute(capture, path.parent, settings or Settings())
         network = capture["computation"]["network"]
         return Verdict(capture["node"], f"{network} in full; {checked}", error, mismatch or wrong)
+
+
+@contextmanager
+def coherent() -> Iterator[None]:
+    """Refuse a capture whose fields, though plain values, are not what a capture has."""
+    try:
+        yield
     except NinodesError:
         raise
     except (ArithmeticError, AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
@@ -101,11 +109,8 @@ def _redecide(entry: dict[str, Any], capture: dict[str, Any]) -> str | None:
     if isinstance(job := arguments.get("job"), Job):
         if min(job.shape) < 1 or math.prod(job.shape) > _count(capture["inputs"]) or len(job.weights) > 5000:
             raise CaptureError("it declares a job that is absurdly larger than its inputs")
-    with journal() as entries:
-        try:
-            DECISIONS[entry["name"]](**arguments)
-        except NinodesError:
-            pass  # the journal has it
+    with journal() as entries, suppress(NinodesError):  # the journal has the error
+        DECISIONS[entry["name"]](**arguments)
     now, then = (to_plain({key: each[key] for key in ("result", "error") if key in each}) for each in (entries[-1], entry))
     return None if now == then else f"{entry['name']} gives {now}, and {then} was recorded"
 

@@ -16,7 +16,7 @@ from torch import Tensor
 from .. import __version__
 from ..log import logger, size_text
 from ..policy import parse_gigabytes
-from ..store import write_atomically
+from ..text import write_atomically
 from .reader import FORMAT, MAGIC
 from .values import to_plain
 from .weights import file_name, narrowed

@@ -1,0 +1,1 @@
+"""Instruments for benchmarks and tests. Only a server that `rocm-ninodes` starts for itself loads them."""

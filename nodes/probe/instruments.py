@@ -1,0 +1,185 @@
+"""The probe's nodes: one that measures any other node, and sources of seeded or captured inputs."""
+
+import json
+import os
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import asdict
+from typing import Any, ClassVar
+
+import comfy.model_management as management
+import comfy.utils
+import folder_paths
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+import nodes as stock
+
+from ...rocm_ninodes.bench.gauges import flop_counter, measure_exactly, unfolding
+from ...rocm_ninodes.capture.reader import load_capture
+from ...rocm_ninodes.hardware import describe
+from ...rocm_ninodes.policy import dtype_name, policy_for
+from ..recording import host_version, weight_sample
+
+_LINKS = 12
+_FILE_INPUTS = {"ckpt_name": "checkpoints", "unet_name": "diffusion_models", "vae_name": "vae"}
+
+
+class _Instrument:
+    """Its settings come as JSON in `spec`, and its links as `in0`, `in1` and so on, named by `spec["links"]`."""
+
+    CATEGORY, FUNCTION = "_for_testing", "execute"
+    RETURN_TYPES: ClassVar[tuple[str, ...]] = ("*",) * 3
+
+    @classmethod
+    def INPUT_TYPES(cls) -> dict[str, Any]:
+        return {"required": {"spec": ("STRING", {})}, "optional": {f"in{n}": ("*", {}) for n in range(_LINKS)}}
+
+    def execute(self, spec: str, **links: Any) -> tuple[Any, ...]:
+        settings = json.loads(spec)
+        named = {name: links[f"in{index}"] for index, name in enumerate(settings.pop("links", ()))}
+        return (*self.work(**settings, **named), None, None, None)[:3]
+
+    def work(self, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        raise NotImplementedError
+
+
+class Probe(_Instrument):
+    """Runs the node `node`, and writes its cost, its result and a picture to files that start with `prefix`."""
+
+    OUTPUT_NODE = True
+
+    def work(self, /, node: str, prefix: str, conditions: list[str], **inputs: Any) -> tuple[Any, ...]:
+        started = time.perf_counter()
+        kind, device = NODE_CLASS_MAPPINGS.get(node) or stock.NODE_CLASS_MAPPINGS[node], management.get_torch_device()
+        call = kind().work if issubclass(kind, _Instrument) else getattr(kind(), kind.FUNCTION)
+        before = describe(device)
+        with ExitStack() as stack:
+            if "cold" in conditions:
+                _drop_cached_pages(inputs)
+            if "unfolding" in conditions:
+                stack.enter_context(unfolding())
+            if "no mmap" in conditions:
+                stack.enter_context(_mmap_disabled())
+            counter = stack.enter_context(flop_counter()) if "count" in conditions else None
+            profiler = stack.enter_context(torch.profiler.profile()) if "profile" in conditions else None
+            with measure_exactly(device) as reading:
+                result = call(**inputs)
+        outputs = tuple(getattr(result, "args", result))
+
+        if profiler is not None:
+            profiler.export_chrome_trace(prefix + ".trace.json")
+        if "keep" in conditions:
+            _keep(outputs[0], prefix)
+        record = {
+            **asdict(reading),
+            "flops": counter and counter.get_total_flops(),
+            "memory_share": 1 - (before.host_available - reading.peak_bytes) / before.host_total,
+            "overhead_seconds": time.perf_counter() - started - reading.seconds,
+        }
+        with open(prefix + ".json", "w", encoding="utf-8") as file:
+            json.dump(record, file)
+        return outputs
+
+
+class Facts(_Instrument):
+    """Describes the machine, as text in the history."""
+
+    OUTPUT_NODE = True
+
+    def execute(self, spec: str, **links: Any) -> Any:
+        device = management.get_torch_device()
+        hardware = describe(device)
+        facts = {
+            "device": hardware.name,
+            "kind": hardware.kind,
+            "arch": hardware.arch,
+            "threads": torch.get_num_threads(),
+            "memory_bytes": hardware.host_total,
+            "profile": policy_for(hardware).profile,
+            "stock_vae_dtype": dtype_name(management.vae_dtype(device, [torch.bfloat16, torch.float32])),
+            "torch": torch.__version__,
+            "comfyui": host_version(),
+        }
+        return {"ui": {"text": [json.dumps(facts)]}, "result": (None,) * 3}
+
+
+class Noise(_Instrument):
+    """A seeded LATENT, and a seeded IMAGE, of one shape."""
+
+    def work(self, shape: list[int], scale: float = 1.0) -> tuple[Any, ...]:
+        noise = torch.randn(shape, generator=torch.Generator().manual_seed(0)) * scale
+        return {"samples": noise}, noise.sigmoid()
+
+
+class Prompt(_Instrument):
+    """A text's conditioning. Without a CLIP it is seeded: `tokens` rows, padded with zeros to `length`."""
+
+    def work(self, model: Any, text: str, tokens: int = 77, length: int = 77, clip: Any = None) -> tuple[Any, ...]:
+        if clip is not None:
+            return tuple(stock.CLIPTextEncode().encode(clip, text))
+        config = model.model.model_config.unet_config
+        width = config.get("context_dim") or config.get("context_in_dim") or 4096
+        generator = torch.Generator().manual_seed(sum(text.encode()))
+        rows = torch.zeros(1, length, width)
+        rows[:, :tokens] = torch.randn(tokens, width, generator=generator)
+        pooled = torch.randn(1, 1280 if config.get("context_dim") else 768, generator=generator)
+        return ([[rows, {"pooled_output": pooled}]],)
+
+
+class Captured(_Instrument):
+    """One input of a capture. A bare latent tensor is also given as a LATENT."""
+
+    def work(self, path: str, name: str) -> tuple[Any, ...]:
+        value = load_capture(path)["inputs"][name]
+        return value, {"samples": value}
+
+
+class PlainRead(_Instrument):
+    """Reads a model file into fresh memory and does nothing else: the floor for a loader."""
+
+    def work(self, unet_name: str) -> tuple[Any, ...]:
+        path = folder_paths.get_full_path_or_raise("diffusion_models", unet_name)
+        memory = torch.empty(os.path.getsize(path), dtype=torch.uint8)
+        with open(path, "rb") as file:
+            file.readinto(memory.numpy().data)
+        return (None,)
+
+
+@contextmanager
+def _mmap_disabled() -> Iterator[None]:
+    """What the flag --disable-mmap sets."""
+    before, comfy.utils.DISABLE_MMAP = comfy.utils.DISABLE_MMAP, True
+    try:
+        yield
+    finally:
+        comfy.utils.DISABLE_MMAP = before
+
+
+def _drop_cached_pages(inputs: dict[str, Any]) -> None:
+    for name in _FILE_INPUTS.keys() & inputs.keys():
+        if hasattr(os, "posix_fadvise") and (path := folder_paths.get_full_path(_FILE_INPUTS[name], inputs[name])):
+            with open(path, "rb") as file:
+                os.fsync(file.fileno())
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def _keep(value: Any, prefix: str) -> None:
+    if isinstance(value, Tensor) and value.ndim == 4:
+        picture = value[len(value) // 2, :, :, :3].float().clamp(0, 1).mul(255).round().byte().cpu().numpy()
+        Image.fromarray(picture).save(prefix + ".png")
+    elif isinstance(value, dict):
+        value = value["samples"].unbind()[0] if value["samples"].is_nested else value["samples"]
+    elif hasattr(patcher := getattr(value, "patcher", value), "model_size"):
+        value = weight_sample(patcher)
+    if isinstance(value, Tensor):
+        np.save(prefix + ".npy", value.float().cpu().numpy())
+
+
+NODE_CLASS_MAPPINGS: dict[str, Any] = {
+    "NinodesProbe": Probe,
+    **{f"NinodesProbe{kind.__name__}": kind for kind in (Facts, Noise, Prompt, Captured, PlainRead)},
+}

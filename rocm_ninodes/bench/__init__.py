@@ -1,0 +1,1 @@
+"""Stock against ours in a real ComfyUI, which runs as another process."""

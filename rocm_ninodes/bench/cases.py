@@ -1,0 +1,211 @@
+"""What a benchmark runs: each case is a few workflows that should give the same result."""
+
+import json
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from ..workflows.twins import PREFIX, WIDGETS, is_link
+from .server import Workflow
+
+STOCK, OURS = "stock", "ours"
+
+
+@dataclass(frozen=True)
+class Variant:
+    """A workflow, and the conditions that the probe sets up around its measured nodes."""
+
+    workflow: Workflow
+    conditions: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Case:
+    """The variants share their node ids, and are compared with the one called "stock"."""
+
+    title: str
+    weights: str
+    variants: Mapping[str, Variant]
+    measured: Sequence[str]
+    counted: bool = False
+    """Whether one more run counts the floating-point operations."""
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What the built-in cases depend on."""
+
+    small: bool
+    cpu: bool
+    stock_vae_dtype: str = "fp32"
+    checkpoint: str | None = None
+    wan_model: str | None = None
+
+
+def node(kind: str, **inputs: Any) -> dict[str, Any]:
+    """An API-format node."""
+    return {"class_type": kind, "inputs": inputs}
+
+
+def instrument(kind: str, **inputs: Any) -> dict[str, Any]:
+    """A node of the probe, which takes its settings as JSON."""
+    links = {name: value for name, value in inputs.items() if is_link(value)}
+    spec = {name: value for name, value in inputs.items() if name not in links} | {"links": list(links)}
+    numbered = {f"in{index}": link for index, link in enumerate(links.values())}
+    return node(f"NinodesProbe{kind}", spec=json.dumps(spec), **numbered)
+
+
+def with_ours(workflow: Workflow, keys: Sequence[str] | None = None) -> Workflow:
+    """A copy with our twin in place of each stock node, or of those with these ids."""
+    swapped = [key for key in keys or workflow if workflow[key]["class_type"] in WIDGETS]
+    return {**workflow, **{key: {**workflow[key], "class_type": PREFIX + workflow[key]["class_type"]} for key in swapped}}
+
+
+def image_workflow(checkpoint: str, edge: int, steps: int, cfg: float = 1.0) -> Workflow:
+    """Load, sample and decode one picture. The sampler fits the empty latent to the model."""
+    prompt = partial(instrument, "Prompt", model=["load", 0], clip=["load", 1])
+    return {
+        "load": node("CheckpointLoaderSimple", ckpt_name=checkpoint),
+        "positive": prompt(text="a lighthouse on a cliff at dawn"),
+        "negative": prompt(text="blurry"),
+        "empty": node("EmptyLatentImage", width=edge, height=edge, batch_size=1),
+        "sample": _sampler(steps, cfg),
+        "decode": node("VAEDecode", samples=["sample", 0], vae=["load", 2]),
+    }
+
+
+def video_workflow(model: str, vae: str, edge: int, frames: int, steps: int) -> Workflow:
+    """Load, sample and decode a WAN clip, with prompts of 60 tokens padded to 512 as WAN's text encoder pads them."""
+    prompt = partial(instrument, "Prompt", model=["load", 0], tokens=60, length=512)
+    return {
+        "load": node("UNETLoader", unet_name=model, weight_dtype="default"),
+        "load vae": node("VAELoader", vae_name=vae),
+        "positive": prompt(text="waves break on a cliff"),
+        "negative": prompt(text="still"),
+        "empty": node("EmptyHunyuanLatentVideo", width=edge, height=edge, length=frames, batch_size=1),
+        "sample": _sampler(steps, 5.0),
+        "decode": node("VAEDecode", samples=["sample", 0], vae=["load vae", 0]),
+    }
+
+
+def _sampler(steps: int, cfg: float) -> dict[str, Any]:
+    links = {"model": ["load", 0], "positive": ["positive", 0], "negative": ["negative", 0], "latent_image": ["empty", 0]}
+    return node("KSampler", **links, seed=7, steps=steps, cfg=cfg, sampler_name="euler", scheduler="simple", denoise=1.0)
+
+
+def _pair(setup: Setup, stock: Workflow, keys: Sequence[str] | None = None) -> dict[str, Variant]:
+    """Stock and ours; and where stock decodes in 16 bits, ours in that dtype too."""
+    ours = with_ours(stock, keys)
+    variants = {STOCK: Variant(stock), OURS: Variant(ours)}
+    if setup.stock_vae_dtype != "fp32":
+        for label, precision in ((OURS, "fp32"), (f"{OURS}, {setup.stock_vae_dtype}", setup.stock_vae_dtype)):
+            decode = node(ours["decode"]["class_type"], **ours["decode"]["inputs"], precision=precision)
+            variants[label] = Variant({**ours, "decode": decode})
+    return variants
+
+
+def _decode(setup: Setup, vae: str, shape: list[int], title: str, baselines: Sequence[str] = ()) -> Case:
+    links = {"samples": ["latent", 0], "vae": ["vae", 0]}
+    stock = {
+        "vae": node("VAELoader", vae_name=vae),
+        "latent": instrument("Noise", shape=shape),
+        "decode": node("VAEDecode", **links),
+    }
+    variants = _pair(setup, stock, ["decode"])
+    if setup.cpu and "unfolding" in baselines:
+        variants |= {f"{label}, unfolding": Variant(variants[label].workflow, ("unfolding",)) for label in (STOCK, OURS)}
+    if "tiled" in baselines:
+        sizes = {"tile_size": shape[-1] * 4, "overlap": 64, "temporal_size": 64, "temporal_overlap": 8}
+        variants["stock, tiled"] = Variant({**stock, "decode": node("VAEDecodeTiled", **links, **sizes)})
+    return Case(title, "seeded, full-size", variants, ["decode"])
+
+
+def _image_decode(edge: int, baselines: Sequence[str], setup: Setup) -> Case:
+    edge //= 4 if setup.small else 1
+    shape = [1, 16, edge // 8, edge // 8]
+    return _decode(setup, "seeded_flux_vae.safetensors", shape, f"Flux VAE decode, {edge}x{edge}", baselines)
+
+
+def _video_decode(setup: Setup) -> Case:
+    edge, frames = (64, 5) if setup.small else (320, 17)
+    shape, title = [1, 16, (frames + 3) // 4, edge // 8, edge // 8], f"WAN 2.1 VAE decode, {edge}x{edge}x{frames}"
+    return _decode(setup, "seeded_wan_vae.safetensors", shape, title, ["unfolding"])
+
+
+def _video_length(setup: Setup) -> Case:
+    edge = 64 if setup.small else 320
+
+    def variant(latent_frames: int, kind: str) -> Variant:
+        case = _decode(setup, "seeded_wan_vae_narrow.safetensors", [1, 16, latent_frames, edge // 8, edge // 8], "")
+        return case.variants[kind]
+
+    variants = {STOCK: variant(5, STOCK), OURS: variant(5, OURS), "ours, 169 frames": variant(43, OURS)}
+    return Case(f"WAN 2.1 VAE decode, {edge}x{edge}, 17 and 169 frames", "seeded, width 24", variants, ["decode"])
+
+
+def _encode(vae: str, name: str, frames: int, edge: int, setup: Setup) -> Case:
+    edge, frames = (64, min(frames, 5)) if setup.small else (edge, frames)
+    stock = {
+        "vae": node("VAELoader", vae_name=vae),
+        "pixels": instrument("Noise", shape=[frames, edge, edge, 3]),
+        "encode": node("VAEEncode", pixels=["pixels", 1], vae=["vae", 0]),
+    }
+    ours = {
+        **stock,
+        "tune": node("NinodesTuneVAE", vae=["vae", 0]),
+        "encode": node("VAEEncode", pixels=["pixels", 1], vae=["tune", 0]),
+    }
+    title = f"{name} VAE encode, {edge}x{edge}" + (f"x{frames}" if frames > 1 else "")
+    return Case(title, "seeded, full-size", {STOCK: Variant(stock), OURS: Variant(ours)}, ["encode"])
+
+
+def _load(setup: Setup) -> Case:
+    name = "seeded_flux.safetensors" if setup.small else "seeded_flux_large.safetensors"
+    stock = {"load": node("UNETLoader", unet_name=name, weight_dtype="default")}
+    variants = {
+        STOCK: Variant(stock, ("cold",)),
+        OURS: Variant(with_ours(stock), ("cold",)),
+        "stock, no mmap": Variant(stock, ("cold", "no mmap")),
+        "plain read": Variant({"load": node("NinodesProbePlainRead", unet_name=name)}, ("cold",)),
+    }
+    weights = "seeded, tiny" if setup.small else "seeded, Flux's width, 6 blocks, bf16, 2.44 GB"
+    return Case("Diffusion model load, cold file cache", weights, variants, ["load"])
+
+
+def _flux(setup: Setup) -> Case:
+    edge, steps = (256, 4) if setup.small else (1024, 20)
+    stock = image_workflow(setup.checkpoint or "seeded_flux.safetensors", edge, steps)
+    weights = setup.checkpoint or "seeded: a tiny Flux, and a full-size VAE"
+    return Case(f"Image workflow, {edge}x{edge}, {steps} steps", weights, _pair(setup, stock), ["load", "sample", "decode"], True)
+
+
+def _wan(setup: Setup) -> Case:
+    edge, frames, steps = (64, 5, 4) if setup.small else (320, 17, 20)
+    seeded = "seeded_wan.safetensors" if setup.small else "seeded_wan_wide.safetensors"
+    stock = video_workflow(setup.wan_model or seeded, "seeded_wan_vae.safetensors", edge, frames, steps)
+    size = "a tiny WAN" if setup.small else "2 layers of WAN 1.3B's width"
+    weights = f"{setup.wan_model}, and a seeded VAE" if setup.wan_model else f"seeded: {size}, and a full-size VAE"
+    title = f"WAN workflow, {edge}x{edge}x{frames}, {steps} steps"
+    return Case(title, weights, _pair(setup, stock), ["load", "load vae", "sample", "decode"], True)
+
+
+CASES: dict[str, Callable[[Setup], Case]] = {
+    "decode-512": partial(_image_decode, 512, ["unfolding", "tiled"]),
+    "decode-1024": partial(_image_decode, 1024, []),
+    "decode-2048": partial(_image_decode, 2048, []),
+    "encode": partial(_encode, "seeded_flux_vae.safetensors", "Flux", 1, 512),
+    "video-decode": _video_decode,
+    "video-length": _video_length,
+    "video-encode": partial(_encode, "seeded_wan_vae.safetensors", "WAN 2.1", 17, 320),
+    "load": _load,
+    "flux": _flux,
+    "wan": _wan,
+}
+_FOLDERS = {"ckpt_name": "checkpoints", "unet_name": "diffusion_models", "vae_name": "vae"}
+
+
+def seeded_files(workflows: Sequence[Workflow]) -> list[str]:
+    """The seeded model files that workflows name, each with its folder."""
+    inputs = (item for workflow in workflows for each in workflow.values() for item in each["inputs"].items())
+    return sorted({f"{_FOLDERS[key]}/{name}" for key, name in inputs if key in _FOLDERS and str(name).startswith("seeded_")})

@@ -1,0 +1,99 @@
+"""A benchmark's results as one HTML page that needs no other file and runs no script."""
+
+import base64
+from collections.abc import Iterable, Mapping, Sequence
+from html import escape
+from statistics import median
+from typing import Any
+
+from ..log import size_text
+from .cases import OURS, STOCK
+from .results import COLUMNS, Results, rows
+
+TARGET_COLUMNS = ("target", "limit", "measured", "status", "note")
+_STYLE = """
+:root { color-scheme: light dark; --stock: #8a8f98; --ours: #d9480f; --line: #8884 }
+body { font: 15px/1.45 system-ui, sans-serif; max-width: 62rem; margin: 2rem auto; padding: 0 1rem }
+h2 { margin: 2.2rem 0 .2rem; overflow-wrap: anywhere }
+.scroll { overflow-x: auto }
+table { border-collapse: collapse; width: 100%; font-variant-numeric: tabular-nums; margin: .8rem 0 }
+th, td { text-align: left; padding: .25rem .6rem .25rem 0; border-bottom: 1px solid var(--line) }
+.charts, .pictures { display: flex; flex-wrap: wrap; gap: 1rem 2rem }
+figure { margin: 0 } .charts figure { flex: 1 1 22rem } figcaption { font-weight: 600 }
+.bar { display: grid; grid-template-columns: 9rem 1fr 5.5rem; gap: .5rem; align-items: center }
+.bar i { display: block; height: .9rem; min-width: 1px; background: var(--stock) }
+.bar.ours i { background: var(--ours) } .bar b { font-weight: 400; text-align: right }
+img { width: 14rem; display: block } .met { color: #2b8a3e } .missed { color: #e03131; font-weight: 600 }
+"""
+
+
+def machine_text(results: Results) -> str:
+    """Where and how the figures were measured."""
+    facts = results["machine"]
+    threads = f", {facts['threads']} threads" if facts["kind"] == "cpu" else ""
+    return (
+        f"{facts['device']} ({facts['arch']}{threads}), torch {facts['torch']}, ComfyUI {facts['comfyui']}, "
+        f"{facts['profile']} policy, stock VAE in {facts['stock_vae_dtype']}; medians of {results['runs']} runs"
+    )
+
+
+def target_rows(results: Results) -> list[list[str]]:
+    """The targets' table, under TARGET_COLUMNS."""
+    return [
+        [row["text"], row["limit"], "" if row["figure"] is None else f"{row['figure']:.3g}", row["status"], row["note"]]
+        for row in results["targets"]
+    ]
+
+
+def render(results: Results, pictures: Mapping[str, Mapping[str, bytes]]) -> str:
+    """`pictures` holds PNGs by case and variant."""
+    parts = [f"<h1>ROCm Ninodes against stock</h1><p>{escape(machine_text(results))}.</p>"]
+    if results["machine"]["arch"] != "gfx1151":
+        parts.append("<p><strong>These figures were not measured on gfx1151.</strong></p>")
+    for name, case in results["cases"].items():
+        parts.append(f"<h2>{escape(case['title'])}</h2><p>Weights: {escape(case['weights'])}.</p>")
+        if "seeded" in case["weights"]:
+            parts.append("<p>Seeded weights show speed and exactness, not picture quality.</p>")
+        parts += [_charts(case["variants"]), _table(COLUMNS, rows(case)), _pictures(pictures.get(name, {}))]
+    parts += ["<h2>Targets</h2>", _table(TARGET_COLUMNS, target_rows(results))]
+    policy = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
+    return (
+        '<!doctype html><html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">'
+        f'<meta http-equiv="Content-Security-Policy" content="{policy}"><title>ROCm Ninodes benchmark</title>'
+        f"<style>{_STYLE}</style><body>{''.join(parts)}</body></html>\n"
+    )
+
+
+def _charts(variants: Mapping[str, Any]) -> str:
+    def chart(caption: str, values: Mapping[str, float], texts: Iterable[str]) -> str:
+        longest = max(*values.values(), 1e-9)
+        bars = (
+            f'<div class="bar {OURS if label.startswith(OURS) else STOCK}"><span>{escape(label)}</span>'
+            f'<span><i style="width:{100 * value / longest:.1f}%"></i></span><b>{text}</b></div>'
+            for (label, value), text in zip(values.items(), texts, strict=True)
+        )
+        return f"<figure><figcaption>{caption}</figcaption>{''.join(bars)}</figure>"
+
+    nodes = {label: each["nodes"].values() for label, each in variants.items()}
+    seconds = {label: sum(median(part["seconds"]) for part in parts) for label, parts in nodes.items()}
+    memory = {label: max(median(part["peak_bytes"]) for part in parts) for label, parts in nodes.items()}
+    time_chart = chart("Time in the measured nodes", seconds, (f"{value:.2f} s" for value in seconds.values()))
+    return f'<div class="charts">{time_chart}{chart("Peak extra memory", memory, map(size_text, memory.values()))}</div>'
+
+
+def _table(header: Sequence[str], body: Sequence[Sequence[str]]) -> str:
+    def cell(text: str) -> str:
+        return f'<td class="{text}">{text}</td>' if text in ("met", "missed") else f"<td>{escape(text)}</td>"
+
+    lines = "".join(f"<tr>{''.join(map(cell, row))}</tr>" for row in body)
+    return f'<div class="scroll"><table><tr>{"".join(f"<th>{name}</th>" for name in header)}</tr>{lines}</table></div>'
+
+
+def _pictures(pictures: Mapping[str, bytes]) -> str:
+    figures = (
+        f'<figure><img alt="the picture from {escape(label)}" src="data:image/png;base64,{base64.b64encode(png).decode()}">'
+        f"<figcaption>{escape(label)}</figcaption></figure>"
+        for label, png in pictures.items()
+        if "unfolding" not in label
+    )
+    return f'<div class="pictures">{"".join(figures)}</div>'

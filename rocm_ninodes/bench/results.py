@@ -1,0 +1,100 @@
+"""Benchmark results: their file, their table, and whether one is a regression from another."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+from ..errors import NinodesError
+from ..log import size_text
+from ..text import read_json
+from .cases import OURS, STOCK
+
+FORMAT = 1
+MAGIC = "rocm-ninodes benchmark"
+ALLOWED = 0.05
+_MEMORY_NOISE = 16 << 20
+"""The allocator's own granularity."""
+
+Results = dict[str, Any]
+COLUMNS = ("node", "variant", "median", "spread", "speed", "peak memory", "difference")
+
+
+def load_results(path: Path) -> Results:
+    """A results file, checked so far that `regressions` can read it."""
+    results = read_json(path)
+    if not isinstance(results, dict) or results.get("magic") != MAGIC or type(results.get("format")) is not int:
+        raise NinodesError(f"{path.name} is not a results file of `rocm-ninodes bench`.")
+    if results["format"] > FORMAT:
+        raise NinodesError(f"{path.name} has format {results['format']}, and this release reads up to {FORMAT}.")
+    try:
+        str(results["machine"]["device"])
+        for case in results["cases"].values():
+            rows(case)
+    except (AttributeError, KeyError, TypeError, ValueError, ZeroDivisionError):
+        raise NinodesError(f"{path.name} is damaged: a case in it lacks its measurements.") from None
+    return results
+
+
+def rows(case: dict[str, Any]) -> list[list[str]]:
+    """A case's table, under COLUMNS. Speed is stock's median over the row's, and spread is the range over the median."""
+    table = []
+    keys = list(case["variants"][STOCK]["nodes"])
+    for key in keys + [None] * (len(keys) > 1):
+        parts = {label: each if key is None else each["nodes"][key] for label, each in case["variants"].items()}
+        for label, part in parts.items():
+            seconds, difference = median(part["seconds"]), part.get("difference")
+            table.append(
+                [
+                    "whole workflow" if key is None else f"{key} ({part['class_type']})",
+                    label,
+                    f"{seconds:.2f} s",
+                    f"{spread(part['seconds']):.0%}",
+                    f"{median(parts[STOCK]['seconds']) / seconds:.2f}x",
+                    "" if key is None else size_text(median(part["peak_bytes"])),
+                    "" if difference is None or label == STOCK else f"{difference:.1e}",
+                ]
+            )
+    return table
+
+
+def spread(values: Sequence[float]) -> float:
+    """The range of some runs, as a share of their median."""
+    return (max(values) - min(values)) / median(values) if median(values) else 0.0
+
+
+def is_slower(old: Sequence[float], new: Sequence[float], drift: float = 1.0) -> bool:
+    """Whether `new` is over 5% slower than `old`, by more than the runs differ among themselves.
+
+    `drift` is how much slower stock has become meanwhile, which is the machine's doing and not ours.
+    """
+    return median(new) / median(old) / max(1.0, drift) - 1 > max(ALLOWED, spread(old) + spread(new))
+
+
+def regressions(old: Results, new: Results) -> list[str]:
+    """What has become worse in our nodes, a sentence each. Raises if the two have nothing to compare."""
+    found, compared = [], 0
+    for name, label, key, (before, after), (stock_before, stock_after) in _shared(old, new):
+        compared += 1
+        where = f"{name}, {label}, {key}"
+        drift = median(stock_after["seconds"]) / median(stock_before["seconds"])
+        if is_slower(before["seconds"], after["seconds"], drift):
+            found.append(f"{where}: {median(before['seconds']):.2f} s became {median(after['seconds']):.2f} s")
+        memory = [median(each["peak_bytes"]) for each in (before, after)]
+        noise = sum(max(each["peak_bytes"]) - min(each["peak_bytes"]) for each in (before, after))
+        if memory[1] - memory[0] > max(ALLOWED * memory[0], noise, _MEMORY_NOISE):
+            found.append(f"{where}: {size_text(memory[0])} became {size_text(memory[1])}")
+    if not compared:
+        raise NinodesError("The two results share no case of the same size and weights. Run the same cases for both.")
+    return found
+
+
+def _shared(old: Results, new: Results) -> Iterator[tuple[str, str, str, list[Any], list[Any]]]:
+    for name in (name for name in old["cases"] if name in new["cases"]):
+        cases = old["cases"][name], new["cases"][name]
+        if any(cases[0].get(field) != cases[1].get(field) for field in ("title", "weights")):
+            continue
+        for label in (label for label in cases[0]["variants"] if label.startswith(OURS) and label in cases[1]["variants"]):
+            ours, stock = ([case["variants"][each]["nodes"] for case in cases] for each in (label, STOCK))
+            for key in (key for key in ours[0] if key in ours[1]):
+                yield name, label, key, [nodes[key] for nodes in ours], [nodes[key] for nodes in stock]

@@ -1,0 +1,103 @@
+"""Running a case: a warm-up, then rounds in which the variants take turns."""
+
+import itertools
+import json
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from .cases import STOCK, Case, Variant, instrument
+from .server import Server
+
+_serials = itertools.count()
+
+
+def machine_facts(server: Server) -> dict[str, Any]:
+    """The device, the policy and the versions, as the server sees them."""
+    entry = server.run({"facts": instrument("Facts", serial=next(_serials))})
+    return dict(json.loads(entry["outputs"]["facts"]["text"][0]))
+
+
+def run_case(
+    server: Server, case: Case, runs: int, report: Callable[[str], None], traces: Path | None = None
+) -> tuple[dict[str, Any], dict[str, bytes]]:
+    """The case's results as docs/benchmark.md describes them, and each variant's last picture as a PNG."""
+    variants: dict[str, Any] = {}
+    kept: dict[str, dict[str, Path]] = {}
+    for label, variant in case.variants.items():
+        report(f"warm-up, {label}")
+        kept[label], _ = _run(server, case, variant, "keep")
+        nodes = {
+            key: {
+                "class_type": variant.workflow[key]["class_type"],
+                "first_seconds": _record(prefix)["seconds"],
+                "seconds": [],
+                "peak_bytes": [],
+                "difference": _difference(prefix, kept[STOCK][key]),
+            }
+            for key, prefix in kept[label].items()
+        }
+        variants[label] = {"seconds": [], "memory_share": 0.0, "nodes": nodes}
+
+    for index in range(runs):
+        for label in list(case.variants)[:: -1 if index % 2 else 1]:
+            report(f"run {index + 1} of {runs}, {label}")
+            prefixes, seconds = _run(server, case, case.variants[label])
+            result = variants[label]
+            result["seconds"].append(seconds)
+            for key, record in zip(prefixes, map(_record, prefixes.values()), strict=True):
+                result["memory_share"] = max(result["memory_share"], record["memory_share"])
+                for field in ("seconds", "peak_bytes"):
+                    result["nodes"][key][field].append(record[field])
+
+    # Counting and profiling slow a run down, so they get runs of their own.
+    for label, variant in case.variants.items():
+        if case.counted:
+            report(f"counting operations, {label}")
+            for key, prefix in _run(server, case, variant, "count")[0].items():
+                variants[label]["nodes"][key]["flops"] = _record(prefix)["flops"]
+        if traces is not None:
+            report(f"profiling, {label}")
+            traces.mkdir(parents=True, exist_ok=True)
+            for key, prefix in _run(server, case, variant, "profile")[0].items():
+                shutil.move(prefix.with_suffix(".trace.json"), traces / f"{file_stem(f'{label} {key}')}.json")
+
+    shots = {label: [prefix.with_suffix(".png") for prefix in prefixes.values()] for label, prefixes in kept.items()}
+    pictures = {label: path.read_bytes() for label, paths in shots.items() for path in paths if path.is_file()}
+    return {"title": case.title, "weights": case.weights, "variants": variants}, pictures
+
+
+def file_stem(text: str) -> str:
+    """A text as part of a file name that suits every system."""
+    return "-".join("".join(letter if letter.isalnum() else " " for letter in text).split())
+
+
+def _run(server: Server, case: Case, variant: Variant, *conditions: str) -> tuple[dict[str, Path], float]:
+    """Each measured node's file prefix, and the whole time. A new prefix is a new input, which defeats the cache."""
+    prefixes = {key: server.folder / f"probe-{next(_serials)}" for key in case.measured}
+    workflow = dict(variant.workflow)
+    for key, prefix in prefixes.items():
+        settings = {"node": workflow[key]["class_type"], "prefix": str(prefix)}
+        workflow[key] = instrument("", **settings, conditions=[*variant.conditions, *conditions], **workflow[key]["inputs"])
+    events = server.run(workflow)["events"]
+    whole = (events["execution_success"]["timestamp"] - events["execution_start"]["timestamp"]) / 1000
+    return prefixes, whole - sum(_record(prefix)["overhead_seconds"] for prefix in prefixes.values())
+
+
+def _record(prefix: Path) -> dict[str, Any]:
+    return dict(json.loads(prefix.with_suffix(".json").read_bytes()))
+
+
+def _difference(prefix: Path, reference: Path) -> float | None:
+    """The largest difference: in pixels of 0 to 1, or relative to the largest value if that is above 1."""
+    paths = [each.with_suffix(".npy") for each in (prefix, reference)]
+    if not all(path.is_file() for path in paths):
+        return None
+    result, expected = (np.load(path) for path in paths)
+    if result.shape != expected.shape or not result.size:
+        return None
+    largest = float(np.abs(result - expected).max() / max(1.0, np.abs(expected).max()))
+    return largest if np.isfinite(largest) else None

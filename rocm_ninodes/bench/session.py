@@ -1,0 +1,126 @@
+"""A whole benchmark: start the host, run the cases, and write what came out."""
+
+import json
+import sys
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+from .. import __version__
+from ..errors import NinodesError
+from ..store import cache_dir
+from ..text import table, write_atomically
+from ..workflows.convert import convert
+from ..workflows.files import is_api_format, read_workflow
+from ..workflows.twins import WIDGETS
+from .cases import CASES, OURS, STOCK, Case, Setup, Variant, seeded_files
+from .report import TARGET_COLUMNS, machine_text, render, target_rows
+from .results import COLUMNS, FORMAT, MAGIC, Results, rows
+from .runner import file_stem, machine_facts, run_case
+from .server import Host, serve
+from .targets import UNMEASURED, judge
+
+MIN_RUNS = 3
+_ALSO_MEASURED = ("SamplerCustom", "SamplerCustomAdvanced", "VAEEncode", "VAEEncodeTiled")
+
+
+@dataclass(frozen=True)
+class Request:
+    """What `rocm-ninodes bench` was asked for."""
+
+    names: Sequence[str]
+    """Built-in cases, or paths of workflows. Empty means all built-in cases that suit the device."""
+    out: Path
+    runs: int = MIN_RUNS
+    size: str = "auto"
+    """"small", "full", or "auto": small on a CPU."""
+    models: Path | None = None
+    """A models folder besides the host's. Seeded files are written there."""
+    checkpoint: str | None = None
+    wan_model: str | None = None
+    profile: bool = False
+
+
+def run_benchmark(host: Host, request: Request) -> Results:
+    """Run, print the tables, and write results.json, report.html and the pictures to `request.out`."""
+    if request.runs < MIN_RUNS:
+        raise NinodesError(f"--runs is {request.runs}. A median needs at least {MIN_RUNS}.")
+    own = {name: _user_case(Path(name)) for name in request.names if name not in CASES}
+    models = request.models or cache_dir() / "seeded-v1"
+    for folder in (request.out, *(models / kind for kind in ("checkpoints", "diffusion_models", "vae"))):
+        folder.mkdir(parents=True, exist_ok=True)
+
+    checkpoint, extra = request.checkpoint, None
+    if checkpoint and Path(checkpoint).is_absolute():
+        checkpoint, extra = Path(checkpoint).name, Path(checkpoint).parent
+
+    say = _progress()
+    say("starting ComfyUI")
+    with serve(host, [models], checkpoints=extra, other_packs=bool(own)) as server:
+        facts = machine_facts(server)
+        cpu = facts["kind"] == "cpu"
+        small = request.size == "small" or (request.size == "auto" and cpu)
+        setup = Setup(small, cpu, facts["stock_vae_dtype"], checkpoint, request.wan_model)
+        names = request.names or [name for name in CASES if not (cpu and name == "decode-2048")]
+        cases = {Path(name).name: own[name] if name in own else CASES[name](setup) for name in names}
+        say("writing seeded models")
+        built_in = (case for name, case in cases.items() if name in CASES)
+        host.write_seeded(models, seeded_files([each.workflow for case in built_in for each in case.variants.values()]))
+
+        results: Results = {"magic": MAGIC, "format": FORMAT, "version": __version__, "machine": facts}
+        results.update(date=time.strftime("%Y-%m-%d"), runs=request.runs, cases={})
+        given = {"--checkpoint": request.checkpoint, "--wan-model": request.wan_model, "full size": not small}
+        conditions = {facts["kind"], facts["arch"], *(name for name, value in given.items() if value)}
+        pictures = {}
+        for name, case in cases.items():
+            traces = request.out / "traces" / file_stem(name) if request.profile else None
+            report = _progress(f"{name}: ")
+            results["cases"][name], pictures[name] = run_case(server, case, request.runs, report, traces)
+            results["targets"] = judge(results["cases"], conditions)
+            _write(request.out, results, pictures)  # after each case, so that an interruption loses only one
+            print(f"\n{case.title}. Weights: {case.weights}.\n{table(COLUMNS, rows(results['cases'][name]))}")
+            print(_precision_advice(results["cases"][name]["variants"], facts["stock_vae_dtype"]), end="", flush=True)
+
+    judged = [row for row in target_rows(results) if row[3] != UNMEASURED]
+    if judged:
+        print(f"\n{table(TARGET_COLUMNS, judged)}")
+    print(f"\n{len(results['targets']) - len(judged)} targets are {UNMEASURED}; the report says what each needs.")
+    print(f"Measured on {machine_text(results)}.\nThe report and the pictures are in {request.out}")
+    return results
+
+
+def _user_case(path: Path) -> Case:
+    if not path.is_file():
+        raise NinodesError(f"{path} is neither a file nor one of the cases {', '.join(CASES)}.")
+    workflow = read_workflow(path)
+    if not is_api_format(workflow):
+        raise NinodesError(f"{path.name} is in the UI format. Open it in ComfyUI and save it with Export (API).")
+    stock, ours = convert(workflow, to_stock=True).workflow, convert(workflow).workflow
+    measured = [key for key, each in stock.items() if each["class_type"] in (*WIDGETS, *_ALSO_MEASURED)]
+    if stock == ours:
+        raise NinodesError(f"{path.name} has no node that this pack replaces, so there is nothing to compare.")
+    return Case(f"Workflow {path.name}", "the workflow's own", {STOCK: Variant(stock), OURS: Variant(ours)}, measured)
+
+
+def _precision_advice(variants: Mapping[str, Any], narrow: str) -> str:
+    if f"{OURS}, {narrow}" not in variants:
+        return ""
+    labels = {"fp32": OURS, narrow: f"{OURS}, {narrow}"}
+    seconds = {name: median(variants[label]["nodes"]["decode"]["seconds"]) for name, label in labels.items()}
+    fast, slow = sorted(seconds, key=seconds.__getitem__)
+    return f"precision {fast} decodes faster here: {seconds[fast]:.2f} s against {seconds[slow]:.2f} s in {slow}.\n"
+
+
+def _write(out: Path, results: Results, pictures: Mapping[str, Mapping[str, bytes]]) -> None:
+    write_atomically(out / "results.json", (json.dumps(results, indent=1) + "\n").encode())
+    write_atomically(out / "report.html", render(results, pictures).encode(errors="replace"))
+    for name, shots in pictures.items():
+        for label, png in shots.items():
+            write_atomically(out / f"{file_stem(f'{name} {label}')}.png", png)
+
+
+def _progress(prefix: str = "") -> Callable[[str], None]:
+    return lambda message: print(f"[{time.strftime('%H:%M:%S')}] {prefix}{message}", file=sys.stderr, flush=True)

@@ -1,0 +1,133 @@
+"""The targets of RULES.md, and how a benchmark's results bear on each."""
+
+import operator
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from statistics import median
+from typing import Any
+
+from ..policy import MEMORY_SHARE
+from .cases import OURS, STOCK
+
+Cases = Mapping[str, Any]
+MET, MISSED, UNMEASURED = "met", "missed", "not measurable here"
+_WIDE_FLUX_BYTES = 2_620_320_328
+_OUTPUT_GROWTH = (169 - 17) * 320 * 320 * 3 * 4
+
+
+@dataclass(frozen=True)
+class Target:
+    """A figure that must be at least (">=") or at most ("<=") a limit."""
+
+    text: str
+    figure: Callable[[Cases], float]
+    bound: str
+    limit: float
+    aim: float | None = None
+    needs: tuple[str, ...] = ()
+    """"cpu", "gfx1151", and the options of `bench` that name real weights."""
+
+
+def _figure(case: str, variant: str, field: str, *nodes: str) -> Callable[[Cases], float]:
+    """The median of a field, summed over nodes. With no nodes it is the whole workflow's."""
+
+    def read(cases: Cases) -> float:
+        whole = cases[case]["variants"][variant]
+        values = [whole["nodes"][key][field] for key in nodes] or [whole[field]]
+        return float(sum(median(value) if isinstance(value, list) else value for value in values))
+
+    return read
+
+
+def _ratio(case: str, above: str, below: str, field: str, *nodes: str) -> Callable[[Cases], float]:
+    return lambda cases: _figure(case, above, field, *nodes)(cases) / _figure(case, below, field, *nodes)(cases)
+
+
+def _saving(case: str, field: str, *nodes: str) -> Callable[[Cases], float]:
+    return lambda cases: 100 * (1 - _ratio(case, OURS, STOCK, field, *nodes)(cases))
+
+
+def _speed(text: str, case: str, baseline: str, limit: float, aim: float | None, node: str = "decode") -> Target:
+    return Target(f"{text}: speed against {baseline}", _ratio(case, baseline, OURS, "seconds", node), ">=", limit, aim, ("cpu",))
+
+
+def _memory(text: str, case: str, baseline: str, limit: float, aim: float) -> Target:
+    figure = _ratio(case, OURS, baseline, "peak_bytes", "decode")
+    return Target(f"{text}: memory against {baseline}", figure, "<=", limit, aim, ("cpu",))
+
+
+def _error(text: str, case: str, node: str) -> Target:
+    return Target(f"{text}: largest difference", _figure(case, OURS, "difference", node), "<=", 1e-4, None, ("cpu",))
+
+
+def _length_memory(cases: Cases) -> float:
+    long, short = (_figure("video-length", label, "peak_bytes", "decode")(cases) for label in ("ours, 169 frames", OURS))
+    return (long - short) / _OUTPUT_GROWTH
+
+
+def _memory_share(cases: Cases) -> float:
+    return 100 * max(_figure(case, OURS, "memory_share")(cases) for case in ("flux", "wan") if case in cases)
+
+
+_UNFOLDING, _CPU, _GPU = "stock, unfolding", ("cpu",), ("gfx1151",)
+_FLUX, _WAN = ("gfx1151", "--checkpoint"), ("gfx1151", "--wan-model")
+TARGETS = (
+    Target("gfx1151, Flux 1024x1024: % less time", _saving("flux", "seconds"), ">=", 78, None, _FLUX),
+    Target("gfx1151, Flux 1024x1024: seconds", _figure("flux", OURS, "seconds"), "<=", 110, None, _FLUX),
+    Target("gfx1151, Flux checkpoint load: seconds", _figure("flux", OURS, "seconds", "load"), "<=", 30, None, _FLUX),
+    Target("gfx1151, WAN 320x320x17: % less time", _saving("wan", "seconds"), ">=", 5.6, None, _WAN),
+    Target("gfx1151, WAN 320x320x17: sampling seconds", _figure("wan", OURS, "seconds", "sample"), "<=", 93, None, _WAN),
+    Target("gfx1151, decode 1024x1024: seconds", _figure("decode-1024", OURS, "seconds", "decode"), "<=", 10, None, _GPU),
+    Target("gfx1151, decode 2048x2048: seconds", _figure("decode-2048", OURS, "seconds", "decode"), "<=", 10, None, _GPU),
+    Target("gfx1151, decode 320x320x17: seconds", _figure("video-decode", OURS, "seconds", "decode"), "<=", 10, None, _GPU),
+    Target("gfx1151, workflows: % of RAM in use", _memory_share, "<=", 100 * MEMORY_SHARE, None, _GPU),
+    _error("decode 512", "decode-512", "decode"),
+    _speed("decode 512", "decode-512", STOCK, 2.0, 3),
+    _speed("decode 512", "decode-512", _UNFOLDING, 3.2, 5),
+    _speed("decode 512", "decode-512", "stock, tiled", 6, 10),
+    _memory("decode 512", "decode-512", STOCK, 0.7, 0.5),
+    _memory("decode 512", "decode-512", _UNFOLDING, 0.3, 0.2),
+    _error("decode 1024", "decode-1024", "decode"),
+    _speed("decode 1024", "decode-1024", STOCK, 2.0, 3),
+    _memory("decode 1024", "decode-1024", STOCK, 0.7, 0.5),
+    _error("video decode", "video-decode", "decode"),
+    _speed("video decode", "video-decode", STOCK, 1.8, 3),
+    _speed("video decode", "video-decode", _UNFOLDING, 4, 7),
+    _memory("video decode", "video-decode", _UNFOLDING, 0.6, 0.4),
+    Target("9.9x the frames: time", _ratio("video-length", "ours, 169 frames", OURS, "seconds", "decode"), "<=", 11.4, None, _CPU),
+    Target("9.9x the frames: added memory over added output", _length_memory, "<=", 1.15, None, _CPU),
+    _error("encode", "encode", "encode"),
+    _speed("encode", "encode", STOCK, 1.3, 2, "encode"),
+    _error("video encode", "video-encode", "encode"),
+    _speed("video encode", "video-encode", STOCK, 1.3, 2, "encode"),
+    _speed("load", "load", STOCK, 1.3, None, "load"),
+    _speed("load", "load", "stock, no mmap", 2, None, "load"),
+    Target("load: time against a plain read (an aim)", _ratio("load", OURS, "plain read", "seconds", "load"), "<=", 1.1, None, _CPU),
+    Target(
+        "load: memory against the model's size",
+        lambda cases: _figure("load", OURS, "peak_bytes", "load")(cases) / _WIDE_FLUX_BYTES,
+        *("<=", 1.15, 1.05, _CPU),
+    ),
+    _error("WAN sampling", "wan", "sample"),
+    Target("WAN sampling: % fewer operations", _saving("wan", "flops", "sample"), ">=", 4, 5.6, _CPU),
+    Target("WAN sampling and decode: % fewer operations", _saving("wan", "flops", "sample", "decode"), ">=", 5.6, None, _CPU),
+)
+
+
+def judge(cases: Cases, conditions: set[str]) -> list[dict[str, Any]]:
+    """Each target as met, missed or not measurable, given which of the targets' needs hold, and "full size"."""
+    rows = []
+    for target in TARGETS:
+        figure, lacking = None, [need for need in (*target.needs, "full size") if need not in conditions]
+        try:
+            figure = None if lacking else target.figure(cases)
+        except (KeyError, TypeError, ValueError, ZeroDivisionError):
+            lacking = ["a run of its case"]
+        holds = operator.ge if target.bound == ">=" else operator.le
+        status = UNMEASURED if figure is None else MET if holds(figure, target.limit) else MISSED
+        note = f"needs {' and '.join(lacking)}" if lacking else ""
+        if figure is not None and target.aim is not None:
+            note = f"aim of {target.aim:g} {MET if holds(figure, target.aim) else MISSED}"
+        limit = f"{target.bound} {target.limit:g}"
+        rows.append({"text": target.text, "limit": limit, "figure": figure, "status": status, "note": note})
+    return rows

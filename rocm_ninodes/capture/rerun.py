@@ -1,0 +1,114 @@
+"""Running a captured node again, whole, in a real ComfyUI, and comparing the new capture with the old."""
+
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..bench.cases import instrument, node
+from ..bench.server import Host, Server, Workflow, serve
+from ..errors import CaptureError
+from ..workflows.twins import PASS_THROUGH, PREFIX, WIDGETS, is_link
+from .reader import load_capture
+from .replay import Settings, Verdict, coherent, difference
+from .values import TAG
+
+_OURS = {*(PREFIX + name for name in WIDGETS), *PASS_THROUGH}
+_SOURCES = {*_OURS, *WIDGETS, "LoraLoader", "LoraLoaderModelOnly", "EasyCache", "CFGNorm", "DifferentialDiffusion"}
+_SOURCES |= {f"ModelSampling{name}" for name in ("SD3", "Flux", "AuraFlow", "Discrete")}
+"""A capture comes from a stranger, so it may run only these nodes, which do no more than load and patch models."""
+_TARGET, _FIXED = "captured node", "captured"
+
+
+@dataclass(frozen=True)
+class Rerunner:
+    """A server that captures into `folder`."""
+
+    server: Server
+    folder: Path
+
+    def __call__(self, path: Path, settings: Settings) -> Verdict | str:
+        """The verdict, or the reason why this node cannot run again."""
+        old = load_capture(path)
+        with coherent():
+            workflow = _workflow(old, path, settings)
+            if isinstance(workflow, str):
+                return workflow
+            for stale in self.folder.glob("*.pkl"):
+                stale.unlink()
+            self.server.call("/free", {"free_memory": True})
+            events = self.server.wait(self.server.submit(workflow))["events"]
+            news = [new for new in map(load_capture, sorted(self.folder.glob("*.pkl"))) if new["node"] == old["node"]]
+            if not news:
+                failure = events.get("execution_error", {}).get("exception_message", "it did not run")
+                raise CaptureError(f"ComfyUI could not reach the node: {failure}")
+            return Verdict(old["node"], "the whole node, in ComfyUI", *_compare(news[-1], old))
+
+
+@contextmanager
+def rerunner(host: Host, models: Sequence[Path]) -> Iterator[Rerunner]:
+    """Start the host for the length of a block."""
+    with tempfile.TemporaryDirectory(prefix="rocm-ninodes-") as folder:
+        capturing = {"ROCM_NINODES_DEBUG": "1", "ROCM_NINODES_CAPTURE_DIR": folder, "ROCM_NINODES_CAPTURE_GB": "1000"}
+        with serve(replace(host, environment={**host.environment, **capturing}), models) as server:
+            yield Rerunner(server, Path(folder))
+
+
+def _workflow(capture: dict[str, Any], path: Path, settings: Settings) -> Workflow | str:
+    kind, _, method = capture["node"].partition(".")
+    if kind not in _OURS or method == "sample":
+        return "it ran inside a node that is not ours"
+    sources, given = capture["sources"], dict(capture["inputs"])
+    if foreign := sorted({each["class_type"] for each in sources["nodes"].values()} - _SOURCES):
+        return f"its model comes through {foreign[0]}, which a capture may not run"
+    workflow: Workflow = {key: node(each["class_type"], **each["inputs"]) for key, each in sources["nodes"].items()}
+
+    if method:  # a tuned VAE's method, called by any node: a stock node calls it again
+        given = {"vae": given["vae"], **{name: given[name] for name in ("latent", "pixels") if name in given}}
+        kind = "VAEDecode" if method == "decode" else "VAEEncode"
+    elif settings.precision != "auto" and "precision" in given:
+        given["precision"] = settings.precision
+    if settings.tile_size is not None and "tile_size" in given:
+        given["tile_size"] = settings.tile_size
+
+    inputs = {}
+    for name, value in given.items():
+        if name in sources["links"] and is_link(sources["links"][name]):
+            inputs[name] = sources["links"][name]
+        elif isinstance(value, str | int | float):
+            inputs[name] = value
+        elif missing := next((part for part in _leaves(value) if isinstance(part, dict)), None):
+            return f"its input {name} holds a {missing.get('type', 'nested tensor')}, which a capture only describes"
+        else:
+            workflow[f"{_FIXED} {name}"] = instrument("Captured", path=str(path.resolve()), name=name)
+            inputs["samples" if name == "latent" else name] = [f"{_FIXED} {name}", int(name == "latent")]
+    return {**workflow, _TARGET: node(kind, **inputs), "end": instrument("Facts", after=[_TARGET, 0])}
+
+
+def _leaves(value: Any) -> Iterator[Any]:
+    """A value's tensors, and the dicts that stand for what is not in the capture."""
+    if isinstance(value, Tensor) or (isinstance(value, dict) and TAG in value):
+        yield value
+    elif isinstance(value, dict | list | tuple):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _leaves(item)
+
+
+def _compare(new: dict[str, Any], old: dict[str, Any]) -> tuple[float | None, str | None]:
+    failures = [(each["error"] or {}).get("type", "a result") for each in (new, old)]
+    if failures[0] != failures[1]:
+        return None, f"it gives {failures[0]}, and {failures[1]} was recorded"
+    tensors = [
+        [part if isinstance(part, Tensor) else part.get("weight sample") for part in _leaves(each["output"])]
+        for each in (new, old)
+    ]
+    if len(tensors[0]) != len(tensors[1]):
+        return None, "it has other outputs than were recorded"
+    narrow = [dtype for name, dtype in (("bf16", torch.bfloat16), ("fp16", torch.float16)) if name in new["summary"] + old["summary"]]
+    found = [difference(a, b, *narrow) for a, b in zip(*tensors, strict=True) if b is not None and b.numel()]
+    return max((error for error, _ in found), default=None), next((wrong for _, wrong in found if wrong), None)

@@ -1,0 +1,1 @@
+"""Workflow files, and swapping nodes in them."""

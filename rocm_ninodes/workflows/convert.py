@@ -1,0 +1,172 @@
+"""Swapping stock nodes for ours and back, and bringing the earlier pack's nodes along."""
+
+import copy
+import json
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from ..errors import NinodesError
+from ..text import read_bytes, write_atomically
+from .files import PNG, is_api_format, with_workflows, workflows_in
+from .graph import Graph, Node, graphs_in
+from .legacy import CHOICES, WITHOUT_SUCCESSOR, Successor, successor_of
+from .twins import OWN_DEFAULTS, PASS_THROUGH, PREFIX, WIDGETS, is_link
+
+_PACK_PROPERTIES = ("cnr_id", "aux_id", "ver")
+"""They tell ComfyUI-Manager which pack a node comes from. "Node name for S&R" stays: file name patterns use it."""
+
+
+@dataclass
+class Conversion:
+    """A converted workflow, and a line for each thing that was changed or could not be."""
+
+    workflow: dict[str, Any]
+    changes: list[str] = field(default_factory=list)
+    left: list[str] = field(default_factory=list)
+
+    def note(self, where: str, old: str, new: str, dropped: list[str]) -> None:
+        """Record a swap."""
+        self.changes.append(f"{where}: {old} -> {new}" + (f", without {', '.join(dropped)}" if dropped else ""))
+
+
+def convert(workflow: dict[str, Any], *, to_stock: bool = False) -> Conversion:
+    """A workflow in either format with our nodes, or with `to_stock` with none of ours. The argument is unchanged."""
+    result = Conversion(copy.deepcopy(workflow))
+    if is_api_format(workflow):
+        for key in workflow:
+            _convert_api_node(result, key, to_stock)
+        return result
+    try:
+        for graph in graphs_in(result.workflow):
+            for node in graph.nodes:
+                _convert_ui_node(result, graph, node, to_stock)
+    except (AttributeError, KeyError, IndexError, TypeError) as error:
+        raise NinodesError(f"The workflow is damaged: a node or link in it is malformed ({error!r}).") from error
+    if (workflow.get("extra") or {}).get("groupNodes"):
+        result.left.append("group nodes: convert them to subgraphs in ComfyUI first")
+    return result
+
+
+def convert_file(source: Path, target: Path, *, to_stock: bool = False) -> Conversion:
+    """Convert a JSON file or a PNG. A PNG gives a PNG if `target` is named so, and its workflow as JSON if not."""
+    data = read_bytes(source)
+    if target.exists() and os.path.samefile(source, target):
+        raise NinodesError(f"{target} is the input itself. Give another name after -o.")
+    results = {key: convert(each, to_stock=to_stock) for key, each in workflows_in(data, source.name).items()}
+    result = results.get("workflow") or results["prompt"]
+    if target.suffix.lower() != ".png":
+        output = (json.dumps(result.workflow, indent=2, ensure_ascii=False) + "\n").encode(errors="backslashreplace")
+    elif data.startswith(PNG):
+        output = with_workflows(data, source.name, {key: each.workflow for key, each in results.items()})
+    else:
+        raise NinodesError(f"{source.name} is not a PNG, so the output cannot be one. End its name in .json.")
+    try:
+        write_atomically(target, output)
+    except OSError as error:
+        raise NinodesError(f"{target} cannot be written: {error.strerror}.") from error
+    return result
+
+
+def upgrade_api_node(node: dict[str, Any]) -> list[str] | None:
+    """Turn an old pack's API-format node into its successor. Returns the inputs dropped, or None for other nodes."""
+    inputs = node["inputs"]
+    if (successor := successor_of(node["class_type"], "clip" in inputs)) is None:
+        return None
+    node["class_type"], node["inputs"] = successor.node, _carry(successor, inputs)
+    node["inputs"].pop("control_after_generate", None)
+    return [name for name in inputs if name not in successor.carried]
+
+
+def _carry(successor: Successor, old: dict[str, Any]) -> dict[str, Any]:
+    values = {name: old[name] for name in successor.carried if name in old}
+    for name in CHOICES.keys() & successor.carried.keys():
+        if values.get(name) not in CHOICES[name] and not is_link(values.get(name)):
+            values[name] = CHOICES[name][0]
+    return {successor.carried[name]: value for name, value in values.items()}
+
+
+def _twin(kind: str, to_stock: bool) -> tuple[str, str]:
+    """The stock id of a node that has a twin ("" if not), and the id that the node is to have."""
+    stock = kind.removeprefix(PREFIX)
+    return (stock, stock if to_stock else PREFIX + stock) if stock in WIDGETS else ("", kind)
+
+
+def _note_leftover(result: Conversion, where: str, kind: str, to_stock: bool) -> None:
+    if kind in WITHOUT_SUCCESSOR or (to_stock and kind.startswith(PREFIX)):
+        result.left.append(f"{where}: {kind} has no counterpart")
+
+
+def _convert_api_node(result: Conversion, key: str, to_stock: bool) -> None:
+    node, where = result.workflow[key], f"node {key}"
+    old = node["class_type"]
+    if to_stock and is_link(source := node["inputs"].get(PASS_THROUGH.get(old))):
+        del result.workflow[key]
+        for inputs in (each["inputs"] for each in result.workflow.values()):
+            inputs.update({name: list(source) for name, value in inputs.items() if value == [key, 0]})
+        result.changes.append(f"{where}: {old} removed")
+        return
+    dropped = upgrade_api_node(node) or []
+    stock, node["class_type"] = _twin(node["class_type"], to_stock)
+    for name in WIDGETS[stock][1] if stock and to_stock else ():
+        if (value := node["inputs"].pop(name, OWN_DEFAULTS[name])) != OWN_DEFAULTS[name]:
+            dropped.append(f"{name} = {value}")
+    if node["class_type"] != old:
+        result.note(where, old, node["class_type"], dropped)
+    _note_leftover(result, where, node["class_type"], to_stock)
+
+
+def _convert_ui_node(result: Conversion, graph: Graph, node: Node, to_stock: bool) -> None:
+    old, inputs = str(node.get("type")), node.get("inputs") or []
+    where = f"node {node.get('id')}" + (f" in {graph.data['name']}" if graph.data.get("name") else "")
+    if to_stock and old in PASS_THROUGH:
+        graph.bypass(node, PASS_THROUGH[old])
+        result.changes.append(f"{where}: {old} removed")
+        return
+
+    successor = successor_of(old, any(each["name"] == "clip" and each.get("link") is not None for each in inputs))
+    stock, new = _twin(successor.node if successor else old, to_stock)
+    _note_leftover(result, where, new, to_stock)
+    if new == old:
+        return
+    shared, own = WIDGETS[stock] if stock else ((), ())
+    if successor is None:
+        values = _widget_values(node, shared + own * old.startswith(PREFIX))
+        names, dropped = {each["name"]: each["name"] for each in inputs}, []
+    else:
+        saved = _widget_values(node, successor.widgets)
+        values, names = _carry(successor, saved), successor.carried
+        shared, dropped = shared if stock else successor.widgets, [name for name in saved if name not in names]
+        if len(node.get("widgets_values") or ()) > len(saved):
+            dropped.append("its trailing options")
+        graph.keep_outputs(node, successor.outputs)
+
+    if to_stock:
+        names = {before: after for before, after in names.items() if after not in own}
+        dropped += [f"{name} = {values[name]}" for name in own if values.get(name, OWN_DEFAULTS[name]) != OWN_DEFAULTS[name]]
+    dropped += [f"the link to {name}" for name in graph.keep_inputs(node, names)]
+    _set_widget_values(node, shared if to_stock else shared + own, {**{name: OWN_DEFAULTS[name] for name in own}, **values})
+    node["type"] = new
+    for name in _PACK_PROPERTIES:
+        (node.get("properties") or {}).pop(name, None)
+    result.note(where, old, new, dropped)
+
+
+def _widget_values(node: Node, names: tuple[str, ...]) -> dict[str, Any]:
+    saved = node.get("widgets_values") or []
+    if isinstance(saved, dict):
+        return {name: saved[name] for name in names if name in saved}
+    control = "control_after_generate"
+    if control in names and len(saved) > (at := names.index(control)) and type(saved[at]) in (int, float):
+        saved = [*saved[:at], CHOICES[control][0], *saved[at:]]  # saved without the seed's control widget
+    return dict(zip(names, saved, strict=False))
+
+
+def _set_widget_values(node: Node, names: tuple[str, ...], values: dict[str, Any]) -> None:
+    if isinstance(node.get("widgets_values"), dict):
+        node["widgets_values"] = {name: values[name] for name in names if name in values}
+        return
+    # An older file lacks the newer widgets. Nothing may follow a gap, or it would land in the wrong one.
+    count = next((index for index, name in enumerate(names) if name not in values), len(names))
+    node["widgets_values"] = [values[name] for name in names[:count]]

@@ -1,0 +1,74 @@
+"""The nodes of the earlier rocm-ninodes pack, and what runs in their place.
+
+Only the widgets at the front of a node carry over. The optional ones after them may be missing from a saved
+workflow, and older versions of that pack had others there.
+"""
+
+from dataclasses import dataclass
+
+from .twins import PREFIX, WIDGETS
+
+
+@dataclass(frozen=True)
+class Successor:
+    """The node that replaces an old one. Sockets keep their names, and outputs their places."""
+
+    node: str
+    widgets: tuple[str, ...]
+    """The old node's first widgets, in their saved order."""
+    sockets: tuple[str, ...] = ()
+    outputs: int = 1
+    dropped: tuple[str, ...] = ()
+    """Those of `widgets` that mean nothing to the new node."""
+
+    @property
+    def carried(self) -> dict[str, str]:
+        """The new name of each input that carries over, by its old name."""
+        names = (name for name in (*self.sockets, *self.widgets) if name not in self.dropped)
+        return {name: "precision" if name == "precision_mode" else name for name in names}
+
+
+def _twin(stock: str, sockets: tuple[str, ...] = (), outputs: int = 1) -> Successor:
+    return Successor(PREFIX + stock, WIDGETS[stock][0], sockets, outputs)
+
+
+_SAMPLER, _DECODE = ("model", "positive", "negative", "latent_image"), ("samples", "vae")
+SUCCESSORS = {
+    "ROCMOptimizedCheckpointLoader": _twin("CheckpointLoaderSimple", outputs=3),
+    "ROCmDiffusionLoader": _twin("UNETLoader"),
+    "ROCMOptimizedVAEDecode": Successor(
+        PREFIX + "VAEDecode",
+        ("tile_size", "overlap", "use_rocm_optimizations", "precision_mode"),
+        _DECODE,
+        dropped=("overlap", "use_rocm_optimizations"),
+    ),
+    "ROCMOptimizedVAEDecodeTiled": _twin("VAEDecodeTiled", _DECODE),
+    "ROCMOptimizedKSampler": _twin("KSampler", _SAMPLER),
+    "ROCMOptimizedKSamplerAdvanced": _twin("KSamplerAdvanced", _SAMPLER),
+    "ROCMSamplerCustomAdvanced": Successor(
+        "SamplerCustomAdvanced", (), ("noise", "guider", "sampler", "sigmas", "latent_image"), 2
+    ),
+    "ROCMLoRALoader": Successor("LoraLoader", ("lora_name", "strength_model", "strength_clip"), ("model", "clip"), 2),
+}
+WITHOUT_SUCCESSOR = (
+    "ROCmGGUFLoader",
+    "ROCMVAEPerformanceMonitor",
+    "ROCMSamplerPerformanceMonitor",
+    "ROCMSamplerCustomAdvancedBenchmark",
+    "ROCMFluxBenchmark",
+    "ROCMMemoryOptimizer",
+    "ROCmTextGenerateLTX2Prompt",
+)
+CHOICES = {
+    "weight_dtype": ("default", "fp8_e4m3fn", "fp8_e5m2"),
+    "precision_mode": ("auto", "fp32", "fp16", "bf16"),
+    "control_after_generate": ("fixed", "increment", "decrement", "randomize"),
+}
+"""What these old widgets can hold. Where one is missing or holds something else, the first choice stands in."""
+
+
+def successor_of(kind: str, has_clip: bool) -> Successor | None:
+    """What replaces an old node. The old LoRA loader's CLIP was optional, and stock has two nodes for that."""
+    if kind == "ROCMLoRALoader" and not has_clip:
+        return Successor("LoraLoaderModelOnly", ("lora_name", "strength_model"), ("model",))
+    return SUCCESSORS.get(kind)

@@ -1,0 +1,28 @@
+"""Our drop-in nodes and the stock nodes that they stand for."""
+
+PREFIX = "Ninodes"
+_SAMPLING = ("control_after_generate", "steps", "cfg", "sampler_name", "scheduler")
+
+WIDGETS: dict[str, tuple[tuple[str, ...], tuple[str, ...]]] = {
+    "CheckpointLoaderSimple": (("ckpt_name",), ("precision",)),
+    "UNETLoader": (("unet_name", "weight_dtype"), ()),
+    "CLIPLoader": (("clip_name", "type", "device"), ()),
+    "DualCLIPLoader": (("clip_name1", "clip_name2", "type", "device"), ()),
+    "VAELoader": (("vae_name",), ("precision",)),
+    "KSampler": (("seed", *_SAMPLING, "denoise"), ("precision",)),
+    "KSamplerAdvanced": (
+        ("add_noise", "noise_seed", *_SAMPLING, "start_at_step", "end_at_step", "return_with_leftover_noise"),
+        ("precision",),
+    ),
+    "VAEDecode": ((), ("precision", "tile_size")),
+    "VAEDecodeTiled": (("tile_size", "overlap", "temporal_size", "temporal_overlap"), ("precision",)),
+}
+"""By stock id: stock's widgets in their saved order, and the ones that ours adds after them."""
+OWN_DEFAULTS = {"precision": "auto", "tile_size": 0}
+PASS_THROUGH = {"NinodesTuneModel": "model", "NinodesTuneVAE": "vae"}
+"""Our nodes that have no stock twin, and the input that each hands on."""
+
+
+def is_link(value: object) -> bool:
+    """Whether an input of an API-format node is another node's output."""
+    return isinstance(value, list) and len(value) == 2 and isinstance(value[0], str) and isinstance(value[1], int)

@@ -1,0 +1,1 @@
+"""Commands for a clone of the repository. They need only the standard library to start."""
