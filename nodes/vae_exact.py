@@ -2,7 +2,6 @@
 
 from collections.abc import Hashable
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import comfy.model_management as management
 import torch
@@ -20,9 +19,10 @@ from .run import Run
 from .vae_structure import fingerprint
 from .vae_weights import BorrowedWeights
 
-_PROBE_EDGES = (5, 6)
+_PROBE_EDGES = (3, 4)
 """In latent pixels. Unequal, so that swapped axes show."""
-_verdicts: WeakKeyDictionary[torch.nn.Module, dict[Hashable, str | None]] = WeakKeyDictionary()
+_verdicts: dict[Hashable, str | None] = {}
+"""By structure: why the engine must not run it, or None."""
 
 
 def to_clip(tensor: Tensor) -> Tensor:
@@ -91,20 +91,19 @@ def run_exact(run: Run, vae: Any, network: str, clip: Tensor, dtype: torch.dtype
 
 
 def _verify(run: Run, vae: Any, network: str) -> None:
-    """Compare with the host on a tiny input, once for each structure that a model has had."""
-    verdicts = _verdicts.setdefault(vae.first_stage_model, {})
-    key = (network, fingerprint(vae, network))
-    if key not in verdicts:
+    """Compare with the host on a tiny input, once for each structure."""
+    key = (network, vae.device, fingerprint(vae, network))
+    if key not in _verdicts:
         try:
-            verdicts[key] = _difference(run, vae, network)
+            _verdicts[key] = _difference(run, vae, network)
         except NonFiniteError:
             return  # says nothing about the structure; the real run reports it
         except (RuntimeError, TypeError) as error:
             if host.is_out_of_memory(error):
                 raise BudgetError("the device has no memory left") from None
-            verdicts[key] = f"a trial on {vae.device} failed: {error}"
-    if verdicts[key] is not None:
-        raise UnsupportedError(verdicts[key])
+            _verdicts[key] = f"a trial on {vae.device} failed: {error}"
+    if _verdicts[key] is not None:
+        raise UnsupportedError(_verdicts[key])
 
 
 def _difference(run: Run, vae: Any, network: str) -> str | None:

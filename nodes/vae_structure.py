@@ -1,6 +1,7 @@
 """Whether a VAE's modules are the ones whose arithmetic the engine repeats. Other packs alter VAEs."""
 
 from collections.abc import Hashable
+from types import FunctionType
 from typing import Any
 
 import comfy.sd
@@ -45,7 +46,9 @@ def fingerprint(vae: Any, network: str) -> Hashable:
     for name, module in vae.first_stage_model.named_modules():
         if name in ("", "regularization") or f"{name}.".startswith(NETWORKS[network].prefixes):
             _check(name or "the model", module)
-            settings = ((key, value) for key, value in vars(module).items() if _is_setting(key, value))
+            # ComfyUI's bookkeeping is left out: it changes as models load and unload.
+            settings = ((key, _setting(value)) for key, value in vars(module).items() if "comfy" not in key)
+            settings = (setting for setting in settings if setting[1] is not None)
             shapes = tuple((tuple(weight.shape), weight.dtype) for weight in module.parameters(recurse=False))
             code = (getattr(type(module), method, None) for method in ("forward", "_conv_forward", *_METHODS))
             parts.append((name, *code, *settings, shapes))
@@ -71,8 +74,9 @@ def _check(name: str, module: nn.Module) -> None:
         raise UnsupportedError("it draws a random latent")
 
 
-def _is_setting(key: str, value: object) -> bool:
-    if "comfy" in key:  # ComfyUI's bookkeeping, which changes as models load and unload
-        return False
-    items = value if isinstance(value, tuple) else (value,)
-    return all(isinstance(item, int | float | str) for item in items)
+def _setting(value: object) -> Hashable:
+    """A number, a text, a sequence of them or a function's name; None for anything else."""
+    if isinstance(value, FunctionType):
+        return value.__module__, value.__qualname__
+    items = tuple(value) if isinstance(value, tuple | list) else (value,)
+    return items if items and all(isinstance(item, int | float | str) for item in items) else None

@@ -65,7 +65,7 @@ def _parser() -> argparse.ArgumentParser:
     add_host_options(bench)
     bench.add_argument("--out", type=Path, default=Path("ninodes-bench"), help="the folder for the results")
     bench.add_argument("--runs", type=int, default=3, help="timed runs of each variant, at least 3")
-    bench.add_argument("--size", choices=("auto", "small", "full"), default="auto", help="auto is small on a CPU")
+    bench.add_argument("--size", choices=("auto", "full", "small", "tiny"), default="auto", help="auto is small on a CPU")
     bench.add_argument("--checkpoint", metavar="NAME", help="a real checkpoint for the flux case; also a full path")
     bench.add_argument("--wan-model", metavar="NAME", help="a real WAN 2.1 text-to-video model for the wan case")
     bench.add_argument("--profile", action="store_true", help="also save PyTorch profiler traces")

@@ -1,9 +1,7 @@
 """Timing alternatives against each other, once."""
 
-import math
 import time
 from collections.abc import Callable, Mapping
-from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -17,8 +15,10 @@ from .store import Store
 Entrant = Callable[[], Callable[[], Tensor]]
 """Does the preparation that every real use would do, and returns a function that computes one sample."""
 
-_RUNS = 4
-_HOPELESS = 2.5
+Times = dict[str, list[float] | None]
+"""By entrant: the seconds to prepare and for one sample, or None if it failed."""
+
+_CONTENDING = 1.4
 _Result = TypeVar("_Result")
 
 
@@ -37,12 +37,11 @@ def fastest(
     """
     times = store.get(key)
     if not _is_complete(times, entrants):
-        times = _race(key, entrants, device, checkpoint)
+        times = _race(key, entrants, samples, device, checkpoint)
         if times is None:
             return next(iter(entrants))
         store.put(key, times)
-    finishers = [name for name in entrants if times[name] is not None]
-    return min(finishers, key=lambda name: times[name][0] + samples * times[name][1])
+    return _winner({name: times[name] for name in entrants}, samples)
 
 
 def agrees(result: Tensor, reference: Tensor, tolerance: float) -> bool:
@@ -54,53 +53,53 @@ def agrees(result: Tensor, reference: Tensor, tolerance: float) -> bool:
 
 
 def _race(
-    key: str, entrants: Mapping[str, Entrant], device: torch.device, checkpoint: Callable[[], None]
-) -> dict[str, list[float] | None] | None:
-    """Each entrant's preparation and sample times. None if the sample is not finite, and so can judge nothing."""
+    key: str, entrants: Mapping[str, Entrant], samples: float, device: torch.device, checkpoint: Callable[[], None]
+) -> Times | None:
+    """None if the sample is not finite, and so can judge nothing."""
 
     def timed(action: Callable[[], _Result]) -> tuple[_Result, float]:
+        checkpoint()
         synchronize(device)
         started = time.perf_counter()
         result = action()
         synchronize(device)
         return result, time.perf_counter() - started
 
-    times: dict[str, list[float] | None] = {}
-    reference, best = None, math.inf
-    for name, entrant in entrants.items():
-        checkpoint()
+    def heat(name: str, runs: int) -> tuple[Tensor, list[float]]:
+        run, preparation = timed(entrants[name])
+        result, first = timed(run)
+        result = result.clone()
+        seconds = min(timed(run)[1] for _ in range(runs))
+        return result, [preparation + max(first - seconds, 0.0), seconds]
+
+    first, *others = entrants
+    times: Times = {}
+    reference, times[first] = heat(first, 1)
+    if not is_finite(reference):
+        return None
+    for name in others:
         try:
-            (run, result), first = timed(partial(_start, entrant))
-            if reference is None:
-                if not is_finite(result):
-                    return None
-                reference = result.clone()
-            elif not agrees(result, reference, max(1e-4, 8 * torch.finfo(result.dtype).eps)):
+            result, times[name] = heat(name, 1)
+            if not agrees(result, reference, max(1e-4, 8 * torch.finfo(result.dtype).eps)):
                 raise ArithmeticError("its result differs from the reference")
         except torch.cuda.OutOfMemoryError:
             raise  # says nothing about the entrant, so it must not be stored
         except (RuntimeError, AttributeError, ArithmeticError, TypeError, ValueError) as error:
-            if not times:
-                raise
             logger.warning("ROCm Ninodes will not use %s for %s on this device: %s", name, key, error)
             times[name] = None
-            continue
-        seconds = math.inf
-        for _ in range(_RUNS):
-            checkpoint()
-            seconds = min(seconds, timed(run)[1])
-            if seconds > _HOPELESS * best:
-                break
-        del run, result
-        if device.type != "cpu":  # the first start included loading its kernels
-            first = min(first, timed(partial(_start, entrant))[1])
-        times[name], best = [max(first - seconds, 0.0), seconds], min(best, seconds)
+
+    # A first heat also pays for loading kernels, so those that might win at some size run again.
+    finishers = {name: pair for name, pair in times.items() if pair is not None}
+    best = min(seconds for _, seconds in finishers.values())
+    for name, pair in finishers.items():
+        if pair[1] <= _CONTENDING * best or name == _winner(times, samples):
+            times[name] = list(map(min, pair, heat(name, 2)[1]))
     return times
 
 
-def _start(entrant: Entrant) -> tuple[Callable[[], Tensor], Tensor]:
-    run = entrant()
-    return run, run()
+def _winner(times: Times, samples: float) -> str:
+    totals = {name: pair[0] + samples * pair[1] for name, pair in times.items() if pair is not None}
+    return min(totals, key=totals.__getitem__)
 
 
 def _is_complete(times: Any, entrants: Mapping[str, Entrant]) -> bool:

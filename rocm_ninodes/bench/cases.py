@@ -4,12 +4,15 @@ import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from ..workflows.twins import PREFIX, WIDGETS, is_link
 from .server import Workflow
 
 STOCK, OURS = "stock", "ours"
+SIZES = ("full", "small", "tiny")
+"""Small suits a CPU. Tiny only shows that a case runs."""
+_Choice = TypeVar("_Choice")
 
 
 @dataclass(frozen=True)
@@ -36,11 +39,16 @@ class Case:
 class Setup:
     """What the built-in cases depend on."""
 
-    small: bool
+    size: str
+    """One of SIZES."""
     cpu: bool
     stock_vae_dtype: str = "fp32"
     checkpoint: str | None = None
     wan_model: str | None = None
+
+    def pick(self, full: _Choice, small: _Choice, tiny: _Choice) -> _Choice:
+        """The one for this size."""
+        return (full, small, tiny)[SIZES.index(self.size)]
 
 
 def node(kind: str, **inputs: Any) -> dict[str, Any]:
@@ -116,25 +124,25 @@ def _decode(setup: Setup, vae: str, shape: list[int], title: str, baselines: Seq
     if setup.cpu and "unfolding" in baselines:
         variants |= {f"{label}, unfolding": Variant(variants[label].workflow, ("unfolding",)) for label in (STOCK, OURS)}
     if "tiled" in baselines:
-        sizes = {"tile_size": shape[-1] * 4, "overlap": 64, "temporal_size": 64, "temporal_overlap": 8}
+        sizes = {"tile_size": max(64, shape[-1] * 4), "overlap": 64, "temporal_size": 64, "temporal_overlap": 8}
         variants["stock, tiled"] = Variant({**stock, "decode": node("VAEDecodeTiled", **links, **sizes)})
     return Case(title, "seeded, full-size", variants, ["decode"])
 
 
 def _image_decode(edge: int, baselines: Sequence[str], setup: Setup) -> Case:
-    edge //= 4 if setup.small else 1
+    edge = setup.pick(edge, edge * 3 // 4, edge // 8)
     shape = [1, 16, edge // 8, edge // 8]
     return _decode(setup, "seeded_flux_vae.safetensors", shape, f"Flux VAE decode, {edge}x{edge}", baselines)
 
 
 def _video_decode(setup: Setup) -> Case:
-    edge, frames = (64, 5) if setup.small else (320, 17)
+    edge, frames = setup.pick((320, 17), (160, 9), (32, 5))
     shape, title = [1, 16, (frames + 3) // 4, edge // 8, edge // 8], f"WAN 2.1 VAE decode, {edge}x{edge}x{frames}"
     return _decode(setup, "seeded_wan_vae.safetensors", shape, title, ["unfolding"])
 
 
 def _video_length(setup: Setup) -> Case:
-    edge = 64 if setup.small else 320
+    edge = setup.pick(320, 96, 16)
 
     def variant(latent_frames: int, kind: str) -> Variant:
         case = _decode(setup, "seeded_wan_vae_narrow.safetensors", [1, 16, latent_frames, edge // 8, edge // 8], "")
@@ -145,7 +153,7 @@ def _video_length(setup: Setup) -> Case:
 
 
 def _encode(vae: str, name: str, frames: int, edge: int, setup: Setup) -> Case:
-    edge, frames = (64, min(frames, 5)) if setup.small else (edge, frames)
+    edge, frames = setup.pick((edge, frames), (edge // 2, min(frames, 9)), (32, min(frames, 5)))
     stock = {
         "vae": node("VAELoader", vae_name=vae),
         "pixels": instrument("Noise", shape=[frames, edge, edge, 3]),
@@ -161,7 +169,8 @@ def _encode(vae: str, name: str, frames: int, edge: int, setup: Setup) -> Case:
 
 
 def _load(setup: Setup) -> Case:
-    name = "seeded_flux.safetensors" if setup.small else "seeded_flux_large.safetensors"
+    large = "seeded_flux_large.safetensors", "seeded, Flux's width, 6 blocks, bf16, 2.44 GB"
+    name, weights = setup.pick(large, large, ("seeded_flux.safetensors", "seeded, tiny"))
     stock = {"load": node("UNETLoader", unet_name=name, weight_dtype="default")}
     variants = {
         STOCK: Variant(stock, ("cold",)),
@@ -169,25 +178,24 @@ def _load(setup: Setup) -> Case:
         "stock, no mmap": Variant(stock, ("cold", "no mmap")),
         "plain read": Variant({"load": node("NinodesProbePlainRead", unet_name=name)}, ("cold",)),
     }
-    weights = "seeded, tiny" if setup.small else "seeded, Flux's width, 6 blocks, bf16, 2.44 GB"
     return Case("Diffusion model load, cold file cache", weights, variants, ["load"])
 
 
 def _flux(setup: Setup) -> Case:
-    edge, steps = (256, 4) if setup.small else (1024, 20)
+    edge, steps = setup.pick((1024, 20), (512, 4), (64, 2))
     stock = image_workflow(setup.checkpoint or "seeded_flux.safetensors", edge, steps)
     weights = setup.checkpoint or "seeded: a tiny Flux, and a full-size VAE"
-    return Case(f"Image workflow, {edge}x{edge}, {steps} steps", weights, _pair(setup, stock), ["load", "sample", "decode"], True)
+    return Case(f"Image workflow, {edge}x{edge}, {steps} steps", weights, _pair(setup, stock), ["load", "sample", "decode"], setup.size != "small")
 
 
 def _wan(setup: Setup) -> Case:
-    edge, frames, steps = (64, 5, 4) if setup.small else (320, 17, 20)
-    seeded = "seeded_wan.safetensors" if setup.small else "seeded_wan_wide.safetensors"
+    edge, frames, steps = setup.pick((320, 17, 20), (160, 9, 4), (32, 5, 2))
+    tiny = "seeded_wan.safetensors", "a tiny WAN"
+    seeded, size = setup.pick(("seeded_wan_wide.safetensors", "2 layers of WAN 1.3B's width"), tiny, tiny)
     stock = video_workflow(setup.wan_model or seeded, "seeded_wan_vae.safetensors", edge, frames, steps)
-    size = "a tiny WAN" if setup.small else "2 layers of WAN 1.3B's width"
     weights = f"{setup.wan_model}, and a seeded VAE" if setup.wan_model else f"seeded: {size}, and a full-size VAE"
     title = f"WAN workflow, {edge}x{edge}x{frames}, {steps} steps"
-    return Case(title, weights, _pair(setup, stock), ["load", "load vae", "sample", "decode"], True)
+    return Case(title, weights, _pair(setup, stock), ["load", "load vae", "sample", "decode"], setup.size != "small")
 
 
 CASES: dict[str, Callable[[Setup], Case]] = {

@@ -36,7 +36,7 @@ class Request:
     out: Path
     runs: int = MIN_RUNS
     size: str = "auto"
-    """"small", "full", or "auto": small on a CPU."""
+    """One of SIZES, or "auto": small on a CPU."""
     models: Path | None = None
     """A models folder besides the host's. Seeded files are written there."""
     checkpoint: str | None = None
@@ -62,8 +62,8 @@ def run_benchmark(host: Host, request: Request) -> Results:
     with serve(host, [models], checkpoints=extra, other_packs=bool(own)) as server:
         facts = machine_facts(server)
         cpu = facts["kind"] == "cpu"
-        small = request.size == "small" or (request.size == "auto" and cpu)
-        setup = Setup(small, cpu, facts["stock_vae_dtype"], checkpoint, request.wan_model)
+        size = ("small" if cpu else "full") if request.size == "auto" else request.size
+        setup = Setup(size, cpu, facts["stock_vae_dtype"], checkpoint, request.wan_model)
         names = request.names or [name for name in CASES if not (cpu and name == "decode-2048")]
         cases = {Path(name).name: own[name] if name in own else CASES[name](setup) for name in names}
         say("writing seeded models")
@@ -72,7 +72,7 @@ def run_benchmark(host: Host, request: Request) -> Results:
 
         results: Results = {"magic": MAGIC, "format": FORMAT, "version": __version__, "machine": facts}
         results.update(date=time.strftime("%Y-%m-%d"), runs=request.runs, cases={})
-        given = {"--checkpoint": request.checkpoint, "--wan-model": request.wan_model, "full size": not small}
+        given = {"--checkpoint": request.checkpoint, "--wan-model": request.wan_model, "full size": size == "full"}
         conditions = {facts["kind"], facts["arch"], *(name for name, value in given.items() if value)}
         pictures = {}
         for name, case in cases.items():

@@ -121,7 +121,7 @@ def _reserve(ws: Workspace, conv: Conv, frames: int, rows: int, columns: int) ->
     filters = conv.weight.numel()
     if "winograd" in candidates(conv, ws.device, ws.dtype):
         filters, widest = filters * 64 // 9, widest * 64 / 36
-        ws.buffer("filters", (filters,))
+        ws.buffer("filters", (filters,), shrink=True)
     for slot in ("ping", "pong"):
         ws.buffer(slot, (math.ceil(widest),))
     ws.reserve(max(unfolded + 6 * conv.weight.numel(), widest + 2 * conv.weight.numel() + filters))

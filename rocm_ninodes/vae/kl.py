@@ -80,4 +80,5 @@ def _attention(ws: Workspace, name: str, x: Tensor) -> Tensor:
     parts = ws.buffer("attention", (3, *x.shape))
     q, k, v = (conv1x1(ws, f"{name}.{part}", h, out).flatten(0, 2) for part, out in zip("qkv", parts, strict=True))
     attend(ws, q, k, v, h.flatten(0, 2))
+    ws.release("attention", "ping")
     return add_projection(ws, f"{name}.proj_out", h, x)

@@ -48,7 +48,7 @@ def winograd(backend: Backend, ws: Workspace, conv: Conv) -> Kernel:
     # Columns are outermost, as in the transformed input. The rest lies as the backend reads it, which saves a copy.
     order = (0, 1, 2, 3) if backend is grouped else (0, 1, 3, 2)
     filters = conv.weight.permute(4, 3, 0, 1, 2).reshape(9, k, c, conv.taps).permute(order)
-    transformed = ws.buffer("filters", (points**2, *filters.shape[1:]))
+    transformed = ws.buffer("filters", (points**2, *filters.shape[1:]), shrink=True)
     torch.mm(g2, filters.reshape(9, -1), out=transformed.view(points**2, -1))
     product = backend(transformed.permute(order))
 

@@ -61,18 +61,14 @@ class Workspace:
     """How many convolutions each algorithm ran."""
     names_read: set[str] = field(default_factory=set)
     _buffers: dict[str, Tensor] = field(default_factory=dict)
-    _transient: int = 0
+    peak_bytes: int = 0
+    """The most that the buffers, and one layer's own tensors, have taken together."""
     _synced: float = 0.0
 
     @property
     def dry(self) -> bool:
         """Whether this run only counts."""
         return self.device == META
-
-    @property
-    def peak_bytes(self) -> int:
-        """The buffers, and the most that one layer needs besides."""
-        return (sum(buffer.numel() for buffer in self._buffers.values()) + self._transient) * self.dtype.itemsize
 
     def weight(self, name: str, dtype: torch.dtype | None = None) -> Tensor:
         """A weight on the run's device, in the run's dtype unless another is given."""
@@ -81,15 +77,17 @@ class Workspace:
         self.names_read.add(name)
         return self.weights[name].to(self.device, dtype or self.dtype)
 
-    def buffer(self, slot: str, shape: Sequence[int]) -> Tensor:
+    def buffer(self, slot: str, shape: Sequence[int], *, shrink: bool = False) -> Tensor:
         """An uninitialised tensor in a named slot. It takes the place of what the slot held.
 
-        Fresh memory costs page faults on every layer, so a slot is kept and only ever grows.
+        Fresh memory costs page faults on every layer, so a slot is kept. It only grows, unless it may `shrink`.
         """
         count = math.prod(shape)
-        if slot not in self._buffers or self._buffers[slot].numel() < count:
+        held = self._buffers[slot].numel() if slot in self._buffers else -1
+        if held < count or (shrink and held > 2 * count):
             self._buffers.pop(slot, None)
             self._buffers[slot] = torch.empty(count, dtype=self.dtype, device=self.device)
+            self.reserve(0)
         return self._buffers[slot][:count].view(*shape)
 
     def spare(self, shape: Sequence[int], *busy: Tensor) -> Tensor:
@@ -109,7 +107,8 @@ class Workspace:
 
     def reserve(self, values: float) -> None:
         """Count values that a layer allocates outside the slots, for as long as it runs."""
-        self._transient = max(self._transient, int(values))
+        held = sum(buffer.numel() for buffer in self._buffers.values())
+        self.peak_bytes = max(self.peak_bytes, (held + int(values)) * self.dtype.itemsize)
 
     def advance(self, flops: float) -> None:
         """Record finished work, and give the caller a chance to cancel."""
@@ -119,6 +118,7 @@ class Workspace:
             self._synced = self.work
         self.on_work(self.work)
 
-    def release(self) -> None:
-        """Drop every buffer, even if a traceback keeps this workspace alive."""
-        self._buffers.clear()
+    def release(self, *slots: str) -> None:
+        """Drop these buffers, or all of them, even if a traceback keeps this workspace alive."""
+        for slot in slots or list(self._buffers):
+            self._buffers.pop(slot, None)
