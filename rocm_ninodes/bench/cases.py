@@ -121,9 +121,10 @@ def _decode(setup: Setup, vae: str, shape: list[int], title: str, baselines: Seq
         "decode": node("VAEDecode", **links),
     }
     variants = _pair(setup, stock, ["decode"])
-    if setup.cpu and "unfolding" in baselines:
-        variants |= {f"{label}, unfolding": Variant(variants[label].workflow, ("unfolding",)) for label in (STOCK, OURS)}
-    if "tiled" in baselines:
+    for label in (STOCK, OURS):
+        if setup.cpu and f"{label}, unfolding" in baselines:
+            variants[f"{label}, unfolding"] = Variant(variants[label].workflow, ("unfolding",))
+    if "stock, tiled" in baselines:
         sizes = {"tile_size": max(64, shape[-1] * 4), "overlap": 64, "temporal_size": 64, "temporal_overlap": 8}
         variants["stock, tiled"] = Variant({**stock, "decode": node("VAEDecodeTiled", **links, **sizes)})
     return Case(title, "seeded, full-size", variants, ["decode"])
@@ -138,7 +139,7 @@ def _image_decode(edge: int, baselines: Sequence[str], setup: Setup) -> Case:
 def _video_decode(setup: Setup) -> Case:
     edge, frames = setup.pick((320, 17), (160, 9), (32, 5))
     shape, title = [1, 16, (frames + 3) // 4, edge // 8, edge // 8], f"WAN 2.1 VAE decode, {edge}x{edge}x{frames}"
-    return _decode(setup, "seeded_wan_vae.safetensors", shape, title, ["unfolding"])
+    return _decode(setup, "seeded_wan_vae.safetensors", shape, title, ["stock, unfolding"])
 
 
 def _video_length(setup: Setup) -> Case:
@@ -199,7 +200,7 @@ def _wan(setup: Setup) -> Case:
 
 
 CASES: dict[str, Callable[[Setup], Case]] = {
-    "decode-512": partial(_image_decode, 512, ["unfolding", "tiled"]),
+    "decode-512": partial(_image_decode, 512, ["stock, unfolding", "ours, unfolding", "stock, tiled"]),
     "decode-1024": partial(_image_decode, 1024, []),
     "decode-2048": partial(_image_decode, 2048, []),
     "encode": partial(_encode, "seeded_flux_vae.safetensors", "Flux", 1, 512),
