@@ -10,6 +10,7 @@ from .loader_nodes import (
     NinodesVAELoader,
 )
 from .replacements import register_replacements
+from .report_node import NinodesReport
 from .sampler_nodes import NinodesKSampler, NinodesKSamplerAdvanced, NinodesTuneModel
 from .vae_nodes import NinodesTuneVAE, NinodesVAEDecode, NinodesVAEDecodeTiled
 
@@ -25,6 +26,7 @@ NODES: list[type[io.ComfyNode]] = [
     NinodesVAEDecode,
     NinodesVAEDecodeTiled,
     NinodesTuneVAE,
+    NinodesReport,
 ]
 
 

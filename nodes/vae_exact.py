@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ..rocm_ninodes.errors import BudgetError, NonFiniteError, UnsupportedError
 from ..rocm_ninodes.flags import strict_math
+from ..rocm_ninodes.kernels.launch import kernels_for
 from ..rocm_ninodes.latents import is_finite
 from ..rocm_ninodes.policy import MEMORY_SHARE, dtype_name
 from ..rocm_ninodes.store import store_for
@@ -62,6 +63,7 @@ def run_exact(run: Run, vae: Any, network: str, clip: Tensor, dtype: torch.dtype
 
     with host.on_device(vae.device):
         _verify(run, vae, network)
+        kernels = kernels_for(run.hardware, vae.device, dtype, management.throw_exception_if_processing_interrupted)
         run.plan, run.computation = plan, computation
         try:
             outcome = run_plan(
@@ -71,6 +73,7 @@ def run_exact(run: Run, vae: Any, network: str, clip: Tensor, dtype: torch.dtype
                 vae.device,
                 output_device=vae.output_device,
                 store=store_for(run.hardware),
+                kernels=kernels,
                 prepare=scaled if network.endswith("encode") else None,
                 finish=scaled if network.endswith("decode") else None,
                 on_progress=host.progress_reporter(),

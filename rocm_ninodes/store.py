@@ -24,6 +24,11 @@ def cache_dir() -> Path:
     return Path(base or os.path.expanduser("~/.cache")) / "rocm-ninodes"
 
 
+def kernel_dir() -> Path:
+    """Where compiled kernels are kept."""
+    return cache_dir() / "kernels"
+
+
 class Store:
     """One JSON file of results. If it cannot be written, they last until the process ends."""
 
@@ -35,6 +40,10 @@ class Store:
     def get(self, key: str) -> Any:
         """The stored value, or None."""
         return self._entries.get(key)
+
+    def items(self) -> list[tuple[str, Any]]:
+        """Every key with its value."""
+        return list(self._entries.items())
 
     def put(self, key: str, value: Any) -> None:
         """Store a value, beside whatever another process has stored meanwhile."""

@@ -71,6 +71,12 @@ def is_slower(old: Sequence[float], new: Sequence[float], drift: float = 1.0) ->
     return median(new) / median(old) / max(1.0, drift) - 1 > max(ALLOWED, spread(old) + spread(new))
 
 
+def is_hungrier(old: Sequence[float], new: Sequence[float]) -> bool:
+    """Whether `new` takes over 5% more memory than `old`, by more than the runs differ among themselves."""
+    noise = sum(max(runs) - min(runs) for runs in (old, new))
+    return median(new) - median(old) > max(ALLOWED * median(old), noise, _MEMORY_NOISE)
+
+
 def regressions(old: Results, new: Results) -> list[str]:
     """What has become worse in our nodes, a sentence each. Raises if the two have nothing to compare."""
     found, compared = [], 0
@@ -81,8 +87,7 @@ def regressions(old: Results, new: Results) -> list[str]:
         if is_slower(before["seconds"], after["seconds"], drift):
             found.append(f"{where}: {median(before['seconds']):.2f} s became {median(after['seconds']):.2f} s")
         memory = [median(each["peak_bytes"]) for each in (before, after)]
-        noise = sum(max(each["peak_bytes"]) - min(each["peak_bytes"]) for each in (before, after))
-        if memory[1] - memory[0] > max(ALLOWED * memory[0], noise, _MEMORY_NOISE):
+        if is_hungrier(before["peak_bytes"], after["peak_bytes"]):
             found.append(f"{where}: {size_text(memory[0])} became {size_text(memory[1])}")
     if not compared:
         raise NinodesError("The two results share no case of the same size and weights. Run the same cases for both.")

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ..errors import CaptureError, NinodesError, NonFiniteError
 from ..hardware import Hardware, describe
+from ..kernels.launch import kernels_for
 from ..latents import check_layout, check_values
 from ..loading import header
 from ..loading.completeness import check_complete
@@ -144,6 +145,7 @@ def _recompute(capture: dict[str, Any], folder: Path, settings: Settings) -> tup
             clip,
             device,
             store=store_for(hardware),
+            kernels=kernels_for(hardware, device, dtype),
             prepare=None if decoding else lambda frames: frames * 2 - 1,
             finish=(lambda frames: ((frames + 1) / 2).clamp(0, 1)) if decoding else None,
         ).output

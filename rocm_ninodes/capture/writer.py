@@ -32,13 +32,18 @@ def is_capturing() -> bool:
     return os.environ.get("ROCM_NINODES_DEBUG", "").strip().lower() in ("1", "true", "yes", "on")
 
 
+def capture_dir() -> Path:
+    """ROCM_NINODES_CAPTURE_DIR, or a git-ignored folder in the pack."""
+    return Path(os.environ.get("ROCM_NINODES_CAPTURE_DIR", "").strip() or DEFAULT_FOLDER).expanduser()
+
+
 def write_capture(
     collect: Callable[[], tuple[dict[str, Any], Mapping[str, Tensor] | None]],
     describe: Callable[[object], Mapping[str, object]],
 ) -> Path | None:
     """Store the fields and the VAE weights that `collect` returns. Returns the capture's path, or None if it failed."""
     try:
-        folder = Path(os.environ.get("ROCM_NINODES_CAPTURE_DIR", "").strip() or DEFAULT_FOLDER).expanduser()
+        folder = capture_dir()
         _check_room(folder, 0)
         fields, weights = collect()
         files = {}

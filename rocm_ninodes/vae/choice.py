@@ -10,23 +10,27 @@ from ..policy import dtype_name
 from ..race import Entrant, fastest
 from . import products
 from .direct import direct, shifted
-from .kernel import STEP, Algorithm, Conv
+from .fused import fused_candidates, fused_direct, fused_winograd
+from .gathering import gathered
+from .kernel import STEP, Activation, Algorithm, Conv, Layer
 from .winograd import winograd
 from .workspace import Workspace
 
 ALGORITHMS: dict[str, Algorithm] = {
-    "direct": direct,
-    "shifted": shifted,
-    "winograd": partial(winograd, products.blas),
-    "winograd-onednn": partial(winograd, products.onednn),
-    "winograd-grouped": partial(winograd, products.grouped),
+    "direct": partial(gathered, direct),
+    "shifted": partial(gathered, shifted),
+    "winograd": partial(gathered, partial(winograd, products.blas)),
+    "winograd-onednn": partial(gathered, partial(winograd, products.onednn)),
+    "winograd-grouped": partial(gathered, partial(winograd, products.grouped)),
+    "fused-winograd": fused_winograd,
+    "fused-direct": fused_direct,
 }
 _NARROW = 16
 """With this many channels or fewer, the transforms cost more than Winograd saves."""
 
 
 def candidates(conv: Conv, device: torch.device, dtype: torch.dtype) -> list[str]:
-    """The algorithms that can run a layer. The first is the reference for the others."""
+    """The eager algorithms that can run a layer. The first is the reference for the others."""
     if conv.scale == 1 and conv.outputs <= _NARROW < conv.inputs:
         return ["direct", "shifted"]
     if dtype != torch.float32 or conv.scale < 1 or min(conv.inputs, conv.outputs) <= _NARROW:
@@ -37,18 +41,30 @@ def candidates(conv: Conv, device: torch.device, dtype: torch.dtype) -> list[str
 
 def choose_algorithm(ws: Workspace, conv: Conv, pixels: int) -> str:
     """The fastest algorithm for a layer with `pixels` outputs over all its frames."""
-    names = candidates(conv, ws.device, ws.dtype)
+    names, fused = candidates(conv, ws.device, ws.dtype), fused_candidates(ws, conv)
     if ws.algorithm is not None:
-        return ws.algorithm if ws.algorithm in names else names[0]
+        return ws.algorithm if ws.algorithm in names + fused else names[0]
+    if fused and ws.kernels and ws.kernels.forced:
+        return fused[0]
     edge = _sample_edge(ws)
-    shape = (conv.taps, int(edge / conv.scale) + 2, int(edge / conv.scale) + 2, conv.inputs)
+    source = int(edge / conv.scale)
 
     def entrant(name: str) -> Callable[[], Tensor]:
-        kernel, sample = ALGORITHMS[name](ws, conv), _noise(ws, shape)
-        return lambda: kernel(ws.buffer("ping", shape).copy_(sample))
+        *history, x = _noise(ws, (conv.taps, source, source, conv.inputs))
+        scale, shift = _noise(ws, (2, conv.inputs)).float()
+        before = Activation(scale + 1, shift if conv.taps == 1 else None) if conv.scale == 1 else None
+        out = x.new_empty(1, edge, edge, conv.outputs)
+        block = ALGORITHMS[name](ws, Layer(conv, x[None], out, before, history=history))
+
+        def sample() -> Tensor:
+            block(0, 0, source, source)
+            return out
+
+        return sample
 
     key = f"conv {conv.inputs}x{conv.outputs}x{conv.taps} scale {conv.scale}"
-    return _race(ws, key, {name: partial(entrant, name) for name in names}, pixels)
+    key += f" with kernels {ws.kernels.identity}" if fused and ws.kernels else ""
+    return _race(ws, key, {name: partial(entrant, name) for name in names + fused}, pixels)
 
 
 def choose_backend(ws: Workspace, pixels: int) -> products.Backend:

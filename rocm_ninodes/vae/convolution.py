@@ -1,7 +1,7 @@
 """A 3x3 convolution over a whole layer, one block at a time. Each block reads a halo, so blocks cannot show."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from functools import lru_cache
 from itertools import product
 
@@ -9,11 +9,8 @@ from torch import Tensor
 
 from ..errors import UnsupportedError
 from .choice import ALGORITHMS, candidates, choose_algorithm
-from .kernel import STEP, Conv
+from .kernel import STEP, Activation, Conv, Layer
 from .workspace import Workspace
-
-Activation = Callable[[Tensor, Tensor], object]
-"""Writes a function of its first argument into its second, pixel by pixel."""
 
 
 def conv3x3(
@@ -38,7 +35,6 @@ def conv3x3(
     if add_to is not None and add_to.shape != shape:
         raise UnsupportedError(f"{name} gives {conv.outputs} channels to a residual of {add_to.shape[3]}")
     out = ws.spare(shape, x) if add_to is None else add_to
-    blank = conv.taps - 1 - len(history)
 
     pixels = ws.tiling.pixels(max(conv.inputs, conv.outputs)) / count
     rows, columns = _block_shape(height, width, pixels / max(scale, 1) ** 2)
@@ -50,22 +46,10 @@ def conv3x3(
 
     algorithm = choose_algorithm(ws, conv, math.prod(shape[:3]))
     ws.algorithms[algorithm] += 1
-    kernel = ALGORITHMS[algorithm](ws, conv)
-    for top, bottom in _spans(height, rows):
-        for left, right in _spans(width, columns):
-            block = ws.buffer("ping", (count + conv.taps - 1, rows + 2, columns + 2, conv.inputs))
-            block[: max(blank, 0)] = 0
-            for index, frame in enumerate(history, blank):
-                _gather(frame[None], top, left, block[index : index + 1], before)
-            _gather(x, top, left, block[conv.taps - 1 :], before)
-
-            target = out[:, int(top * scale) : int(bottom * scale), int(left * scale) : int(right * scale)]
-            result = kernel(block)[:, : target.shape[1], : target.shape[2]]
-            if add_to is None:
-                target.copy_(result)
-            else:
-                target.add_(result)
-            ws.advance(flops * math.prod(target.shape[:3]))
+    block = ALGORITHMS[algorithm](ws, Layer(conv, x, out, before, add_to is not None, history))
+    for top, left in product(range(0, height, rows), range(0, width, columns)):
+        block(top, left, rows, columns)
+        ws.advance(flops * count * min(rows, height - top) * min(columns, width - left) * scale**2)
     return out
 
 
@@ -75,21 +59,6 @@ def _load(ws: Workspace, name: str, x: Tensor, scale: float, frames: int) -> Con
         raise UnsupportedError(f"{name} has shape {list(weight.shape)}, not 3x3 over {x.shape[3]} channels")
     # Taps that would only ever meet the zeros before the first frame are left out.
     return Conv(weight.unsqueeze(2) if weight.ndim == 4 else weight[:, :, -frames:], ws.weight(f"{name}.bias"), scale)
-
-
-def _gather(x: Tensor, top: int, left: int, block: Tensor, before: Activation | None) -> None:
-    """Fill a block from the pixel above and to the left of (top, left), with zeros outside the image."""
-    y0, x0 = int(top == 0), int(left == 0)
-    source = x[:, top - 1 + y0 : top - 1 + block.shape[1], left - 1 + x0 : left - 1 + block.shape[2]]
-    y1, x1 = y0 + source.shape[1], x0 + source.shape[2]
-    inside = block[:, y0:y1, x0:x1]
-    if before is None:
-        inside.copy_(source)
-    else:
-        before(source, inside)
-    if inside.shape != block.shape:
-        for border in (block[:, :y0], block[:, y1:], block[:, :, :x0], block[:, :, x1:]):
-            border.zero_()
 
 
 @lru_cache(maxsize=256)
@@ -107,10 +76,6 @@ def _block_shape(height: int, width: int, pixels: float) -> tuple[int, int]:
 
     shapes = product(sorted(sizes(height)), sorted(sizes(width)))
     return min((s for s in shapes if (s[0] + 2) * (s[1] + 2) <= pixels), key=work, default=(STEP, STEP))
-
-
-def _spans(length: int, size: int) -> Iterator[tuple[int, int]]:
-    return ((start, min(start + size, length)) for start in range(0, length, size))
 
 
 def _reserve(ws: Workspace, conv: Conv, frames: int, rows: int, columns: int) -> None:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ..errors import NonFiniteError
 from ..flags import strict_math
+from ..kernels.launch import Kernels
 from ..latents import is_finite
 from ..policy import dtype_name
 from ..store import Store
@@ -37,6 +38,7 @@ def run_plan(
     output_device: torch.device | None = None,
     store: Store | None = None,
     algorithm: str | None = None,
+    kernels: Kernels | None = None,
     prepare: Callable[[Tensor], Tensor] | None = None,
     finish: Callable[[Tensor], Tensor] | None = None,
     on_progress: Callable[[float], None] = lambda share: None,
@@ -47,7 +49,7 @@ def run_plan(
     that is done, many times a second, and may raise to cancel. Raises NonFiniteError on a NaN or an infinity.
     """
     job = plan.job
-    ws = Workspace(weights, device, job.dtype, plan.tiling, store, algorithm, prepare=prepare)
+    ws = Workspace(weights, device, job.dtype, plan.tiling, store, algorithm, kernels, prepare=prepare)
     ws.on_work = lambda done: on_progress(min(1.0, done / plan.work))
     output = torch.empty(plan.output_shape, dtype=job.output_dtype, device=output_device)
     try:

@@ -5,16 +5,14 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from ..errors import UnsupportedError
 from .choice import choose_backend
-from .convolution import Activation
+from .kernel import Activation
 from .workspace import Workspace
 
 GROUPS = 32
 GROUP_EPSILON = 1e-6
-_MIN_LENGTH = 1e-12
 
 
 def group_norm(ws: Workspace, name: str, x: Tensor, *, silu: bool = True) -> Activation:
@@ -24,7 +22,7 @@ def group_norm(ws: Workspace, name: str, x: Tensor, *, silu: bool = True) -> Act
     if gain.shape != (channels,) or channels % GROUPS:
         raise UnsupportedError(f"{name} has shape {list(gain.shape)}, not {channels} channels in {GROUPS} groups")
     if ws.dry:
-        return lambda source, out: None
+        return Activation(gain, bias, silu)
 
     # Means and variances of parts combine without the cancellation of a sum of squares.
     parts = x.view(-1, channels).split(ws.tiling.pixels(channels))
@@ -37,14 +35,7 @@ def group_norm(ws: Workspace, name: str, x: Tensor, *, silu: bool = True) -> Act
     mean = (shares * means).sum((0, 2), keepdim=True)
     variance = (shares * (variances + (means - mean) ** 2)).sum((0, 2), keepdim=True)
     exact = gain.view(GROUPS, -1) * torch.rsqrt(variance + GROUP_EPSILON)
-    scale, shift = exact.flatten().float(), (bias.view(GROUPS, -1) - mean * exact).flatten().float()
-
-    def activation(source: Tensor, out: Tensor) -> None:
-        torch.addcmul(shift, source, scale, out=out)
-        if silu:
-            functional.silu(out, inplace=True)
-
-    return activation
+    return Activation(exact.flatten().float(), (bias.view(GROUPS, -1) - mean * exact).flatten().float(), silu)
 
 
 def rms_norm(ws: Workspace, name: str, x: Tensor, *, silu: bool = True) -> Activation:
@@ -53,14 +44,7 @@ def rms_norm(ws: Workspace, name: str, x: Tensor, *, silu: bool = True) -> Activ
     gamma = ws.weight(f"{name}.gamma").flatten()
     if len(gamma) != channels:
         raise UnsupportedError(f"{name} has {len(gamma)} channels, not {channels}")
-
-    def activation(source: Tensor, out: Tensor) -> None:
-        length = torch.linalg.vector_norm(source, dim=-1, keepdim=True, dtype=torch.float32)
-        torch.div(source, length.clamp_min_(_MIN_LENGTH).mul_(channels**-0.5), out=out).mul_(gamma)
-        if silu:
-            functional.silu(out, inplace=True)
-
-    return activation
+    return Activation(gamma, None, silu)
 
 
 def conv1x1(ws: Workspace, name: str, x: Tensor, out: Tensor | None = None, keep: Sequence[Tensor] = ()) -> Tensor:

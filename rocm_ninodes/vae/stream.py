@@ -8,7 +8,8 @@ from torch import Tensor
 
 from ..errors import UnsupportedError
 from .choice import choose_backend
-from .convolution import Activation, conv3x3
+from .convolution import conv3x3
+from .kernel import Activation
 from .workspace import Workspace
 
 

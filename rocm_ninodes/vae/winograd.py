@@ -11,14 +11,14 @@ import torch
 from torch import Tensor
 
 from .kernel import STEP, Conv, Kernel
-from .products import Backend, grouped
+from .products import Backend, Product, grouped
 from .workspace import Workspace
 
 _POINTS = (1.0, -1.0, 0.0, 2.0, -2.0, 0.5, -0.5)  # and infinity
 
 
 @cache
-def _transforms(upsample: bool) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def transforms(upsample: bool) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """B `[points, inputs]`, G `[points, 3]` and A `[6, points]`."""
 
     def powers(count: int) -> np.ndarray:
@@ -36,21 +36,24 @@ def _transforms(upsample: bool) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     return b, g, a
 
 
+def prepare_product(backend: Backend, ws: Workspace, conv: Conv) -> Product:
+    """The products with the layer's transformed filters. Columns are outermost, as in the transformed input."""
+    g = transforms(conv.scale == 2)[1]
+    both_ways = torch.tensor(np.kron(g, g), dtype=ws.dtype, device=ws.device)
+    order = (0, 1, 2, 3) if backend is grouped else (0, 1, 3, 2)  # as the backend reads them, which saves a copy
+    filters = conv.weight.permute(4, 3, 0, 1, 2).reshape(9, conv.outputs, conv.inputs, conv.taps).permute(order)
+    transformed = ws.buffer("filters", (len(both_ways), *filters.shape[1:]), shrink=True)
+    torch.mm(both_ways, filters.reshape(9, -1), out=transformed.view(len(both_ways), -1))
+    return backend(transformed.permute(order))
+
+
 def winograd(backend: Backend, ws: Workspace, conv: Conv) -> Kernel:
     """The kernel for a plain or an upsampling convolution."""
-    exact = _transforms(conv.scale == 2)
-    matrices = (exact[0], np.kron(exact[1], exact[1]), exact[2])
-    b, g2, a = (torch.tensor(matrix, dtype=ws.dtype, device=ws.device) for matrix in matrices)
+    b, _, a = (torch.tensor(matrix, dtype=ws.dtype, device=ws.device) for matrix in transforms(conv.scale == 2))
     points, span = b.shape
     stride = int(STEP / conv.scale)
     c, k = conv.inputs, conv.outputs
-
-    # Columns are outermost, as in the transformed input. The rest lies as the backend reads it, which saves a copy.
-    order = (0, 1, 2, 3) if backend is grouped else (0, 1, 3, 2)
-    filters = conv.weight.permute(4, 3, 0, 1, 2).reshape(9, k, c, conv.taps).permute(order)
-    transformed = ws.buffer("filters", (points**2, *filters.shape[1:]), shrink=True)
-    torch.mm(g2, filters.reshape(9, -1), out=transformed.view(points**2, -1))
-    product = backend(transformed.permute(order))
+    product = prepare_product(backend, ws, conv)
 
     def apply(matrix: Tensor, values: Tensor, slot: str) -> Tensor:
         """`[n, m] @ [batch, m, width]`"""

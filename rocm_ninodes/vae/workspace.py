@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ..errors import UnsupportedError
+from ..kernels.launch import Kernels
 from ..store import Store
 
 META = torch.device("meta")
@@ -50,6 +51,7 @@ class Workspace:
     """Race results. Without a store nothing races."""
     algorithm: str | None = None
     """The algorithm to use wherever it applies, in place of the race's choice."""
+    kernels: Kernels | None = None
     on_work: Callable[[float], None] = lambda done: None
     """Called after every block with the work done so far. It may raise to stop the run."""
     prepare: Callable[[Tensor], Tensor] | None = None

@@ -1,0 +1,1 @@
+"""What this machine is, and what its owner can do about it."""

@@ -1,0 +1,152 @@
+"""The findings of `doctor` and of the report node."""
+
+import importlib.util
+import os
+import platform
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import asdict
+from pathlib import Path
+from statistics import geometric_mean
+from typing import Any
+
+import torch
+
+from .. import __version__
+from ..capture.reader import load_capture
+from ..capture.values import without_home
+from ..capture.writer import capture_dir
+from ..errors import NinodesError
+from ..hardware import Hardware, describe
+from ..install import version_in
+from ..layout import PACK, copies_in
+from ..ledger.entries import MEASURED, condition_text, holds, read_ledger
+from ..ledger.metrics import MACHINE
+from ..log import size_text
+from ..policy import AUTO_TILES, policy_for
+from ..store import store_for
+from .traps import TRAPS
+
+FORMAT = 1
+_VARIABLES = ("ROCM_NINODES_", "HSA_OVERRIDE_", "COMFYUI_ENABLE_MIOPEN", "TORCH_ROCM_", "PYTORCH_")
+Findings = dict[str, Any]
+
+
+def examine(
+    device: torch.device | None = None,
+    *,
+    comfyui: Path | None = None,
+    recent: Sequence[str] | None = None,
+    dynamic_vram: bool = False,
+) -> Findings:
+    """Plain values that JSON can hold, with no home folder in them. `recent` defaults to the newest captures."""
+    hardware = describe(device or torch.device("cuda" if torch.cuda.is_available() else "cpu"))
+    advice = []
+    try:
+        policy = policy_for(hardware)
+    except NinodesError as error:
+        policy = policy_for(hardware, {})
+        advice.append(_advice(f"Every node will fail: {error}", "docs/policy.md"))
+    versions = {"pack": __version__, "python": platform.python_version(), "system": platform.system()}
+    findings: Findings = {
+        "format": FORMAT,
+        "versions": {**versions, "torch": torch.__version__, "rocm": torch.version.hip or ""},
+        "device": asdict(hardware),
+        "policy": {**asdict(policy), "attention_margin": policy.attention_margin},
+        "environment": {key: without_home(value) for key, value in sorted(os.environ.items()) if key.startswith(_VARIABLES)},
+        "dynamic_vram": dynamic_vram,
+        "kernels": kernel_gains(store_for(hardware).items()),
+        "recent": list(_captured() if recent is None else recent),
+    }
+    advice += _installs(comfyui) if comfyui else []
+    advice += [_advice(trap.advice, trap.source) for trap in TRAPS if trap.applies(findings)]
+    return {**findings, "advice": [*advice, *_from_ledger(machine_metrics(hardware))]}
+
+
+def machine_metrics(hardware: Hardware) -> dict[str, float]:
+    """The catalog's machine metrics."""
+    gpu, strix = hardware.kind == "cuda", hardware.arch == "gfx1151"
+    library = torch.backends.cudnn if gpu else torch.backends.mkldnn
+    miopen_off = hardware.arch.startswith(("gfx11", "gfx12")) and os.environ.get("COMFYUI_ENABLE_MIOPEN") != "1"
+    return {
+        "is_gfx1151": int(strix),
+        "shares_host_memory": int(hardware.shares_host_memory),
+        "convolution_unfolds": int(miopen_off or not library.enabled),
+        "vae_in_fp32": int(strix or not gpu),
+        "has_kernels": int(gpu and importlib.util.find_spec("triton") is not None),
+    }
+
+
+def kernel_gains(races: Sequence[tuple[str, Any]]) -> dict[str, Any] | None:
+    """How the fused kernels did against the best other candidate, in the races that this device has run."""
+    gains = {}
+    for key, times in races:
+        finished = {name: pair[1] for name, pair in times.items() if pair} if isinstance(times, dict) else {}
+        if fused := [finished.pop(name) for name in list(finished) if name.startswith("fused")]:
+            gains[key.partition(" with ")[0]] = min(finished.values()) / fused[0]
+    if not gains:
+        return None
+    worst = min(gains, key=gains.__getitem__)
+    return {"shapes": len(gains), "geometric_mean": geometric_mean(gains.values()), "worst": gains[worst], "worst_shape": worst}
+
+
+def as_text(findings: Findings) -> str:
+    """The findings for a person."""
+    device, versions, policy, kernels = (findings[key] for key in ("device", "versions", "policy", "kernels"))
+    pools = f"system {size_text(device['host_available'])} free of {size_text(device['host_total'])}"
+    if device["kind"] != "cpu":
+        relation = "the same memory" if device["shares_host_memory"] else "a pool of its own"
+        pools += f"; GPU {size_text(device['device_free'])} free of {size_text(device['device_total'])}, {relation}"
+    rules = "VAE in fp32, TF32 off" if policy["profile"] == "gfx1151" else "ComfyUI's dtypes"
+    lines = [
+        f"ROCm Ninodes {versions['pack']} on {versions['system']}, Python {versions['python']}",
+        f"Device: {device['name']} ({device['arch']})",
+        f"Torch: {versions['torch']}, ROCm: {versions['rocm'] or 'none'}",
+        f"Memory: {pools}",
+        f"Policy: {policy['profile']}; {rules}, tiles of {min(AUTO_TILES)} to {max(AUTO_TILES)}, "
+        f"{policy['attention_margin']:g}x attention memory, budget {size_text(policy['budget'])}",
+        *(f"Set: {key}={value}" for key, value in findings["environment"].items()),
+    ]
+    if kernels:
+        lines.append(
+            f"Fused kernels against the best other candidate: geometric mean {kernels['geometric_mean']:.2f}x over "
+            f"{kernels['shapes']} shapes, worst {kernels['worst']:.2f}x ({kernels['worst_shape']})"
+        )
+    recent = findings["recent"] or ["none; the ROCm Report node lists those of a running ComfyUI"]
+    lines += ["", "Recent nodes:", *(f"- {line}" for line in recent), "", "Advice:"]
+    return "\n".join([*lines, *(f"- {each['text']} [{each['source']}]" for each in findings["advice"])])
+
+
+def _advice(text: str, source: str) -> dict[str, str]:
+    return {"text": without_home(text), "source": source}
+
+
+def _from_ledger(metrics: dict[str, float]) -> Iterator[dict[str, str]]:
+    """An entry's preconditions on the machine must hold. Those on the workload are named, for the owner to judge."""
+    for entry in read_ledger(PACK / "proven_optimizations.yaml"):
+        if all(holds(each, metrics) for each in entry["preconditions"] if each["metric"] in MACHINE):
+            others = " and ".join(condition_text(each) for each in entry["preconditions"] if each["metric"] not in MACHINE)
+            basis = f"measured on {entry['measured_speedup_range']['device']}" if entry["status"] == MEASURED else "not measured by us"
+            yield _advice(entry["advice"], f"ledger entry {entry['id']}, {basis}" + (f", where {others}" if others else ""))
+
+
+def _installs(comfyui: Path) -> list[dict[str, str]]:
+    copies = copies_in(comfyui / "custom_nodes")
+    texts = [
+        f"{copy} holds {version_in(copy)}, and this is {__version__}. Run `rocm-ninodes install`, or `git pull` in a clone."
+        for copy in copies
+        if version_in(copy) != __version__
+    ]
+    if not copies:
+        texts.append(f"The pack is not in {comfyui / 'custom_nodes'}. Run `rocm-ninodes install` on that folder's parent.")
+    if len(copies) > 1:
+        texts.append(f"There is a second copy of the pack: {' and '.join(each.name for each in copies)}. Keep one.")
+    return [_advice(text, "docs/install.md") for text in texts]
+
+
+def _captured() -> Iterator[str]:
+    for path in sorted(capture_dir().glob("*.pkl"))[-6:]:
+        with suppress(NinodesError):
+            capture = load_capture(path)
+            costs = f"{capture['seconds']:.2f} s; peak memory +{size_text(capture['peak_bytes'])}"
+            yield f"{capture['node']}: {capture.get('summary') or 'failed'}; {costs}"

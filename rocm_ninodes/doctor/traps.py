@@ -1,0 +1,84 @@
+"""The known traps of gfx1151, each with its source. None of this was measured by us."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+Facts = Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Trap:
+    """Advice, and the machines that it is for."""
+
+    applies: Callable[[Facts], bool]
+    advice: str
+    source: str
+
+
+def _strix(facts: Facts) -> bool:
+    return bool(facts["device"]["arch"] == "gfx1151")
+
+
+def _rocm_before(facts: Facts, major: int) -> bool:
+    first = facts["versions"]["rocm"].partition(".")[0]
+    return first.isdigit() and int(first) < major
+
+
+TRAPS = (
+    Trap(
+        lambda facts: facts["device"]["kind"] == "cpu" and not facts["versions"]["rocm"],
+        "This torch has no ROCm, and sees no GPU. On a Strix Halo, install a ROCm build of torch in ComfyUI's Python.",
+        "torch.version.hip is not set",
+    ),
+    Trap(
+        lambda facts: facts["device"]["kind"] == "cpu" and bool(facts["versions"]["rocm"]),
+        "This torch has ROCm but runs on the CPU. Check the driver, and on Linux that you are in the render group.",
+        "torch.version.hip is set, and the device is the CPU",
+    ),
+    Trap(
+        lambda facts: _strix(facts) and facts["policy"]["profile"] != "gfx1151",
+        "ROCM_NINODES_PROFILE turns the gfx1151 policy off on a gfx1151. Unset it unless you are comparing.",
+        "RULES.md",
+    ),
+    Trap(
+        lambda facts: "HSA_OVERRIDE_GFX_VERSION" in facts["environment"] and not _strix(facts),
+        "HSA_OVERRIDE_GFX_VERSION can hide a gfx1151 from the policy. Unset it, or set ROCM_NINODES_PROFILE=gfx1151.",
+        "RULES.md",
+    ),
+    Trap(
+        lambda facts: _strix(facts) and _rocm_before(facts, 7),
+        "Owners report far slower fp32 products on ROCm 6 than on ROCm 7. Update, or decode with precision bf16.",
+        "github.com/ROCm/legacy-rocm-build issues 4499, 4566 and 5807",
+    ),
+    Trap(
+        lambda facts: _strix(facts) and facts["environment"].get("COMFYUI_ENABLE_MIOPEN") == "1",
+        "MIOpen is on. Owners report first decodes of many minutes with it, and failures. Unset COMFYUI_ENABLE_MIOPEN.",
+        "github.com/ROCm/TheRock issue 2591, github.com/ROCm/MIOpen issue 3964",
+    ),
+    Trap(
+        lambda facts: facts["device"]["device_free"] > facts["device"]["device_total"],
+        "The driver reports more free memory than there is. If decodes swap, set ROCM_NINODES_MEMORY_GB.",
+        "github.com/ROCm/legacy-rocm-build issue 6004",
+    ),
+    Trap(
+        lambda facts: _strix(facts) and not facts["device"]["shares_host_memory"],
+        "The GPU has a BIOS carve-out. Pictures and offloaded models live in the rest, so leave the system enough.",
+        "RULES.md",
+    ),
+    Trap(
+        lambda facts: _strix(facts) and facts["versions"]["system"] == "Windows",
+        "Windows spills GPU memory without an error. If a run suddenly crawls, set ROCM_NINODES_MEMORY_GB lower.",
+        "github.com/ROCm/rocm-systems pull request 5596",
+    ),
+    Trap(
+        _strix,
+        "Torch's own attention has returned wrong values at a VAE's head size on ROCm. Our decode and encode avoid it.",
+        "github.com/pytorch/pytorch issue 189849",
+    ),
+    Trap(
+        lambda facts: bool(facts["dynamic_vram"]),
+        "DynamicVRAM is on, so our loaders check files and then use stock's reader. --disable-dynamic-vram gives ours.",
+        "docs/nodes.md",
+    ),
+)

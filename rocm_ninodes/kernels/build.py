@@ -1,0 +1,38 @@
+"""`rocm-ninodes kernels build`: code objects for an AMD GPU, on a machine that need not have one."""
+
+import hashlib
+import json
+import re
+import tempfile
+from pathlib import Path
+
+from ..errors import NinodesError
+from ..store import kernel_dir
+from ..text import table, write_atomically
+from .cache import FORMAT, compiled, compiler_version, source_digest
+from .variants import VARIANTS
+
+
+def build_all(target: str, out: Path | None, warm: bool) -> str:
+    """Compile every variant, and return a table. `out` gets the usable code objects and a manifest of all."""
+    if not re.fullmatch(r"gfx\d{1,2}[0-9a-f]{2}", target):
+        raise NinodesError(f"--target is {target!r}. Name an AMD architecture, such as gfx1151.")
+    if out is None and not warm:
+        raise NinodesError("Give --out DIR to write the code objects, --warm to fill the nodes' cache, or both.")
+    manifest = {"format": FORMAT, "target": target, "triton": compiler_version(), "source_sha256": source_digest()}
+    kernels, rows = [], []
+    with tempfile.TemporaryDirectory(prefix="rocm-ninodes-") as scratch:
+        for each in compiled(VARIANTS, target, kernel_dir() if warm else Path(scratch)):
+            binary, name = each.binary.read_bytes(), each.variant.name
+            facts = {"name": name, "symbol": each.variant.kernel, "warps": each.variant.warps, **each.resources}
+            if each.fault:
+                kernels.append({**facts, "rejected": each.fault})
+            else:
+                kernels.append({**facts, "file": f"{name}.hsaco", "sha256": hashlib.sha256(binary).hexdigest()})
+                if out is not None:
+                    write_atomically(out / f"{name}.hsaco", binary)
+            counts = (each.resources.get(key, "") for key in ("vgpr_count", "shared_bytes", "wmma"))
+            rows.append([name, f"{each.seconds:.2f} s", *map(str, counts), each.fault or "ok"])
+    if out is not None:
+        write_atomically(out / "manifest.json", (json.dumps({**manifest, "kernels": kernels}, indent=1) + "\n").encode())
+    return table(("variant", "compiled in", "registers", "shared bytes", "WMMA", "verdict"), rows)

@@ -1,0 +1,128 @@
+"""The five gates that a measured entry passes, in order. Each raises NinodesError with what it found."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+
+from ..bench.results import is_hungrier, is_slower
+from ..capture.commands import find_captures
+from ..capture.replay import TOLERANCE, replay
+from ..errors import NinodesError
+from .entries import MEASURED, Entry, condition_text, holds, read_ledger
+from .trace import Trace, read_trace
+
+
+@dataclass(frozen=True)
+class Proof:
+    """An entry, and the folder that its paths start from."""
+
+    entry: Entry
+    root: Path
+    replayed: set[Path] = field(default_factory=set)
+
+    @cached_property
+    def traces(self) -> tuple[Trace, Trace]:
+        """The baseline and the optimized run."""
+        pair = self.entry["fixture_pair"]
+        return read_trace(self.root / pair["baseline_db"]), read_trace(self.root / pair["optimized_db"])
+
+    @property
+    def gain(self) -> float:
+        """In the metric that the entry claims."""
+        before, after = (trace.metrics()[self.entry["measured_speedup_range"]["metric"]] for trace in self.traces)
+        return before / max(after, 1e-12)
+
+
+def _preconditions(proof: Proof) -> None:
+    baseline, optimized = proof.traces
+    if not (proof.root / proof.entry["fixture_pair"]["description_md"]).is_file():
+        raise NinodesError("its description is missing")
+    devices = {baseline.metadata.get("device"), optimized.metadata.get("device")}
+    if devices != {proof.entry["measured_speedup_range"]["device"]}:
+        raise NinodesError(f"the traces were recorded on {' and '.join(map(str, devices))}, not on the claimed device")
+    for precondition in proof.entry["preconditions"]:
+        if not holds(precondition, baseline.metrics()):
+            raise NinodesError(f"the baseline does not meet {condition_text(precondition)}")
+
+
+def _physics(proof: Proof) -> None:
+    for side, trace in zip(("baseline", "optimized"), proof.traces, strict=True):
+        metrics, peaks = trace.metrics(), trace.metadata.get("peaks", {})
+        for work in ("flops", "bytes_moved"):
+            if metrics[work] > metrics["seconds"] * peaks.get(work, 0):
+                rate = f"{metrics[work] / metrics['seconds']:.3g} {work} a second"
+                raise NinodesError(f"the {side} run would need {rate}, and the device peaks at {peaks.get(work, 0):.3g}")
+
+
+def _outputs(proof: Proof) -> None:
+    shapes = [(trace.metadata.get("output_shape"), len(trace.output)) for trace in proof.traces]
+    if shapes[0] != shapes[1]:
+        raise NinodesError("the outputs have different shapes")
+    expected, result = (trace.output for trace in proof.traces)
+    error = max(abs(a - b) for a, b in zip(expected, result, strict=True)) / max(1.0, *map(abs, expected))
+    if not error <= TOLERANCE:
+        raise NinodesError(f"the outputs differ by {error:.2g}")
+
+
+def _gain(proof: Proof) -> None:
+    claim = proof.entry["measured_speedup_range"]
+    if not claim["low"] <= proof.gain <= claim["high"]:
+        raise NinodesError(f"the gain in {claim['metric']} is {proof.gain:.2f}x, outside {claim['low']} to {claim['high']}")
+    seconds, memory = ([[run[index] for run in trace.runs] for trace in proof.traces] for index in (0, 1))
+    before, after = (trace.metrics()["flops"] for trace in proof.traces)
+    worse = {"seconds": is_slower(*seconds), "peak_bytes": is_hungrier(*memory), "flops": is_slower([before + 1], [after + 1])}
+    if regressed := [name for name, found in worse.items() if found]:
+        raise NinodesError(f"{' and '.join(regressed)} got worse by over 5%")
+
+
+def _tests(proof: Proof) -> None:
+    for test in proof.entry["tests"]:
+        path, _, name = test.partition("::")
+        source = (proof.root / path).read_text(encoding="utf-8") if (proof.root / path).is_file() else ""
+        if not re.search(rf"^def {re.escape(name)}\(", source, re.MULTILINE):
+            raise NinodesError(f"the test {test} does not exist")
+    for name in proof.entry.get("captures") or ():
+        for capture in set(find_captures([proof.root / name])) - proof.replayed:
+            if mismatch := replay(capture).mismatch:
+                raise NinodesError(f"{capture.name} does not replay: {mismatch}")
+            proof.replayed.add(capture)
+
+
+GATES: dict[str, Callable[[Proof], None]] = {
+    "traces and preconditions": _preconditions,
+    "physically possible": _physics,
+    "outputs agree": _outputs,
+    "gain and regressions": _gain,
+    "tests and captures": _tests,
+}
+
+
+def first_failure(proof: Proof) -> str | None:
+    """The first gate that an entry fails, and why."""
+    for number, (name, gate) in enumerate(GATES.items(), 1):
+        try:
+            gate(proof)
+        except NinodesError as error:
+            return f"gate {number} ({name}): {error}"
+    return None
+
+
+def prove_all(ledger: Path) -> int:
+    """Print a row for each entry. Returns 1 if any failed."""
+    entries, root, failed = read_ledger(ledger), ledger.parent, False
+    if (root / "nodes").is_dir() and not (root / "benchmarks").is_dir():
+        raise NinodesError("An installed pack has no traces. Run `prove` in a clone of the repository.")
+    replayed: set[Path] = set()
+    for entry in entries:
+        proof = Proof(entry, root, replayed)
+        if entry["status"] != MEASURED:
+            print(f"schema only  {entry['id']}: {entry['status']}, so it claims no gain")
+        elif failure := first_failure(proof):
+            print(f"FAILED       {entry['id']}: {failure}")
+            failed = True
+        else:
+            claim = entry["measured_speedup_range"]
+            print(f"proven       {entry['id']}: {proof.gain:.2f}x in {claim['metric']} on {claim['device']}")
+    return int(failed)

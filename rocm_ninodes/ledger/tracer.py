@@ -1,0 +1,62 @@
+"""Recording every torch operation of a run, with its time, its arithmetic and the bytes that it touches."""
+
+import math
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._pytree import tree_leaves
+
+from ..bench.gauges import flop_counter
+from .trace import Operation
+
+_WRITE_ONLY = ("copy_", "zero_", "fill_")
+
+
+class Tracer(TorchDispatchMode):
+    """For a CPU, where an operation is over when its call returns."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.operations: list[Operation] = []
+        self._formulas = flop_counter().flop_registry
+        self._origin = time.perf_counter_ns()
+
+    def as_one(self, name: str, moved: int, work: Callable[[], object]) -> None:
+        """Record work that torch does not see as one operation, such as a file read or a fused kernel."""
+        with _disable_current_modes():
+            start = self._now()
+            work()
+            self.operations.append(Operation(name, start, self._now(), 0, moved))
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, formula = kwargs or {}, self._formulas.get(func._overloadpacket)
+        if formula is None:
+            with self:
+                if (parts := func.decompose(*args, **kwargs)) is not NotImplemented:
+                    return parts
+        start = self._now()
+        result = func(*args, **kwargs)
+        end, name = self._now(), func._overloadpacket.__name__
+        if not (func.is_view or "empty" in name or name == "_unsafe_view"):
+            given = {key: value for key, value in kwargs.items() if key != "out"}
+            overwrites = name in _WRITE_ONLY or given.get("beta") == 0
+            touched = (each for each in tree_leaves((args[overwrites:], given, result)) if isinstance(each, Tensor))
+            flops = formula(*args, **given, out_val=result) if formula else 0
+            self.operations.append(Operation(name, start, end, flops, sum(map(_stored_bytes, touched))))
+        return result
+
+    def _now(self) -> int:
+        return time.perf_counter_ns() - self._origin
+
+
+def _stored_bytes(tensor: Tensor) -> int:
+    """Without the repeats of a broadcast or of overlapping windows."""
+    if tensor.layout != torch.strided or tensor.numel() == 0:
+        return tensor.numel() * tensor.element_size()
+    steps = list(zip(tensor.shape, tensor.stride(), strict=True))
+    reach = 1 + sum((size - 1) * stride for size, stride in steps)
+    return min(reach, math.prod(size for size, stride in steps if stride)) * tensor.element_size()
