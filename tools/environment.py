@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -21,7 +22,6 @@ HOSTS = {
 }
 NEWEST = next(iter(HOSTS))
 _TORCH = ("torch==2.14.1", "torchvision==0.29.1", "torchaudio")
-_DEVELOPMENT = ("build", "hatchling", "hypothesis", "mypy", "playwright", "pytest", "pytest-cov", "ruff", "types-psutil", "types-pyyaml")
 
 
 def python(*, development: bool = False) -> Path:
@@ -32,7 +32,7 @@ def python(*, development: bool = False) -> Path:
         venv.create(folder, with_pip=True)
     lines = (_host(NEWEST, executable) / "requirements.txt").read_text(encoding="utf-8").splitlines()
     required = [line for line in lines if line.strip() and not line.startswith(("#", "comfyui-workflow-templates"))]
-    for packages in [[*_TORCH, *required], *[list(_DEVELOPMENT)] * development]:
+    for packages in [[*_TORCH, *required], *[_development_packages()] * development]:
         stamp = folder / f"installed-{hashlib.sha256(' '.join(packages).encode()).hexdigest()[:12]}"
         if not stamp.exists():
             print(f"Installing {packages[0]} and {len(packages) - 1} more packages in {folder}", flush=True)
@@ -44,6 +44,11 @@ def python(*, development: bool = False) -> Path:
 def host(version: str = NEWEST) -> Path:
     """The folder of a pinned ComfyUI. It is fetched once."""
     return _host(version, python())
+
+
+def _development_packages() -> list[str]:
+    project = (ROOT / "pyproject.toml").read_text(encoding="utf-8")  # Python 3.10 has no tomllib
+    return re.findall(r'"(.+)"', project.partition("\ndev = [")[2].partition("]")[0])
 
 
 def _host(version: str, executable: Path) -> Path:

@@ -65,7 +65,7 @@ class Probe(_Instrument):
             if "no mmap" in conditions:
                 stack.enter_context(_mmap_disabled())
             counter = stack.enter_context(flop_counter()) if "count" in conditions else None
-            profiler = stack.enter_context(torch.profiler.profile()) if "profile" in conditions else None
+            profiler = stack.enter_context(torch.profiler.profile(record_shapes=True)) if "profile" in conditions else None
             with measure_exactly(device) as reading:
                 result = call(**inputs)
         outputs = tuple(getattr(result, "args", result))
@@ -77,6 +77,7 @@ class Probe(_Instrument):
         record = {
             **asdict(reading),
             "flops": counter and counter.get_total_flops(),
+            "model_bytes": outputs[0].model_size() if hasattr(outputs[0], "model_size") else None,
             "memory_share": 1 - (before.host_available - reading.peak_bytes) / before.host_total,
             "overhead_seconds": time.perf_counter() - started - reading.seconds,
         }

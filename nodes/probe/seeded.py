@@ -124,7 +124,8 @@ FILES: dict[str, Callable[[], Weights]] = {
     "checkpoints/seeded_flux_narrow.safetensors": partial(_flux_checkpoint, 32),
     "checkpoints/seeded_sd15_narrow.safetensors": partial(_sd15_checkpoint, 32),
     "diffusion_models/seeded_flux.safetensors": flux,
-    "diffusion_models/seeded_flux_large.safetensors": partial(flux, 24, 2, dtype=torch.bfloat16),
+    "diffusion_models/seeded_flux_bf16.safetensors": partial(flux, 24, 2, dtype=torch.bfloat16),
+    "diffusion_models/seeded_flux_fp32.safetensors": partial(flux, 24, 1, dtype=torch.float32),
     "diffusion_models/seeded_wan.safetensors": wan,
     "diffusion_models/seeded_wan_i2v.safetensors": partial(wan, kind="i2v"),
     "diffusion_models/seeded_wan_wide.safetensors": partial(wan, 12, 2, 8960),
@@ -133,6 +134,7 @@ FILES: dict[str, Callable[[], Weights]] = {
     "vae/seeded_flux2_vae.safetensors": partial(image_vae, 32),
     "vae/seeded_wan_vae.safetensors": partial(wan_vae, 96),
     "vae/seeded_wan_vae_narrow.safetensors": partial(wan_vae, 24),
+    "vae/seeded_wan_vae_tiny.safetensors": partial(wan_vae, 8),
 }
 
 

@@ -170,7 +170,8 @@ def _encode(vae: str, name: str, frames: int, edge: int, setup: Setup) -> Case:
 
 
 def _load(setup: Setup) -> Case:
-    large = "seeded_flux_large.safetensors", "seeded, Flux's width, 6 blocks, bf16, 2.44 GB"
+    dtype, blocks = ("fp32", 3) if setup.cpu else ("bf16", 6)  # the dtype that ComfyUI keeps a model in there
+    large = f"seeded_flux_{dtype}.safetensors", f"seeded, {blocks} blocks of Flux's width in {dtype}"
     name, weights = setup.pick(large, large, ("seeded_flux.safetensors", "seeded, tiny"))
     stock = {"load": node("UNETLoader", unet_name=name, weight_dtype="default")}
     variants = {

@@ -29,14 +29,15 @@ def run_case(
     kept: dict[str, dict[str, Path]] = {}
     for label, variant in case.variants.items():
         report(f"warm-up, {label}")
-        kept[label], _ = _run(server, case, variant, "keep")
+        kept[label], _ = run_once(server, case, variant, "keep")
         nodes = {
             key: {
                 "class_type": variant.workflow[key]["class_type"],
                 "first_seconds": _record(prefix)["seconds"],
+                "model_bytes": _record(prefix)["model_bytes"],
                 "seconds": [],
                 "peak_bytes": [],
-                "difference": _difference(prefix, kept[STOCK][key]),
+                "difference": difference_of(prefix, kept[STOCK][key]),
             }
             for key, prefix in kept[label].items()
         }
@@ -45,7 +46,7 @@ def run_case(
     for index in range(runs):
         for label in list(case.variants)[:: -1 if index % 2 else 1]:
             report(f"run {index + 1} of {runs}, {label}")
-            prefixes, seconds = _run(server, case, case.variants[label])
+            prefixes, seconds = run_once(server, case, case.variants[label])
             result = variants[label]
             result["seconds"].append(seconds)
             for key, record in zip(prefixes, map(_record, prefixes.values()), strict=True):
@@ -57,12 +58,12 @@ def run_case(
     for label, variant in case.variants.items():
         if case.counted:
             report(f"counting operations, {label}")
-            for key, prefix in _run(server, case, variant, "count")[0].items():
+            for key, prefix in run_once(server, case, variant, "count")[0].items():
                 variants[label]["nodes"][key]["flops"] = _record(prefix)["flops"]
         if traces is not None:
             report(f"profiling, {label}")
             traces.mkdir(parents=True, exist_ok=True)
-            for key, prefix in _run(server, case, variant, "profile")[0].items():
+            for key, prefix in run_once(server, case, variant, "profile")[0].items():
                 shutil.move(prefix.with_suffix(".trace.json"), traces / f"{file_stem(f'{label} {key}')}.json")
 
     shots = {label: [prefix.with_suffix(".png") for prefix in prefixes.values()] for label, prefixes in kept.items()}
@@ -75,7 +76,7 @@ def file_stem(text: str) -> str:
     return "-".join("".join(letter if letter.isalnum() else " " for letter in text).split())
 
 
-def _run(server: Server, case: Case, variant: Variant, *conditions: str) -> tuple[dict[str, Path], float]:
+def run_once(server: Server, case: Case, variant: Variant, *conditions: str) -> tuple[dict[str, Path], float]:
     """Each measured node's file prefix, and the whole time. A new prefix is a new input, which defeats the cache."""
     prefixes = {key: server.folder / f"probe-{next(_serials)}" for key in case.measured}
     workflow = dict(variant.workflow)
@@ -91,7 +92,7 @@ def _record(prefix: Path) -> dict[str, Any]:
     return dict(json.loads(prefix.with_suffix(".json").read_bytes()))
 
 
-def _difference(prefix: Path, reference: Path) -> float | None:
+def difference_of(prefix: Path, reference: Path) -> float | None:
     """The largest difference: in pixels of 0 to 1, or relative to the largest value if that is above 1."""
     paths = [each.with_suffix(".npy") for each in (prefix, reference)]
     if not all(path.is_file() for path in paths):

@@ -11,7 +11,6 @@ from .cases import OURS, STOCK
 
 Cases = Mapping[str, Any]
 MET, MISSED, UNMEASURED = "met", "missed", "not measurable here"
-_WIDE_FLUX_BYTES = 2_620_320_328
 _OUTPUT_GROWTH = (169 - 17) * 320 * 320 * 3 * 4
 
 
@@ -105,7 +104,7 @@ TARGETS = (
     Target("load: time against a plain read (an aim)", _ratio("load", OURS, "plain read", "seconds", "load"), "<=", 1.1, None, _CPU),
     Target(
         "load: memory against the model's size",
-        lambda cases: _figure("load", OURS, "peak_bytes", "load")(cases) / _WIDE_FLUX_BYTES,
+        lambda cases: _figure("load", OURS, "peak_bytes", "load")(cases) / _figure("load", OURS, "model_bytes", "load")(cases),
         *("<=", 1.15, 1.05, _CPU),
     ),
     _error("WAN sampling", "wan", "sample"),

@@ -38,7 +38,7 @@ def encode(ws: Workspace, image: Tensor) -> Iterator[Tensor]:
     for level in range(levels):
         x = _blocks(ws, f"encoder.down.{level}.block", x)
         if level < levels - 1:
-            x = conv3x3(ws, f"encoder.down.{level}.downsample.conv", x, scale=0.5)
+            x = ws.compact(conv3x3(ws, f"encoder.down.{level}.downsample.conv", x, scale=0.5))
     x = _middle(ws, "encoder.mid", x)
     x = conv3x3(ws, "encoder.conv_out", x, before=group_norm(ws, "encoder.norm_out", x))
 

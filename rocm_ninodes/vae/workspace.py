@@ -107,6 +107,13 @@ class Workspace:
         out = self.spare(frames.shape)
         return out if self.dry else out.copy_(self.prepare(frames) if self.prepare else frames)
 
+    def compact(self, x: Tensor) -> Tensor:
+        """`x` in a slot of its own size. Every other buffer is dropped, for a network whose layers get smaller."""
+        out = torch.empty(x.shape, dtype=x.dtype, device=META) if self.dry else x.clone()
+        self.reserve(out.numel())
+        self._buffers = {_ACTIVATIONS[0]: out.view(-1)}
+        return out
+
     def reserve(self, values: float) -> None:
         """Count values that a layer allocates outside the slots, for as long as it runs."""
         held = sum(buffer.numel() for buffer in self._buffers.values())

@@ -1,0 +1,209 @@
+"""For each measured entry of the ledger: the same work done as stock does it, and as we do."""
+
+import os
+import tempfile
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from rocm_ninodes.bench.gauges import unfolding
+from rocm_ninodes.hardware import describe
+from rocm_ninodes.loading.header import read_header
+from rocm_ninodes.loading.lazy import lazy_state_dict
+from rocm_ninodes.loading.reader import Reader
+from rocm_ninodes.policy import policy_for
+from rocm_ninodes.sampling.attention import collapsed_padding
+from rocm_ninodes.sampling.prompt import PromptMemo, shared_pass
+from rocm_ninodes.vae.convolution import conv3x3
+from rocm_ninodes.vae.engine import run_plan
+from rocm_ninodes.vae.layers import group_norm
+from rocm_ninodes.vae.plan import Job, make_plan, weight_shapes
+from rocm_ninodes.vae.workspace import Tiling, Workspace
+
+CPU = torch.device("cpu")
+
+
+@dataclass(frozen=True)
+class Pair:
+    """Each side returns its result. `metrics` are those of the catalog that no operation shows."""
+
+    description: str
+    baseline: Callable[[], Tensor]
+    optimized: Callable[[], Tensor]
+    metrics: dict[str, float] = field(default_factory=dict)
+    before_each: Callable[[], None] = lambda: None
+
+
+def _noise(*shape: int, scale: float = 1.0) -> Tensor:
+    return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape))) * scale
+
+
+def layer_pair(description: str, edge: int, inputs: int, outputs: int, algorithm: str, scale: int = 1) -> Pair:
+    """One layer of the image decoder: whole in torch, and in blocks with one algorithm."""
+    weights = {"c.weight": _noise(outputs, inputs, 3, 3, scale=(9 * inputs) ** -0.5), "c.bias": _noise(outputs)}
+    weights |= {"n.weight": 1 + _noise(inputs, scale=0.02), "n.bias": _noise(inputs, scale=0.02)}
+    x = _noise(1, inputs, edge, edge)
+    channels_last = x.permute(0, 2, 3, 1).contiguous()
+
+    def baseline() -> Tensor:
+        if scale == 2:
+            h = functional.interpolate(x, scale_factor=2)
+        else:
+            h = functional.silu(functional.group_norm(x, 32, weights["n.weight"], weights["n.bias"], 1e-6), inplace=True)
+        return functional.conv2d(h, weights["c.weight"], weights["c.bias"], padding=1)
+
+    def optimized() -> Tensor:
+        ws = Workspace(weights, CPU, torch.float32, Tiling(1024, 3 << 18, 1), algorithm=algorithm)
+        before = None if scale == 2 else group_norm(ws, "n", channels_last)
+        return conv3x3(ws, "c", channels_last, before=before, scale=scale).permute(0, 3, 1, 2)
+
+    return Pair(description, baseline, optimized)
+
+
+@contextmanager
+def _winograd() -> Iterator[Pair]:
+    text = "GroupNorm, SiLU and a 3x3 convolution of 256 channels at 384x384: whole in oneDNN, and Winograd in blocks."
+    yield layer_pair(text, 384, 256, 256, "winograd-grouped")
+
+
+@contextmanager
+def _blocks() -> Iterator[Pair]:
+    text = "GroupNorm, SiLU and an unfolded 3x3 convolution of 128 channels at 384x384: whole, and in blocks."
+    with unfolding():
+        yield layer_pair(text, 384, 128, 128, "direct")
+
+
+@contextmanager
+def _upsampling() -> Iterator[Pair]:
+    text = "2x upsampling and a 3x3 convolution of 256 channels from 192x192: in turn, and folded into 2x2 filters."
+    yield layer_pair(text, 192, 256, 256, "direct", 2)
+
+
+@contextmanager
+def _narrow_output() -> Iterator[Pair]:
+    text = "The last layer, 128 channels to 3 at 384x384: unfolded whole, and as one GEMM with shifted sums in blocks."
+    with unfolding():
+        yield layer_pair(text, 384, 128, 3, "shifted")
+
+
+@contextmanager
+def _streaming() -> Iterator[Pair]:
+    from comfy.ldm.wan.vae import WanVAE
+
+    model = WanVAE(dim=24, z_dim=16, temperal_downsample=[False, True, True])
+    for name, weight in model.named_parameters():
+        scale = weight[0].numel() ** -0.5 if name.endswith(".weight") else 0.02
+        weight.copy_(_noise(*weight.shape, scale=scale) + name.endswith(".gamma"))
+    weights, latent = model.state_dict(), _noise(1, 5, 10, 10, 16)
+    job = Job("WAN 2.1 decode", weight_shapes(weights), tuple(latent.shape), torch.float32, torch.float32, "cpu")
+    plan = make_plan(job, policy_for(describe(CPU), {}))
+    with unfolding():
+        yield Pair(
+            "A WAN 2.1 decoder of width 24 at 80x80x17, both sides unfolding: ComfyUI's, and ours without Winograd.",
+            lambda: model.decode(latent.movedim(4, 1)),
+            lambda: run_plan(plan, weights, latent, CPU, algorithm="direct").output.movedim(4, 1),
+            {"frames": 17},
+        )
+
+
+@contextmanager
+def _loading() -> Iterator[Pair]:
+    shape, names = (4096, 4096), [f"layer{index}" for index in range(12)]
+
+    def fill(tensors: dict[str, Tensor]) -> Tensor:
+        return [torch.empty(shape).copy_(tensors[name]) for name in names][-1]
+
+    def optimized() -> Tensor:
+        with path.open("rb", buffering=0) as file:
+            reader = Reader(path.name, file, lambda count: None)
+            with lazy_state_dict(reader, read_header(path.name, file, path.stat().st_size).entries) as tensors:
+                result = fill(tensors)
+            reader.close()
+        return result
+
+    def drop_pages() -> None:
+        with path.open("rb") as file:
+            os.fsync(file.fileno())
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder) / "model.safetensors"
+        safetensors.torch.save_file({name: _noise(*shape) for name in names}, path)
+        text = "768 MB of fp32 weights from a cold file into fresh tensors: mapped and copied, and read in place."
+        yield Pair(text, lambda: fill(safetensors.torch.load_file(path)), optimized, before_each=drop_pages)
+
+
+def _padded(*shape: int) -> Tensor:
+    """`[..., 512, C]`, with 60 rows of prompt."""
+    rows = _noise(*shape[:-1], 61, shape[-1])
+    return rows.index_select(-2, torch.arange(512).clamp_max(60))
+
+
+def _attention(q: Tensor, k: Tensor, v: Tensor, heads: int, mask: Tensor | None = None) -> Tensor:
+    q, k, v = (each.unflatten(2, (heads, -1)).transpose(1, 2) for each in (q, k, v))
+    return functional.scaled_dot_product_attention(q, k, v, mask).transpose(1, 2).flatten(2)
+
+
+@contextmanager
+def _prompt_reuse() -> Iterator[Pair]:
+    layers, context = [torch.nn.Linear(1536, 1536) for _ in range(2)], _padded(2, 1536)
+
+    def baseline() -> Tensor:
+        for _ in range(20):
+            step = context.clone()
+            result: Tensor = layers[0](step) + layers[1](step)
+        return result
+
+    def optimized() -> Tensor:
+        with PromptMemo(1 << 30, Counter()).attached(layers):
+            return baseline()
+
+    text = "The keys and values of one WAN 1.3B block for two 60-token prompts over 20 steps: every time, and once."
+    yield Pair(text, baseline, optimized, {"repeated_row_share": 451 / 512})
+
+
+@contextmanager
+def _collapsing() -> Iterator[Pair]:
+    arguments = (_noise(2, 2000, 1536), _padded(2, 1536), _padded(2, 1536).flip(2), 12)
+    text = "One cross-attention of WAN 1.3B at 320x320x17, two 60-token prompts: over 512 keys, and over 61 with a bias."
+    optimized = partial(collapsed_padding, 61, _attention, *arguments)
+    yield Pair(text, partial(_attention, *arguments), optimized, {"repeated_row_share": 451 / 512, "attention_tokens": 2000})
+
+
+@contextmanager
+def _sharing() -> Iterator[Pair]:
+    class SelfAttention(torch.nn.Linear):
+        def forward(self, x: Tensor) -> Tensor:
+            q, k, v = super().forward(x).chunk(3, 2)
+            return _attention(q, k, v, 12)
+
+    layer, x = SelfAttention(1536, 3 * 1536), _noise(1, 2000, 1536).repeat(2, 1, 1)
+
+    def optimized() -> Any:
+        with shared_pass(layer, Counter()):
+            return layer(x)
+
+    text = "A self-attention of WAN 1.3B's width on 2,000 tokens, for two equal passes: both, and one."
+    yield Pair(text, partial(layer, x), optimized, {"attention_tokens": 2000})
+
+
+PAIRS = {
+    "winograd-convolution": _winograd,
+    "layers-in-blocks": _blocks,
+    "folded-upsampling": _upsampling,
+    "narrow-output": _narrow_output,
+    "streamed-video": _streaming,
+    "one-copy-load": _loading,
+    "prompt-reuse": _prompt_reuse,
+    "collapsed-padding": _collapsing,
+    "shared-first-attention": _sharing,
+}

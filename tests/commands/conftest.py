@@ -1,0 +1,12 @@
+import pytest
+from places import COMFYUI, MODELS, SEEDED
+
+from rocm_ninodes.bench.server import Host
+
+if not (COMFYUI / "main.py").is_file():
+    collect_ignore_glob = ["*"]
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _models():
+    Host(COMFYUI).write_seeded(MODELS, SEEDED)

@@ -1,0 +1,34 @@
+import os
+import sys
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+# Last on the path: this folder's `nodes` must never hide ComfyUI's.
+sys.path.append(str(Path(__file__).parents[1]))
+sys.dont_write_bytecode = True
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_environment(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        for name in [name for name in os.environ if name.startswith("ROCM_NINODES_") and "WORK" not in name]:
+            patch.delenv(name)
+        patch.setenv("ROCM_NINODES_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs the command line, and returns its status and all that it printed."""
+    from rocm_ninodes.cli import main
+
+    def run(*words):
+        status = main([str(word) for word in words])
+        return status, "".join(capsys.readouterr())
+
+    return run

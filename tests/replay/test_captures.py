@@ -1,0 +1,60 @@
+"""Every capture under data/captured is a regression test. This needs no ComfyUI."""
+
+import subprocess
+import sys
+
+import pytest
+from places import CAPTURES, ROOT
+
+from rocm_ninodes.capture.reader import load_capture
+from rocm_ninodes.capture.replay import replay
+from rocm_ninodes.vae import gathering, layers
+
+ALL = sorted(CAPTURES.rglob("*.pkl"))
+SEEDED = sorted((CAPTURES / "seeded").glob("*.pkl"))
+DECODES = [path for path in SEEDED if "Decode" in path.name]
+
+
+@pytest.mark.parametrize("path", ALL, ids=lambda path: str(path.relative_to(CAPTURES)))
+def test_a_capture_replays(path):
+    verdict = replay(path)
+    assert verdict.mismatch is None
+    assert ("in full" in verdict.checked) != ("the model itself was not run" in verdict.checked)
+
+
+def test_the_committed_captures_cover_three_models_and_stay_small():
+    assert [path.name.split("-")[0] for path in DECODES] == ["flux", "sd15", "wan"]
+    assert all(replay(path).error < 1e-4 for path in DECODES)
+    assert len([path for path in SEEDED if "Sampler" in path.name]) == 3
+    assert sum(path.stat().st_size for name in ("seeded", "format-1") for path in (CAPTURES / name).iterdir()) < 25e6
+
+
+def test_the_first_format_still_opens_whole():
+    (path,) = (CAPTURES / "format-1").glob("*.pkl")
+    capture = load_capture(path)
+    assert (capture["format"], capture["output"].shape) == (1, (9, 48, 48, 3))
+    assert replay(path).error < 1e-4
+
+
+@pytest.mark.parametrize("path", DECODES, ids=lambda path: path.stem)
+def test_a_decoder_without_halos_fails(path, monkeypatch):
+    gather = gathering._gather
+
+    def without_halo(x, top, left, block, before):
+        gather(x, top, left, block, before)
+        block[:, -1] = block[:, 0] = block[:, 1]
+
+    monkeypatch.setattr(gathering, "_gather", without_halo)
+    assert "largest difference" in replay(path).mismatch
+
+
+def test_a_slightly_wrong_norm_fails(monkeypatch):
+    monkeypatch.setattr(layers, "GROUP_EPSILON", 1e-3)
+    assert replay(DECODES[0]).mismatch
+
+
+def test_the_command_replays_a_folder_and_never_imports_comfyui():
+    command = [sys.executable, "-X", "importtime", "-m", "rocm_ninodes", "replay", str(CAPTURES / "seeded")]
+    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert (result.returncode, result.stdout.count("ok   ")) == (0, len(SEEDED))
+    assert "comfy" not in result.stderr

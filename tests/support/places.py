@@ -1,0 +1,21 @@
+import os
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+CAPTURES = ROOT / "data" / "captured"
+WORK = Path(os.environ.get("ROCM_NINODES_WORK_DIR") or ROOT / ".work")
+MODELS = WORK / "models"
+COMFYUI = Path(os.environ.get("COMFYUI_PATH") or WORK / "ComfyUI-0.30.0").resolve()
+SEEDED = [
+    "checkpoints/seeded_flux.safetensors",
+    "checkpoints/seeded_sd15.safetensors",
+    "checkpoints/seeded_flux_narrow.safetensors",
+    "diffusion_models/seeded_flux.safetensors",
+    "diffusion_models/seeded_wan.safetensors",
+    "diffusion_models/seeded_wan_i2v.safetensors",
+    "text_encoders/seeded_clip_l.safetensors",
+    "vae/seeded_flux_vae.safetensors",
+    "vae/seeded_flux2_vae.safetensors",
+    "vae/seeded_wan_vae_narrow.safetensors",
+    "vae/seeded_wan_vae_tiny.safetensors",
+]

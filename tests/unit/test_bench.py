@@ -1,0 +1,115 @@
+import copy
+import itertools
+import json
+import re
+
+import pytest
+from places import ROOT
+
+from rocm_ninodes.bench.cases import CASES, SIZES, Setup, seeded_files
+from rocm_ninodes.bench.report import render
+from rocm_ninodes.bench.results import is_slower, load_results
+from rocm_ninodes.bench.targets import judge
+from rocm_ninodes.workflows.twins import is_link
+
+RECORDED = sorted((ROOT / "benchmarks" / "results").glob("*.json"))
+
+
+@pytest.fixture
+def results():
+    return next(each for each in map(load_results, RECORDED) if "decode-512" in each["cases"])
+
+
+def decode_of(results, variant):
+    return results["cases"]["decode-512"]["variants"][variant]["nodes"]["decode"]
+
+
+@pytest.mark.parametrize("size", SIZES)
+@pytest.mark.parametrize("name", CASES)
+def test_every_case_is_a_closed_graph_on_files_that_can_be_seeded(name, size):
+    case, known = CASES[name](Setup(size, True, "bf16")), (ROOT / "nodes" / "probe" / "seeded.py").read_text()
+    workflows = [variant.workflow for variant in case.variants.values()]
+    assert case.variants["stock"] != case.variants["ours"]
+    assert all(f'"{file}"' in known for file in seeded_files(workflows))
+    for workflow in workflows:
+        sources = {value[0] for each in workflow.values() for value in each["inputs"].values() if is_link(value)}
+        assert {*sources, *case.measured} <= workflow.keys()
+
+
+def test_targets_are_judged_only_where_they_can_be(results):
+    def statuses(*conditions):
+        return {row["text"]: row["status"] for row in judge(results["cases"], set(conditions))}
+
+    text = "decode 512: speed against stock"
+    assert statuses("cpu", "full size")[text] == "met"
+    assert {status for name, status in statuses("cpu", "full size").items() if "gfx1151" in name} == {"not measurable here"}
+    assert set(statuses("cpu").values()) == {"not measurable here"}
+    decode_of(results, "ours")["seconds"] = decode_of(results, "stock")["seconds"]
+    assert statuses("cpu", "full size")[text] == "missed"
+
+
+@pytest.mark.parametrize(
+    ("ours", "stock", "memory", "status"),
+    [([10.4] * 3, 1, 1, 0), ([10.8] * 3, 1, 1, 1), ([9, 10.8, 12], 1, 1, 0), ([13] * 3, 1.3, 1, 0), ([10] * 3, 1, 1.2, 1)],
+    ids=["under 5%", "over 5%", "within the noise", "a slower machine", "more memory"],
+)
+def test_compare_fails_only_on_a_real_regression(cli, tmp_path, results, ours, stock, memory, status):
+    decode_of(results, "ours").update(seconds=[10, 10, 10.1], peak_bytes=[2**30] * 3)
+    new = copy.deepcopy(results)
+    decode_of(new, "ours").update(seconds=ours, peak_bytes=[memory * 2**30] * 3)
+    decode_of(new, "stock")["seconds"] = [stock * each for each in decode_of(new, "stock")["seconds"]]
+    for name, each in (("old", results), ("new", new)):
+        (tmp_path / name).write_text(json.dumps(each), encoding="utf-16")
+    assert cli("bench", "compare", tmp_path / "old", tmp_path / "new")[0] == status
+
+
+def test_the_regression_gate_seldom_cries_wolf_and_still_bites():
+    runs = json.loads((ROOT / "benchmarks" / "unchanged_runs.json").read_bytes())["seconds"]
+    pairs = list(itertools.permutations([runs[start : start + 3] for start in range(0, len(runs), 3)], 2))
+    assert len(pairs) >= 380
+    assert sum(is_slower(old, new) for old, new in pairs) <= 0.05 * len(pairs)
+    assert sum(is_slower(old, [2 * each for each in new]) for old, new in pairs) >= 0.8 * len(pairs)
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ({"magic": 1}, "not a results file"),
+        ({"format": 2}, "has format 2"),
+        ({"cases": {"a": {}}}, "is damaged"),
+        ({"cases": {}}, "share no case"),
+        ({"machine": {"device": "another"}}, "Use one machine"),
+    ],
+)
+def test_results_that_cannot_be_compared_are_refused(cli, tmp_path, results, change, words):
+    (tmp_path / "old").write_text(json.dumps(results)), (tmp_path / "new").write_text(json.dumps(results | change))
+    status, output = cli("bench", "compare", tmp_path / "old", tmp_path / "new")
+    assert status == 2
+    assert words in output
+
+
+def test_the_report_stands_alone_and_keeps_text_as_text(results):
+    attack, case = '"><script src=http://x></script>', results["cases"]["decode-512"]
+    case.update(title=attack, weights=attack)
+    case["variants"][attack], results["machine"]["device"] = case["variants"]["ours"], attack
+    page = render(results, {"decode-512": {attack: b"png"}})
+    assert "<script" not in page
+    assert re.findall(r'src="(\w+)', page) == ["data"]
+    assert "not measured on gfx1151" in page
+
+
+def test_bad_requests_are_explained_before_anything_starts(cli, tmp_path, monkeypatch):
+    monkeypatch.delenv("COMFYUI_PATH", raising=False), monkeypatch.chdir(tmp_path)
+    assert "needs a ComfyUI" in cli("bench")[1]
+    assert "not a ComfyUI folder" in cli("bench", "--comfyui", tmp_path)[1]
+    (tmp_path / "comfy").mkdir(), (tmp_path / "main.py").write_text("raise SystemExit('no such module')")
+    (tmp_path / "ui.json").write_text('{"nodes": []}'), (tmp_path / "other.json").write_text('{"1": {"class_type": "A", "inputs": {}}}')
+    for words, expected in (
+        ("--runs=2", "at least 3"),
+        ("typo", "neither a file nor"),
+        ("ui.json", "Export (API)"),
+        ("other.json", "nothing to compare"),
+        ("--python=missing", "cannot be run"),
+        ("--flag=--cpu", "no such module"),
+    ):
+        assert expected in cli("bench", "--comfyui", tmp_path, words)[1]

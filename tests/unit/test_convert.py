@@ -1,0 +1,192 @@
+import copy
+import json
+import struct
+import zlib
+
+import pytest
+from places import COMFYUI, ROOT
+
+from rocm_ninodes.bench.cases import node
+from rocm_ninodes.workflows.convert import convert
+from rocm_ninodes.workflows.files import PNG, workflows_in
+from rocm_ninodes.workflows.graph import graphs_in
+from rocm_ninodes.workflows.twins import WIDGETS
+
+API = {
+    "1": node("CheckpointLoaderSimple", ckpt_name="modèle.safetensors"),
+    "2": {**node("VAEDecode", samples=["3", 0], vae=["1", 2]), "_meta": {"title": "mine"}},
+    "3": node("SomeoneElses", model=["1", 0]),
+}
+EXAMPLES = sorted((ROOT / "example_workflows").glob("*.json"))
+SAMPLING = [7, "fixed", 20, 8.0, "euler", "simple", 1.0]
+
+
+def ui(*nodes, links=()):
+    """Nodes are (type, widget values, input names, number of outputs). Links are (from, slot, to, input name)."""
+    built = [
+        {"id": key, "type": kind, "widgets_values": values, "inputs": [{"name": name, "link": None} for name in inputs]}
+        | {"outputs": [{"links": []} for _ in range(outputs)]}
+        for key, (kind, values, inputs, outputs) in enumerate(nodes)
+    ]
+    rows = []
+    for key, (origin, slot, target, name) in enumerate(links, 1):
+        place = nodes[target][2].index(name)
+        built[origin]["outputs"][slot]["links"].append(key)
+        built[target]["inputs"][place]["link"] = key
+        rows.append([key, origin, slot, target, place, "*"])
+    return {"nodes": built, "links": rows}
+
+
+def connections(workflow):
+    """Each link by the name of its input, after checking that both its ends agree with it."""
+    nodes = {each["id"]: each for each in workflow["nodes"]}
+    for key, origin, slot, target, place, _ in workflow["links"]:
+        assert key in nodes[origin]["outputs"][slot]["links"]
+        assert nodes[target]["inputs"][place]["link"] == key
+    assert sum(len(each["links"]) for found in nodes.values() for each in found["outputs"]) == len(workflow["links"])
+    return {(origin, slot, target, nodes[target]["inputs"][place]["name"]) for _, origin, slot, target, place, _ in workflow["links"]}
+
+
+def comparable(workflow):
+    workflow = copy.deepcopy(workflow)
+    for each in (each for graph in graphs_in(workflow) for each in graph.nodes):
+        each["widgets_values"] = each.get("widgets_values") or []
+        each["properties"] = {key: value for key, value in each.get("properties", {}).items() if key not in ("cnr_id", "aux_id", "ver")}
+    return workflow
+
+
+def png(*chunks):
+    parts = [(b"IHDR", bytes(13)), *chunks, (b"IDAT", b"pixels"), (b"IEND", b"")]
+    return PNG + b"".join(struct.pack(">I", len(body)) + kind + body + struct.pack(">I", zlib.crc32(kind + body)) for kind, body in parts)
+
+
+def test_an_api_workflow_goes_there_and_back():
+    ours = convert(API)
+    assert ours.changes == ["node 1: CheckpointLoaderSimple -> NinodesCheckpointLoaderSimple", "node 2: VAEDecode -> NinodesVAEDecode"]
+    assert convert(ours.workflow).changes == []
+    assert convert(ours.workflow, to_stock=True).workflow == API
+
+
+def test_to_stock_removes_our_own_nodes_and_says_what_is_lost():
+    workflow = {**API, "2": node("NinodesVAEDecode", vae=["5", 0], precision="fp32", tile_size=0), "9": node("NinodesReport")}
+    workflow |= {"5": node("NinodesTuneVAE", vae=["4", 0]), "4": node("NinodesTuneVAE", vae=["1", 2])}
+    result = convert(workflow, to_stock=True)
+    assert result.workflow["2"] == node("VAEDecode", vae=["1", 2])
+    assert "without precision = fp32" in result.changes[0]
+    assert result.left == ["node 9: NinodesReport has no counterpart"]
+
+
+def test_links_survive_the_removal_of_our_nodes_and_inputs():
+    workflow = ui(
+        ("NinodesVAELoader", ["a", "auto"], [], 1),
+        ("NinodesTuneVAE", ["auto", 0], ["tile_size", "vae"], 1),
+        ("NinodesVAEDecode", ["bf16", 0], ["tile_size", "samples", "vae"], 1),
+        ("PrimitiveInt", [5], [], 1),
+        ("VAEEncode", [], ["vae"], 1),
+        links=[(0, 0, 1, "vae"), (1, 0, 2, "vae"), (3, 0, 2, "tile_size"), (3, 0, 1, "tile_size"), (1, 0, 4, "vae")],
+    )
+    result = convert(workflow, to_stock=True)
+    assert connections(result.workflow) == {(0, 0, 2, "vae"), (0, 0, 4, "vae")}
+    assert [each["widgets_values"] for each in result.workflow["nodes"]] == [["a"], [], [5], []]
+    assert "precision = bf16, the link to tile_size" in result.changes[-1]
+
+
+@pytest.mark.parametrize(
+    ("kind", "saved", "new", "values"),
+    [
+        ("KSampler", [*SAMPLING, ""], "NinodesKSampler", [*SAMPLING, "auto"]),
+        ("KSampler", [7, *SAMPLING[2:]], "NinodesKSampler", [*SAMPLING, "auto"]),
+        ("VAEDecodeTiled", [512, 64], "NinodesVAEDecodeTiled", [512, 64]),
+        ("VAEDecode", None, "NinodesVAEDecode", ["auto", 0]),
+        ("VAELoader", {"vae_name": "a"}, "NinodesVAELoader", {"vae_name": "a", "precision": "auto"}),
+        ("ROCMOptimizedKSampler", [*SAMPLING, True, "fp32", True], "NinodesKSampler", [*SAMPLING, "auto"]),
+        ("ROCMOptimizedCheckpointLoader", ["a", True, "fp32"], "NinodesCheckpointLoaderSimple", ["a", "auto"]),
+        ("ROCMOptimizedVAEDecode", [768, 96, True, "bf16", True], "NinodesVAEDecode", ["bf16", 768]),
+        ("ROCMOptimizedVAEDecode", [768, 96, True, False], "NinodesVAEDecode", ["auto", 768]),
+        ("ROCMOptimizedVAEDecodeTiled", [768, 96, 64, 8, True], "NinodesVAEDecodeTiled", [768, 96, 64, 8, "auto"]),
+        ("ROCmDiffusionLoader", ["a"], "NinodesUNETLoader", ["a", "default"]),
+        ("ROCmDiffusionLoader", ["a", "fp8_e5m2"], "NinodesUNETLoader", ["a", "fp8_e5m2"]),
+        ("ROCMSamplerCustomAdvanced", [False, "auto"], "SamplerCustomAdvanced", []),
+        ("ROCMLoRALoader", ["a", 0.5, 0.7], "LoraLoaderModelOnly", ["a", 0.5]),
+    ],
+)
+def test_no_value_lands_in_the_wrong_widget(kind, saved, new, values):
+    (converted,) = convert(ui((kind, saved, [], 1))).workflow["nodes"]
+    assert (converted["type"], converted["widgets_values"]) == (new, values)
+
+
+def test_the_earlier_packs_links_carry_over_and_its_orphans_are_named():
+    workflow = ui(
+        ("ROCMOptimizedCheckpointLoader", ["a"], [], 3),
+        ("ROCMLoRALoader", ["b", 1, 1], ["model", "clip"], 2),
+        ("ROCMOptimizedVAEDecode", [768, 96, True, "auto"], ["overlap", "precision_mode", "vae"], 1),
+        ("ROCMMemoryOptimizer", [], [], 1),
+        links=[(0, 0, 1, "model"), (0, 1, 1, "clip"), (0, 2, 2, "vae"), (3, 0, 2, "overlap"), (3, 0, 2, "precision_mode")],
+    )
+    result, kept = convert(workflow), {(0, 0, 1, "model"), (0, 1, 1, "clip"), (0, 2, 2, "vae")}
+    assert connections(result.workflow) == {*kept, (3, 0, 2, "precision")}
+    assert result.left == ["node 3: ROCMMemoryOptimizer has no counterpart"]
+    stock = convert(workflow, to_stock=True).workflow
+    assert [each["type"] for each in stock["nodes"][:3]] == ["CheckpointLoaderSimple", "LoraLoader", "VAEDecode"]
+    assert connections(stock) == kept
+
+
+@pytest.mark.skipif(not (COMFYUI / "blueprints").is_dir(), reason="needs a ComfyUI")
+def test_comfyuis_blueprints_go_there_and_back():
+    swapped = 0
+    for path in (COMFYUI / "blueprints").glob("*.json"):
+        original = json.loads(path.read_bytes())
+        ours = convert(original)
+        swapped += len(ours.changes)
+        assert not [each for graph in graphs_in(ours.workflow) for each in graph.nodes if each["type"] in WIDGETS]
+        assert comparable(convert(ours.workflow, to_stock=True).workflow) == comparable(original), path.name
+    assert swapped > 20
+
+
+@pytest.mark.parametrize("path", EXAMPLES, ids=lambda path: path.stem)
+def test_an_example_converts_to_stock_with_its_links(path):
+    workflow = json.loads(path.read_bytes())
+    assert convert(workflow).changes == []
+    assert connections(convert(workflow, to_stock=True).workflow) == connections(workflow)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "cp1252"])
+def test_files_as_people_save_them_convert_alike(cli, tmp_path, encoding):
+    (tmp_path / "in.json").write_bytes(json.dumps(API, indent=1, ensure_ascii=False).replace("\n", "\r\n").encode(encoding))
+    status, output = cli("convert", tmp_path / "in.json", "-o", tmp_path / "out.json")
+    assert (status, json.loads((tmp_path / "out.json").read_bytes())) == (0, convert(API).workflow)
+    assert "2 changed" in output
+
+
+def test_a_png_keeps_its_picture_and_gets_both_workflows_converted(cli, tmp_path):
+    graph, other = ui(("VAEDecode", [], [], 1)), (b"tEXt", b"author\0me")
+    compressed = (b"iTXt", b"workflow\0\1\0\0\0" + zlib.compress(json.dumps(graph).encode()))
+    (tmp_path / "in.png").write_bytes(png((b"tEXt", b"prompt\0" + json.dumps(API).encode()), compressed, other))
+    for name in ("out.png", "out.json"):
+        assert cli("convert", tmp_path / "in.png", "-o", tmp_path / name)[0] == 0
+    data = (tmp_path / "out.png").read_bytes()
+    assert workflows_in(data, "") == {"prompt": convert(API).workflow, "workflow": convert(graph).workflow}
+    assert data.endswith(png(other)[33:])
+    assert json.loads((tmp_path / "out.json").read_bytes()) == convert(graph).workflow
+
+
+@pytest.mark.parametrize(
+    ("data", "out", "words"),
+    [
+        (json.dumps(API).encode(), "in", "is the input itself"),
+        (json.dumps(API).encode(), "out.png", "is not a PNG"),
+        (json.dumps(API).encode(), "in/out", "cannot be written"),
+        (b"{", "out", "is not JSON"),
+        (b"[1]", "out", "not a ComfyUI workflow"),
+        (b'{"nodes": [3]}', "out", "malformed"),
+        (png(), "out", "holds no workflow"),
+        (png()[:-5], "out", "cut short"),
+        (png((b"zTXt", b"workflow\0\0junk")), "out", "is damaged"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_bad_input_is_explained_and_nothing_is_written(cli, tmp_path, data, out, words):
+    (tmp_path / "in").write_bytes(data)
+    status, output = cli("convert", tmp_path / "in", "-o", tmp_path / out)
+    assert (status, [path.read_bytes() for path in tmp_path.iterdir()]) == (2, [data])
+    assert words in output

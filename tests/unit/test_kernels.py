@@ -1,0 +1,193 @@
+import dataclasses
+import json
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+import torch
+from places import ROOT
+from plain_vaes import CPU, PlainKL, PlainWan, hardware, noise, run_engine
+
+from rocm_ninodes.doctor.findings import kernel_gains
+from rocm_ninodes.errors import NinodesError
+from rocm_ninodes.kernels import cache, launch, reference, trial
+from rocm_ninodes.kernels.build import build_all
+from rocm_ninodes.kernels.launch import Kernels, kernels_for
+from rocm_ninodes.kernels.variants import VARIANTS, ranked
+from rocm_ninodes.ledger.tracer import Tracer
+from rocm_ninodes.store import Store, kernel_dir
+
+needs_triton = pytest.mark.skipif(not __import__("importlib.util").util.find_spec("triton"), reason="Triton is optional")
+EAGER = {each: lambda grid, *arguments, each=each: getattr(reference, each.kernel)(*arguments) for each in VARIANTS}
+STRIX = hardware("gfx1151", "cuda")
+
+
+@pytest.fixture(scope="module")
+def built(tmp_path_factory):
+    out = tmp_path_factory.mktemp("built")
+    build_all("gfx1151", out, warm=True)
+    return out
+
+
+@pytest.fixture(autouse=True)
+def _nothing_ready(monkeypatch):
+    monkeypatch.setattr(launch, "_ready", {})
+
+
+@needs_triton
+@pytest.mark.parametrize("check", ["references", "decoders", "large_offsets"])
+def test_in_the_interpreter(check):
+    command = [sys.executable, str(ROOT / "tests" / "support" / "interpreted.py"), check]
+    result = subprocess.run(command, env={**os.environ, "TRITON_INTERPRET": "1"}, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+
+
+@needs_triton
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_on_a_gpu_kernels_match_and_replay_from_a_graph(dtype):
+    from rocm_ninodes.hardware import describe
+
+    device = torch.device("cuda", 0)
+    for variant, run in kernels_for(describe(device), device, dtype).launches.items():
+
+        def from_graph(*arguments, run=run):
+            graph = torch.cuda.CUDAGraph()
+            with torch.cuda.graph(graph):
+                run(*arguments)
+            graph.replay()
+
+        trial.check(variant, from_graph, device)
+
+
+@needs_triton
+def test_every_variant_compiles_cleanly_for_gfx1151(built):
+    kernels = json.loads((built / "manifest.json").read_text())["kernels"]
+    assert [each["name"] for each in kernels] == [each.name for each in VARIANTS]
+    for each in kernels:
+        code = (built / each["file"]).read_bytes()
+        assert code.startswith(b"\x7fELF")
+        assert b"gfx1151" in code
+        assert each["vgpr_count"] > each["vgpr_spill_count"] == each["uses_dynamic_stack"] == 0
+        assert bool(each["wmma"]) == each["name"].startswith("implicit_conv")
+
+
+@needs_triton
+def test_a_second_build_is_byte_identical(built, cli, tmp_path):
+    assert cli("kernels", "build", "--target", "gfx1151", "--out", tmp_path)[0] == 0
+    assert {path.name: path.read_bytes() for path in tmp_path.iterdir()} == {path.name: path.read_bytes() for path in built.iterdir()}
+
+
+@needs_triton
+def test_a_warm_cache_compiles_nothing_and_a_damaged_entry_is_rebuilt(built, tmp_path, monkeypatch):
+    shutil.copytree(kernel_dir(), tmp_path, dirs_exist_ok=True)
+    asked, run_apart = [], cache.run_apart
+    monkeypatch.setattr(cache, "run_apart", lambda *arguments: asked.extend(arguments[1][2:]) or run_apart(*arguments))
+    first = cache.compiled(VARIANTS, "gfx1151", tmp_path)[0]
+    assert not asked
+    code = first.binary.read_bytes()
+    first.binary.write_bytes(code[:-1])
+    assert cache.compiled(VARIANTS, "gfx1151", tmp_path)[0].binary.read_bytes() == code
+    assert b"gfx1100" in cache.compiled(VARIANTS[:1], "gfx1100", tmp_path)[0].binary.read_bytes()
+    assert asked == [first.variant.name] * 2
+
+
+@needs_triton
+def test_the_cached_files_are_what_tritons_launcher_opens(built, monkeypatch):
+    from triton.compiler import CompiledKernel
+
+    monkeypatch.setattr(CompiledKernel, "_init_handles", lambda self: None)  # the one step that needs the device
+    for entry in cache.compiled(VARIANTS, "gfx1151", kernel_dir()):
+        kernel = launch._open(entry)
+        assert (kernel.name, kernel.kernel) == (entry.variant.kernel, entry.binary.read_bytes())
+
+
+@pytest.mark.parametrize("fault", [{"vgpr_spill_count": 1}, {"uses_dynamic_stack": 1}, {"shared_bytes": 65537}])
+def test_a_wasteful_code_object_is_rejected(fault):
+    clean = cache.Compiled(VARIANTS[0], None, None, {"shared_bytes": 65536, "vgpr_spill_count": 0}, 0)
+    assert clean.fault is None
+    assert dataclasses.replace(clean, resources={**clean.resources, **fault}).fault
+
+
+@pytest.mark.parametrize("failure", ["import os; os.abort()", "raise ImportError('no compiler')"])
+def test_a_crashing_compiler_means_the_eager_path_and_one_line(failure, tmp_path, monkeypatch, caplog):
+    (tmp_path / "triton.py").write_text(failure)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path)), monkeypatch.setenv("ROCM_NINODES_CACHE_DIR", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    assert [kernels_for(STRIX, CPU, torch.float32) for _ in range(2)] == [None, None]
+    assert len(caplog.records) == 1
+    assert "without its fused kernels" in caplog.text
+
+
+def test_no_triton_means_the_eager_path_and_one_line(monkeypatch, caplog):
+    monkeypatch.setitem(sys.modules, "triton", None)
+    monkeypatch.setattr(launch, "compiler_version", cache.compiler_version.__wrapped__)
+    assert kernels_for(STRIX, CPU, torch.float32) is None
+    assert "Triton is not installed" in caplog.text
+
+
+def test_the_switch_turns_kernels_off(monkeypatch, caplog):
+    monkeypatch.setenv("ROCM_NINODES_KERNELS", "off")
+    assert kernels_for(STRIX, CPU, torch.float32) is None
+    assert not caplog.records
+    monkeypatch.setenv("ROCM_NINODES_KERNELS", "yes")
+    with pytest.raises(NinodesError, match="auto, off, force"):
+        kernels_for(STRIX, CPU, torch.float32)
+
+
+def test_bad_build_options_are_explained(cli, tmp_path):
+    assert "AMD architecture" in cli("kernels", "build", "--target", "../x", "--out", tmp_path)[1]
+    assert "--out DIR" in cli("kernels", "build")[1]
+
+
+def test_the_cost_model_avoids_idle_lanes():
+    assert [ranked("winograd_input", "fp32", channels)[0].blocks for channels in (32, 512)] == [(32,), (128,)]
+    assert [ranked("implicit_conv", "bf16", channels)[0].blocks[1] for channels in (32, 512)] == [32, 128]
+
+
+def test_the_trial_rejects_a_wrong_kernel():
+    for variant in VARIANTS:
+        trial.check(variant, EAGER[variant], CPU)
+        with pytest.raises(ArithmeticError, match=variant.name):
+            trial.check(variant, lambda *arguments: None, CPU)
+
+
+@pytest.mark.parametrize(("dtype", "name", "tolerance"), [(torch.float32, "fused-winograd", 1e-4), (torch.bfloat16, "fused-direct", 0.2)])
+def test_both_decoders_run_on_the_fused_layers_in_many_blocks(dtype, name, tolerance):
+    for network, plain, latent in (("KL decode", PlainKL(), noise(1, 1, 19, 35, 4)), ("WAN 2.1 decode", PlainWan(), noise(1, 4, 5, 7, 16))):
+        expected = plain.decode(latent)
+        outcome = run_engine(network, plain.weights, latent, 32, dtype, kernels=Kernels(EAGER, "", True))
+        assert outcome.algorithms[name] >= 9
+        assert (outcome.output - expected).abs().max() < tolerance
+
+
+def test_a_kernel_runs_only_after_it_matched_and_won(tmp_path):
+    plain, latent = PlainKL(), noise(1, 1, 24, 24, 4)
+    plain.decode(latent)
+
+    def used(launches, store):
+        return run_engine("KL decode", plain.weights, latent, store=store, kernels=Kernels(launches, "x")).algorithms.get("fused-winograd")
+
+    def wrong(grid, *arguments):
+        arguments[3].fill_(1)
+
+    assert not used({each: wrong if "output" in each.kernel else run for each, run in EAGER.items()}, Store(tmp_path / "a"))
+    assert kernel_gains(Store(tmp_path / "a").items()) is None
+    store = Store(tmp_path / "b")
+    used(EAGER, store)
+    for seconds, wins in ((4, False), (0.25, True)):
+        for key, times in store.items():
+            store.put(key, {name: [0, seconds if "fused" in name else 1] for name in times})
+        assert bool(used(EAGER, store)) == wins
+        assert kernel_gains(store.items())["geometric_mean"] == pytest.approx(1 / seconds)
+
+
+def test_the_tracer_counts_arithmetic_and_bytes():
+    a, b = noise(8, 16), noise(16, 4)
+    with torch.inference_mode(), Tracer() as tracer:
+        torch.empty(8, 4).copy_(torch.nn.functional.linear(a, b.T))
+        tracer.as_one("kernel", 7, a.exp)
+    counted = [(each.name, each.flops, each.bytes) for each in tracer.operations]
+    assert counted == [("mm", 1024, 4 * (128 + 64 + 32)), ("copy_", 0, 256), ("kernel", 0, 7)]

@@ -1,0 +1,115 @@
+import dataclasses
+import json
+import shutil
+
+import pytest
+import yaml
+from places import ROOT
+from plain_vaes import hardware
+
+from rocm_ninodes.doctor import findings
+from rocm_ninodes.ledger.entries import read_ledger
+from rocm_ninodes.ledger.metrics import MACHINE, WORKLOAD
+from rocm_ninodes.ledger.trace import read_trace, write_trace
+
+LEDGER = ROOT / "proven_optimizations.yaml"
+ENTRIES = read_ledger(LEDGER)
+
+
+def test_every_entry_is_proven_or_claims_nothing(cli):
+    status, output = cli("prove")
+    assert status == 0, output
+    assert (output.count("proven  "), output.count("schema only")) == (len(ENTRIES) - 2, 2)
+
+
+def test_every_cited_file_and_test_exists_and_every_metric_is_documented():
+    for entry in ENTRIES:
+        for path, _, name in (test.partition("::") for test in entry["tests"]):
+            assert f"def {name}(" in (ROOT / path).read_text(encoding="utf-8")
+    assert findings.machine_metrics(hardware()).keys() == MACHINE.keys()
+    assert not MACHINE.keys() & WORKLOAD.keys()
+
+
+@pytest.fixture
+def prove(cli, tmp_path):
+    """Proves a copy of the first entry, after changing it or its optimized trace."""
+
+    def run(change=None, trace=lambda each: {}):
+        entry = {**ENTRIES[0], "captures": [], "tests": ["t.py::test_it"], **(change or {})}
+        (tmp_path / "t.py").write_text("def test_it(): ...")
+        shutil.copytree(ROOT / "benchmarks" / "fixtures", tmp_path / "benchmarks" / "fixtures", dirs_exist_ok=True)
+        path = tmp_path / ENTRIES[0]["fixture_pair"]["optimized_db"]
+        write_trace(path, dataclasses.replace(read_trace(path), **trace(read_trace(path))))
+        (tmp_path / "ledger.yaml").write_text(yaml.safe_dump({"format": 1, "optimizations": [entry]}))
+        return cli("prove", tmp_path / "ledger.yaml")
+
+    return run
+
+
+CLAIM, PAIR = ENTRIES[0]["measured_speedup_range"], ENTRIES[0]["fixture_pair"]
+
+
+@pytest.mark.parametrize(
+    ("change", "trace", "words"),
+    [
+        ({"fixture_pair": PAIR | {"baseline_db": "t.py"}}, None, "gate 1"),
+        ({"fixture_pair": PAIR | {"description_md": "none"}}, None, "gate 1"),
+        ({"measured_speedup_range": CLAIM | {"device": "gfx1151"}}, None, "gate 1"),
+        ({"preconditions": [{"metric": "is_gfx1151", "op": "==", "threshold": 1}]}, None, "gate 1"),
+        (None, lambda each: {"runs": each.runs[:2]}, "gate 1"),
+        (None, lambda each: {"runs": [(seconds / 1000, peak) for seconds, peak in each.runs]}, "gate 2"),
+        (None, lambda each: {"output": [value + 0.01 for value in each.output]}, "gate 3"),
+        (None, lambda each: {"output": each.output[1:]}, "gate 3"),
+        ({"measured_speedup_range": CLAIM | {"low": 50, "high": 60}}, None, "gate 4"),
+        (None, lambda each: {"runs": [(seconds, 2**33) for seconds, _ in each.runs]}, "gate 4"),
+        ({"tests": ["t.py::test_other"]}, None, "gate 5"),
+        ({"captures": ["t.py"]}, None, "gate 5"),
+    ],
+)
+def test_each_gate_rejects_a_bad_case(prove, change, trace, words):
+    assert prove()[0] == 0
+    status, output = prove(change, trace or (lambda each: {}))
+    assert status == 1
+    assert words in output
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"technique": ""},
+        {"bottleneck_type": "vibes"},
+        {"failure_modes": []},
+        {"preconditions": [{"metric": "luck", "op": ">", "threshold": 1}]},
+        {"measured_speedup_range": CLAIM | {"low": 0.5}},
+        {"fixture_pair": None},
+        {"captures": "one"},
+        {"status": "reported"},
+    ],
+    ids=str,
+)
+def test_the_schema_is_checked(prove, change):
+    status, output = prove(change)
+    assert status == 2
+    assert "breaks its schema" in output
+
+
+def test_the_doctor_needs_no_gpu_and_no_comfyui(cli, monkeypatch):
+    monkeypatch.delenv("COMFYUI_PATH", raising=False)
+    monkeypatch.setenv("ROCM_NINODES_CAPTURE_DIR", str(ROOT / "data" / "captured" / "format-1"))
+    monkeypatch.setenv("ROCM_NINODES_MEMORY_GB", "/home/someone/x")
+    report = json.loads(cli("doctor", "--json")[1])
+    assert report["advice"][0]["text"].startswith("Every node will fail: ROCM_NINODES_MEMORY_GB")
+    assert all(each["source"] for each in report["advice"])
+    assert "someone" not in json.dumps(report)
+    assert "NinodesVAEDecode: exact WAN 2.1 decode" in cli("doctor")[1]
+
+
+def test_advice_follows_the_machine(monkeypatch):
+    def advice(machine):
+        monkeypatch.setattr(findings, "describe", lambda device: machine)
+        return findings.as_text(findings.examine())
+
+    strix, other = advice(hardware("gfx1151", "cuda", device=(62, 120))), advice(hardware("sm_90", "cuda", shared=False))
+    for words in ("Policy: gfx1151", "more free memory than there is", "contiguous-heads, not measured", "one-copy-load", "the same memory"):
+        assert words in strix
+        assert words not in other

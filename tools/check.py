@@ -1,0 +1,63 @@
+"""Run ruff, mypy and every test, on both ComfyUI versions. Extra arguments go to pytest, which then runs alone."""
+
+import os
+import subprocess
+import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from . import environment
+from .environment import HOSTS, NEWEST, ROOT, WORK
+
+MIN_COVERAGE = 90
+Step = tuple[str, list[str], dict[str, str]]
+
+
+def main() -> int:
+    """Set up what is missing, then run two steps at a time."""
+    python, own = str(environment.python(development=True)), os.environ.get("COMFYUI_PATH")
+    hosts = {"your own": own} if own else {version: str(environment.host(version)) for version in HOSTS}
+    newest, pytest = {"COMFYUI_PATH": own or hosts[NEWEST]}, [python, "-m", "pytest", "-q"]
+    if sys.argv[1:]:
+        return subprocess.call([*pytest, *sys.argv[1:]], cwd=ROOT, env={**os.environ, **newest})
+
+    def covered(name: str, tests: list[str], settings: dict[str, str]) -> Step:
+        data = str(Path(scratch) / f".coverage.{len(name)}{abs(hash(name))}")
+        return name, [*pytest, "--cov", "--cov-report=", *tests], {**settings, "COVERAGE_FILE": data}
+
+    with tempfile.TemporaryDirectory(dir=WORK) as scratch:
+        seeded = "import places as p; from rocm_ninodes.bench.server import Host; Host(p.COMFYUI).write_seeded(p.MODELS, p.SEEDED)"
+        first: list[Step] = [
+            ("ruff", [python, "-m", "ruff", "check", "."], {}),
+            ("ruff format", [python, "-m", "ruff", "format", "--check", "."], {}),
+            ("mypy", [python, "-m", "tools.typecheck"], {}),
+            ("seeded models", [python, "-c", seeded], {**newest, "PYTHONPATH": str(ROOT / "tests" / "support")}),
+        ]
+        second = [
+            *(covered(f"tests in ComfyUI {name}", ["tests/comfyui"], {"COMFYUI_PATH": path}) for name, path in hosts.items()),
+            covered("tests of the commands and the UI", ["tests/commands"], newest),
+            covered("tests of the engine and the tree", ["tests/unit", "tests/replay", "tests/packaging"], newest),
+            ("replay in a venv without ComfyUI", [python, "-m", "tools.bare_replay", scratch], {}),
+        ]
+        data = {"COVERAGE_FILE": str(Path(scratch) / ".coverage")}
+        report = [python, "-m", "coverage", "report", "--skip-covered", f"--fail-under={MIN_COVERAGE}"]
+        last: list[list[Step]] = [[("combining coverage", [python, "-m", "coverage", "combine", "-q"], data)], [("coverage", report, data)]]
+        with ThreadPoolExecutor(2) as pool:
+            failed = [name for steps in (first, second, *last) for name in pool.map(_run, steps) if name]
+    print(f"FAILED: {', '.join(failed)}" if failed else "All checks passed.")
+    return int(bool(failed))
+
+
+def _run(step: Step) -> str | None:
+    """The step's name if it failed."""
+    name, command, settings = step
+    threads = str(max(1, (os.cpu_count() or 2) // 2))
+    variables = {**os.environ, "OMP_NUM_THREADS": threads, "PYTHONUTF8": "1", **settings}
+    result = subprocess.run(command, cwd=ROOT, env=variables, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, check=False)
+    print(f"--- {name}\n{result.stdout.decode('ascii', errors='backslashreplace').rstrip()}", flush=True)
+    return name if result.returncode else None
+
+
+if __name__ == "__main__":
+    sys.exit(main())
