@@ -1,18 +1,22 @@
 """Operations and bytes of a full-size decode as a GPU would run it, and a paper estimate for gfx1151 from them.
 
-`python -m benchmarks.counts`, in the development venv. Nothing is timed, and every run is on the meta device or
-skips its kernels, so the figures are the same on any machine.
+`python -m benchmarks.counts`, in the development venv. Nothing is timed. The decodes run on the meta device, and
+WAN's sampling is counted last, in a real server.
 """
 
 import math
 import sys
 from functools import partial
+from itertools import product
+from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors import safe_open
 
-from rocm_ninodes.bench.server import Host
+from rocm_ninodes.bench.cases import Case, Variant, video_workflow, with_ours
+from rocm_ninodes.bench.runner import record_of, run_once
+from rocm_ninodes.bench.server import Host, serve
 from rocm_ninodes.kernels.launch import Kernels
 from rocm_ninodes.kernels.variants import VARIANTS
 from rocm_ninodes.ledger.trace import Operation
@@ -31,6 +35,7 @@ DECODES = {
     "KL decode": ("vae/seeded_flux_vae.safetensors", (1, 1, 128, 128, 16)),
     "WAN 2.1 decode": ("vae/seeded_wan_vae.safetensors", (1, 5, 40, 40, 16)),
 }
+_WANS = ("diffusion_models/seeded_wan_wide.safetensors", "diffusion_models/seeded_wan_wide2.safetensors")
 
 
 class _Running(Workspace):
@@ -41,7 +46,7 @@ class _Running(Workspace):
 
 def main() -> None:
     """Print a row for each way to run each decode."""
-    Host(environment.host()).write_seeded(environment.MODELS, [name for name, _ in DECODES.values()])
+    Host(environment.host()).write_seeded(environment.MODELS, [*_WANS, *(name for name, _ in DECODES.values())])
     sys.path.insert(0, str(environment.host()))
     import comfy.cli_args
 
@@ -56,6 +61,25 @@ def main() -> None:
                 for way, algorithm in (("ours, eager", eager), ("ours, fused", f"fused-{eager}")):
                     rows.append(_row(network, way, dtype, _ours(network, weights, shape, dtype, algorithm)))
     print(table(("decode", "way", "dtype", "TFLOP", "GB moved", "estimate"), rows))
+    _print_sampling()
+
+
+def _print_sampling() -> None:
+    """Count real runs at 1 and 2 layers and steps. The work is linear in each, which gives the 1.3B model's."""
+    counts = {}
+    with serve(Host(environment.host(), flags=["--cpu"]), [environment.MODELS]) as server:
+        for (layers, name), steps in product(enumerate(_WANS, 1), (1, 2)):
+            stock = video_workflow(Path(name).name, "", 320, 17, steps)
+            del stock["load vae"], stock["decode"]
+            for label, workflow in (("stock", stock), ("ours", with_ours(stock, ["sample"]))):
+                run = partial(run_once, server, Case("", "", {}, ["sample"]), Variant(workflow))
+                if (label, layers, steps) == ("ours", 1, 1):
+                    run()  # the race happens once, and is no part of the work
+                counts[label, layers, steps] = record_of(run("count")[0]["sample"])["flops"]
+    weights = {(1, 1): 28 * 18, (1, 2): -28 * 19, (2, 1): -29 * 18, (2, 2): 29 * 19}  # from 1 and 2, to 30 and 20
+    stock_flops, our_flops = (sum(w * counts[label, *at] for at, w in weights.items()) for label in ("stock", "ours"))
+    saved = 1 - our_flops / stock_flops
+    print(f"WAN 1.3B, 30 layers, 20 steps: {stock_flops / 1e12:.1f} TFLOP, ours {our_flops / 1e12:.1f}: {saved:.2%} fewer")
 
 
 def _row(network: str, way: str, dtype: torch.dtype, operations: list[Operation]) -> list[str]:

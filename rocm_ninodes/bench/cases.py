@@ -193,11 +193,18 @@ def _flux(setup: Setup) -> Case:
 def _wan(setup: Setup) -> Case:
     edge, frames, steps = setup.pick((320, 17, 20), (160, 9, 4), (32, 5, 2))
     tiny = "seeded_wan.safetensors", "a tiny WAN"
-    seeded, size = setup.pick(("seeded_wan_wide.safetensors", "2 layers of WAN 1.3B's width"), tiny, tiny)
+    seeded, size = setup.pick(("seeded_wan_wide.safetensors", "1 layer of WAN 1.3B's width"), tiny, tiny)
     stock = video_workflow(setup.wan_model or seeded, "seeded_wan_vae.safetensors", edge, frames, steps)
     weights = f"{setup.wan_model}, and a seeded VAE" if setup.wan_model else f"seeded: {size}, and a full-size VAE"
     title = f"WAN workflow, {edge}x{edge}x{frames}, {steps} steps"
     return Case(title, weights, _pair(setup, stock), ["load", "load vae", "sample", "decode"], setup.size != "small")
+
+
+def _wan_sampling(setup: Setup) -> Case:
+    whole = _wan(setup)
+    stock = {key: each for key, each in whole.variants[STOCK].workflow.items() if key not in ("load vae", "decode")}
+    variants = {STOCK: Variant(stock), OURS: Variant(with_ours(stock, ["sample"]))}
+    return Case(whole.title.replace("workflow", "sampling"), whole.weights.partition(", and")[0], variants, ["sample"], True)
 
 
 CASES: dict[str, Callable[[Setup], Case]] = {
@@ -211,6 +218,7 @@ CASES: dict[str, Callable[[Setup], Case]] = {
     "load": _load,
     "flux": _flux,
     "wan": _wan,
+    "wan-sampling": _wan_sampling,
 }
 _FOLDERS = {"ckpt_name": "checkpoints", "unet_name": "diffusion_models", "vae_name": "vae"}
 

@@ -33,11 +33,11 @@ def run_case(
         nodes = {
             key: {
                 "class_type": variant.workflow[key]["class_type"],
-                "first_seconds": _record(prefix)["seconds"],
-                "model_bytes": _record(prefix)["model_bytes"],
+                "first_seconds": record_of(prefix)["seconds"],
+                "model_bytes": record_of(prefix)["model_bytes"],
                 "seconds": [],
                 "peak_bytes": [],
-                "difference": difference_of(prefix, kept[STOCK][key]),
+                "difference": _difference(prefix, kept[STOCK][key]),
             }
             for key, prefix in kept[label].items()
         }
@@ -49,7 +49,7 @@ def run_case(
             prefixes, seconds = run_once(server, case, case.variants[label])
             result = variants[label]
             result["seconds"].append(seconds)
-            for key, record in zip(prefixes, map(_record, prefixes.values()), strict=True):
+            for key, record in zip(prefixes, map(record_of, prefixes.values()), strict=True):
                 result["memory_share"] = max(result["memory_share"], record["memory_share"])
                 for field in ("seconds", "peak_bytes"):
                     result["nodes"][key][field].append(record[field])
@@ -59,7 +59,7 @@ def run_case(
         if case.counted:
             report(f"counting operations, {label}")
             for key, prefix in run_once(server, case, variant, "count")[0].items():
-                variants[label]["nodes"][key]["flops"] = _record(prefix)["flops"]
+                variants[label]["nodes"][key]["flops"] = record_of(prefix)["flops"]
         if traces is not None:
             report(f"profiling, {label}")
             traces.mkdir(parents=True, exist_ok=True)
@@ -85,14 +85,15 @@ def run_once(server: Server, case: Case, variant: Variant, *conditions: str) -> 
         workflow[key] = instrument("", **settings, conditions=[*variant.conditions, *conditions], **workflow[key]["inputs"])
     events = server.run(workflow)["events"]
     whole = (events["execution_success"]["timestamp"] - events["execution_start"]["timestamp"]) / 1000
-    return prefixes, whole - sum(_record(prefix)["overhead_seconds"] for prefix in prefixes.values())
+    return prefixes, whole - sum(record_of(prefix)["overhead_seconds"] for prefix in prefixes.values())
 
 
-def _record(prefix: Path) -> dict[str, Any]:
+def record_of(prefix: Path) -> dict[str, Any]:
+    """What the probe wrote about one node."""
     return dict(json.loads(prefix.with_suffix(".json").read_bytes()))
 
 
-def difference_of(prefix: Path, reference: Path) -> float | None:
+def _difference(prefix: Path, reference: Path) -> float | None:
     """The largest difference: in pixels of 0 to 1, or relative to the largest value if that is above 1."""
     paths = [each.with_suffix(".npy") for each in (prefix, reference)]
     if not all(path.is_file() for path in paths):

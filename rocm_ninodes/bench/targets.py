@@ -107,8 +107,8 @@ TARGETS = (
         lambda cases: _figure("load", OURS, "peak_bytes", "load")(cases) / _figure("load", OURS, "model_bytes", "load")(cases),
         *("<=", 1.15, 1.05, _CPU),
     ),
-    _error("WAN sampling", "wan", "sample"),
-    Target("WAN sampling: % fewer operations", _saving("wan", "flops", "sample"), ">=", 4, 5.6, _CPU),
+    _error("WAN sampling", "wan-sampling", "sample"),
+    Target("WAN sampling: % fewer operations", _saving("wan-sampling", "flops", "sample"), ">=", 4, 5.6, _CPU),
     Target("WAN sampling and decode: % fewer operations", _saving("wan", "flops", "sample", "decode"), ">=", 5.6, None, _CPU),
 )
 
