@@ -77,9 +77,11 @@ def _print_sampling() -> None:
                     run()  # the race happens once, and is no part of the work
                 counts[label, layers, steps] = record_of(run("count")[0]["sample"])["flops"]
     weights = {(1, 1): 28 * 18, (1, 2): -28 * 19, (2, 1): -29 * 18, (2, 2): 29 * 19}  # from 1 and 2, to 30 and 20
-    stock_flops, our_flops = (sum(w * counts[label, *at] for at, w in weights.items()) for label in ("stock", "ours"))
+    stock_flops, our_flops = (sum(w * counts[(label, *at)] for at, w in weights.items()) for label in ("stock", "ours"))
     saved = 1 - our_flops / stock_flops
-    print(f"WAN 1.3B, 30 layers, 20 steps: {stock_flops / 1e12:.1f} TFLOP, ours {our_flops / 1e12:.1f}: {saved:.2%} fewer")
+    print(
+        f"WAN 1.3B, 30 layers, 20 steps: {stock_flops / 1e12:.1f} TFLOP, ours {our_flops / 1e12:.1f}: {saved:.2%} fewer"
+    )
 
 
 def _row(network: str, way: str, dtype: torch.dtype, operations: list[Operation]) -> list[str]:
@@ -110,13 +112,17 @@ def _stock(name: str, shape: tuple[int, ...]) -> list[Operation]:
     model, latent = vae.first_stage_model.to(META), torch.empty(shape, dtype=torch.bfloat16, device=META).movedim(4, 1)
     for module in model.modules():
         if hasattr(module, "optimized_attention"):  # stock's asks the device for its free memory
-            module.optimized_attention = lambda q, k, v: (v.flatten(2) @ (k.flatten(2).mT @ q.flatten(2)).softmax(1)).view(q.shape)
+            module.optimized_attention = lambda q, k, v: (
+                v.flatten(2) @ (k.flatten(2).mT @ q.flatten(2)).softmax(1)
+            ).view(q.shape)
     with _Unfolding() as tracer:
         model.decode(latent if vae.latent_dim == 3 else latent[:, :, 0])
     return tracer.operations
 
 
-def _ours(network: str, weights: dict[str, torch.Tensor], shape: tuple[int, ...], dtype: torch.dtype, algorithm: str) -> list[Operation]:
+def _ours(
+    network: str, weights: dict[str, torch.Tensor], shape: tuple[int, ...], dtype: torch.dtype, algorithm: str
+) -> list[Operation]:
     job = Job(network, weight_shapes(weights), shape, dtype, torch.float32, "cuda")
     tracer, tiling = _Unfolding(), best_plan(job, Policy("gfx1151", 0, 0, True)).tiling
     kernels = Kernels({each: partial(_count_launch, tracer, each.kernel) for each in VARIANTS}, "")

@@ -58,7 +58,9 @@ def layer_pair(description: str, edge: int, inputs: int, outputs: int, algorithm
         if scale == 2:
             h = functional.interpolate(x, scale_factor=2)
         else:
-            h = functional.silu(functional.group_norm(x, 32, weights["n.weight"], weights["n.bias"], 1e-6), inplace=True)
+            h = functional.silu(
+                functional.group_norm(x, 32, weights["n.weight"], weights["n.bias"], 1e-6), inplace=True
+            )
         return functional.conv2d(h, weights["c.weight"], weights["c.bias"], padding=1)
 
     def optimized() -> Tensor:
@@ -174,9 +176,13 @@ def _prompt_reuse() -> Iterator[Pair]:
 @contextmanager
 def _collapsing() -> Iterator[Pair]:
     arguments = (_noise(2, 2000, 1536), _padded(2, 1536), _padded(2, 1536).flip(2), 12)
-    text = "One cross-attention of WAN 1.3B at 320x320x17, two 60-token prompts: over 512 keys, and over 61 with a bias."
+    text = (
+        "One cross-attention of WAN 1.3B at 320x320x17, two 60-token prompts: over 512 keys, and over 61 with a bias."
+    )
     optimized = partial(collapsed_padding, 61, _attention, *arguments)
-    yield Pair(text, partial(_attention, *arguments), optimized, {"repeated_row_share": 451 / 512, "attention_tokens": 2000})
+    yield Pair(
+        text, partial(_attention, *arguments), optimized, {"repeated_row_share": 451 / 512, "attention_tokens": 2000}
+    )
 
 
 @contextmanager

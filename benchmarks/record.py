@@ -58,7 +58,10 @@ def _record(name: str, pair: Pair, metadata: dict[str, object]) -> None:
         metrics.append(trace.metrics())
     method = f"Seeded weights, fp32, on {metadata['device']}. Recorded by `python -m benchmarks.record {name}`."
     (folder / "description.md").write_text(f"# {name}\n\n{pair.description}\n\n{method}\n", encoding="utf-8")
-    print(name, {key: round(metrics[0][key] / max(metrics[1][key], 1e-9), 2) for key in ("seconds", "peak_bytes", "flops")})
+    print(
+        name,
+        {key: round(metrics[0][key] / max(metrics[1][key], 1e-9), 2) for key in ("seconds", "peak_bytes", "flops")},
+    )
 
 
 def _alternate(pair: Pair, runs: int) -> list[list[tuple[float, int]]]:

@@ -2,9 +2,8 @@
 
 from typing import Any
 
-from comfy_api.latest import io
-
 import nodes as stock
+from comfy_api.latest import io
 
 from . import model_building as building
 from .model_files import file_state
@@ -94,7 +93,9 @@ class NinodesCLIPLoader(io.ComfyNode):
     @classmethod
     def define_schema(cls) -> io.Schema:
         inputs, aliases = _clip_inputs(stock.CLIPLoader, "clip_name"), ["text encoder", "t5", "umt5"]
-        return node_schema("CLIPLoader", "Load CLIP", f"Loads a text encoder {_BENEFIT}", inputs, [_clip_output()], aliases)
+        return node_schema(
+            "CLIPLoader", "Load CLIP", f"Loads a text encoder {_BENEFIT}", inputs, [_clip_output()], aliases
+        )
 
     @classmethod
     def fingerprint_inputs(cls, clip_name: str | None = None, **others: Any) -> str:
@@ -154,4 +155,6 @@ class NinodesVAELoader(io.ComfyNode):
 
     @classmethod
     def execute(cls, vae_name: str, precision: str = "auto") -> io.NodeOutput:
-        return io.NodeOutput(*perform("NinodesVAELoader", None, building.load_vae, vae_name=vae_name, precision=precision))
+        return io.NodeOutput(
+            *perform("NinodesVAELoader", None, building.load_vae, vae_name=vae_name, precision=precision)
+        )

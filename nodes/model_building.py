@@ -11,10 +11,9 @@ import comfy.model_detection
 import comfy.sd
 import comfy.utils
 import folder_paths
+import nodes as stock
 import torch
 from torch import Tensor
-
-import nodes as stock
 
 from ..rocm_ninodes.errors import NinodesError, UnsupportedError
 from ..rocm_ninodes.loading.completeness import check_complete, listing
@@ -36,7 +35,9 @@ WEIGHT_DTYPES: dict[str, dict[str, Any]] = {
 _DIFFUSERS_VAE = "decoder.up_blocks.0.resnets.0.norm1.weight"
 
 
-def load_checkpoint(run: Run, ckpt_name: str, precision: str, only: int | None = None, **flags: bool) -> tuple[Any, ...]:
+def load_checkpoint(
+    run: Run, ckpt_name: str, precision: str, only: int | None = None, **flags: bool
+) -> tuple[Any, ...]:
     """The model, the CLIP and the VAE. With `only`, just the one at that index is built."""
     dtype = requested_dtype(precision)
     with model_files(run, "checkpoints", [ckpt_name], "a checkpoint") as (file,), _explained(file, "a checkpoint"):

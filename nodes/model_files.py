@@ -91,7 +91,9 @@ def _check(run: Run, name: str, file: BinaryIO, size: int, wanted: str) -> Heade
     """The file's header, or the reason to leave it to stock's reader."""
     container = container_of(name, file.read(HEAD_BYTES))
     if container == "zip" and not zipfile.is_zipfile(file):
-        raise bad_file(name, "is cut short: its zip directory is missing", "Let the download finish, or start it again.")
+        raise bad_file(
+            name, "is cut short: its zip directory is missing", "Let the download finish, or start it again."
+        )
     if container != "safetensors":
         return "it is not a safetensors file"
     try:

@@ -72,7 +72,9 @@ def _prepare(executor: Any, model: Any, noise_shape: Any, conds: Any, *args: Any
     return executor(model, [batch * batch_factor(run.policy, full, least, spare), *rest], conds, *args, **kwargs)
 
 
-def _sample(executor: Any, noise: Tensor, latent: Tensor, sampler: Any, sigmas: Tensor, *args: Any, **kwargs: Any) -> Any:
+def _sample(
+    executor: Any, noise: Tensor, latent: Tensor, sampler: Any, sigmas: Tensor, *args: Any, **kwargs: Any
+) -> Any:
     guider = executor.class_obj
     kwargs.update(zip(("denoise_mask", "callback", "disable_pbar", "seed", "latent_shapes"), args, strict=False))
     order = [kwargs.pop(name, None) for name in ("denoise_mask", "callback", "disable_pbar", "seed")]
@@ -85,12 +87,22 @@ def _sample(executor: Any, noise: Tensor, latent: Tensor, sampler: Any, sigmas: 
         check_start(latent)
         layout = guider.model_patcher.get_model_object("latent_format")
         packed = len(kwargs.get("latent_shapes") or ()) > 1
-        with nullcontext() if packed else diagnosed(latent.shape, layout.latent_channels, layout.latent_dimensions, "model"):
+        with (
+            nullcontext()
+            if packed
+            else diagnosed(latent.shape, layout.latent_channels, layout.latent_dimensions, "model")
+        ):
             return _guarded(run, guider, attempt, order[1], latent, len(sigmas) - 1)
 
     if (run := current_run()) is not None and run.samples:
         return work(run)
-    recorded = {"model": guider.model_patcher, "conds": guider.conds, "latent": latent, "sigmas": sigmas, "seed": order[3]}
+    recorded = {
+        "model": guider.model_patcher,
+        "conds": guider.conds,
+        "latent": latent,
+        "sigmas": sigmas,
+        "seed": order[3],
+    }
     return perform("NinodesTuneModel.sample", guider.model_patcher.load_device, work, **recorded)
 
 
@@ -106,9 +118,12 @@ def _guarded(
     while True:
         guider.conds = {name: [cond.copy() for cond in listed] for name, listed in conds.items()}
         try:
-            with _variant(guider, dtype, unbatched), strict_math() if run.policy.tuned else nullcontext():
-                with nullcontext() if unbatched else savings_attached(run, guider, notes):
-                    result = _watched(attempt, callback, steps)
+            with (
+                _variant(guider, dtype, unbatched),
+                strict_math() if run.policy.tuned else nullcontext(),
+                nullcontext() if unbatched else savings_attached(run, guider, notes),
+            ):
+                result = _watched(attempt, callback, steps)
             break
         except NonFiniteError as error:
             if precision != "auto" or dtype == torch.float32:
@@ -167,7 +182,9 @@ def _watched(attempt: Callable[..., Tensor], callback: Any, steps: int) -> Tenso
 
 
 def _non_finite_advice(where: str, dtype: torch.dtype) -> str:
-    advice = "Set precision to auto or fp32. If that fails too, look for" if dtype != torch.float32 else "Likely causes:"
+    advice = (
+        "Set precision to auto or fp32. If that fails too, look for" if dtype != torch.float32 else "Likely causes:"
+    )
     return (
         f"Sampling gave NaN or infinity at {where} in {dtype_name(dtype)}, which would decode to a black picture. "
         f"{advice} a damaged model file, a LoRA that is too strong or made for another model, a text encoder that "

@@ -2,10 +2,9 @@
 
 from typing import Any
 
+import nodes as stock
 from comfy_api.latest import ComfyAPI, io
 from server import PromptServer
-
-import nodes as stock
 
 from ..rocm_ninodes.log import logger
 from ..rocm_ninodes.workflows.convert import upgrade_api_node

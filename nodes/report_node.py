@@ -1,23 +1,21 @@
 """The doctor's findings, in the graph."""
 
 import math
-from pathlib import Path
 from typing import Any
 
 import comfy.memory_management
-import folder_paths
 from comfy_api.latest import io
 
 from ..rocm_ninodes.doctor.findings import as_text, examine
+from ..rocm_ninodes.layout import surrounding_comfyui
 from .run import RECENT, Run, perform
 from .schema import node_schema
 
 
 def _report(run: Run) -> str:
-    comfyui = Path(folder_paths.get_folder_paths("custom_nodes")[0]).parent
     dynamic_vram = comfy.memory_management.aimdo_enabled
     recent = [line for line in RECENT if not line.startswith(run.node)]
-    findings = examine(run.device, comfyui=comfyui, recent=recent, dynamic_vram=dynamic_vram)
+    findings = examine(run.device, comfyui=surrounding_comfyui(), recent=recent, dynamic_vram=dynamic_vram)
     run.summary = f"{len(findings['advice'])} pieces of advice"
     return as_text(findings)
 

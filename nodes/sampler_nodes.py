@@ -3,9 +3,8 @@
 from typing import Any
 
 import comfy.samplers
-from comfy_api.latest import io
-
 import nodes as stock
+from comfy_api.latest import io
 
 from ..rocm_ninodes.policy import dtype_name
 from .model_tuning import check_start, compute_dtype, tune_model

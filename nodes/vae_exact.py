@@ -37,7 +37,7 @@ def from_clip(vae: Any, clip: Tensor) -> Tensor:
 
 
 def run_exact(run: Run, vae: Any, network: str, clip: Tensor, dtype: torch.dtype, tile_size: int) -> Tensor:
-    """The clip through a network, with the host's pixel scaling. Raises UnsupportedError or BudgetError if it cannot."""
+    """The clip through a network, with the host's pixel scaling. May raise UnsupportedError or BudgetError."""
     weights = BorrowedWeights(vae, network, dtype)
     output_dtype = vae.vae_output_dtype() if hasattr(vae, "vae_output_dtype") else torch.float32
     job = Job(network, weights.shapes, tuple(clip.shape), dtype, output_dtype, vae.device.type)
@@ -81,7 +81,6 @@ def run_exact(run: Run, vae: Any, network: str, clip: Tensor, dtype: torch.dtype
         except (RuntimeError, MemoryError) as error:
             if not host.is_out_of_memory(error):
                 raise
-            run.plan = run.computation = None
             raise BudgetError(f"the device ran out of memory during an exact {network}") from None
 
     batch, frames, height, width, _ = outcome.output.shape

@@ -84,7 +84,7 @@ def _route(
         # Outside the handler, so that the failed attempt's tensors are gone.
         if short:
             run.warn(f"{reason}, so it uses stock's blended tiles. Colours may shift between them.")
-        dtype = requested_dtype(precision)
+        dtype, run.plan, run.computation = requested_dtype(precision), None, None
         result = stock(dtype=dtype, short=short)
         run.summary += f", because {reason}"
         return result

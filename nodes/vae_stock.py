@@ -34,7 +34,9 @@ class Tiles:
     """Whether stock would tile even a small input, as its tiled nodes do."""
 
 
-def decode_with_stock(run: Run, vae: Any, latent: Tensor, dtype: torch.dtype | None, tiles: Tiles, short: bool) -> Tensor:
+def decode_with_stock(
+    run: Run, vae: Any, latent: Tensor, dtype: torch.dtype | None, tiles: Tiles, short: bool
+) -> Tensor:
     """What `vae.decode` returns. With `short`, memory is known to be short, so tiles are used and must fit."""
     vae = _in_dtype(run, vae, dtype)
     tile = tiles.size if tiles.always else 0
@@ -50,7 +52,9 @@ def decode_with_stock(run: Run, vae: Any, latent: Tensor, dtype: torch.dtype | N
     return _call(run, vae, "decode_tiled", latent, tile, **arguments)
 
 
-def encode_with_stock(run: Run, vae: Any, image: Tensor, dtype: torch.dtype | None, tiles: Tiles, short: bool) -> Tensor:
+def encode_with_stock(
+    run: Run, vae: Any, image: Tensor, dtype: torch.dtype | None, tiles: Tiles, short: bool
+) -> Tensor:
     """What `vae.encode` returns; as `decode_with_stock` otherwise."""
     vae = _in_dtype(run, vae, dtype)
     tile = tiles.size if tiles.always else 0
@@ -65,7 +69,9 @@ def encode_with_stock(run: Run, vae: Any, image: Tensor, dtype: torch.dtype | No
 
 
 def _is_spatial(vae: Any) -> bool:
-    return getattr(vae, "latent_dim", 1) > 1 and getattr(vae, "extra_1d_channel", None) is None and not is_customised(vae)
+    return (
+        getattr(vae, "latent_dim", 1) > 1 and getattr(vae, "extra_1d_channel", None) is None and not is_customised(vae)
+    )
 
 
 def _tile(run: Run, vae: Any, estimate: float, pixels: int, output: int, tiles: Tiles, short: bool) -> int:

@@ -11,7 +11,7 @@ from pathlib import Path
 from . import __version__
 from .bench.server import Host
 from .errors import NinodesError
-from .layout import PACK
+from .layout import PACK, surrounding_comfyui
 from .text import printable
 
 Arguments = argparse.Namespace
@@ -61,11 +61,15 @@ def _parser() -> argparse.ArgumentParser:
     doctor.add_argument("--json", action="store_true", help="print JSON, for a bug report")
 
     bench = command("bench", _bench)
-    bench.add_argument("cases", nargs="*", metavar="CASE", help="built-in cases (default: all), or API-format workflows")
+    bench.add_argument(
+        "cases", nargs="*", metavar="CASE", help="built-in cases (default: all), or API-format workflows"
+    )
     add_host_options(bench)
     bench.add_argument("--out", type=Path, default=Path("ninodes-bench"), help="the folder for the results")
     bench.add_argument("--runs", type=int, default=3, help="timed runs of each variant, at least 3")
-    bench.add_argument("--size", choices=("auto", "full", "small", "tiny"), default="auto", help="auto is small on a CPU")
+    bench.add_argument(
+        "--size", choices=("auto", "full", "small", "tiny"), default="auto", help="auto is small on a CPU"
+    )
     bench.add_argument("--checkpoint", metavar="NAME", help="a real checkpoint for the flux case; also a full path")
     bench.add_argument("--wan-model", metavar="NAME", help="a real WAN 2.1 text-to-video model for the wan case")
     bench.add_argument("--profile", action="store_true", help="also save PyTorch profiler traces")
@@ -80,7 +84,9 @@ def _parser() -> argparse.ArgumentParser:
     replay = command("replay", _replay)
     replay.add_argument("paths", type=Path, nargs="+", metavar="PATH", help="captures, or folders of them")
     replay.add_argument("--tile-size", type=int, help="in place of the recorded tile; 0 is automatic")
-    replay.add_argument("--precision", choices=("auto", "fp32", "bf16", "fp16"), default="auto", help="auto is as recorded")
+    replay.add_argument(
+        "--precision", choices=("auto", "fp32", "bf16", "fp16"), default="auto", help="auto is as recorded"
+    )
     replay.add_argument("--device", default="cpu", help="a torch device, such as cuda")
     add_host_options(replay)
     command("inspect", _inspect).add_argument("paths", type=Path, nargs="+", metavar="PATH")
@@ -103,8 +109,7 @@ def add_host_options(parser: argparse.ArgumentParser) -> None:
 
 def _own_comfyui(arguments: Arguments) -> Path | None:
     """The ComfyUI that was named, or the one in COMFYUI_PATH, or the one that this pack lies in."""
-    around = PACK.parents[1] if PACK.parent.name == "custom_nodes" else None
-    named = arguments.comfyui or os.environ.get("COMFYUI_PATH") or around
+    named = arguments.comfyui or os.environ.get("COMFYUI_PATH") or surrounding_comfyui()
     return Path(named) if named else None
 
 
@@ -152,9 +157,13 @@ def _compare(arguments: Arguments) -> int:
     """(also `bench compare`) fail if NEW is over 5 percent worse than OLD, beyond the noise"""
     from .bench.results import load_results, regressions
 
-    old, new = (load_results(path / "results.json" if path.is_dir() else path) for path in (arguments.old, arguments.new))
+    old, new = (
+        load_results(path / "results.json" if path.is_dir() else path) for path in (arguments.old, arguments.new)
+    )
     if old["machine"]["device"] != new["machine"]["device"]:
-        raise NinodesError(f"OLD ran on {old['machine']['device']} and NEW on {new['machine']['device']}. Use one machine.")
+        raise NinodesError(
+            f"OLD ran on {old['machine']['device']} and NEW on {new['machine']['device']}. Use one machine."
+        )
     found = regressions(old, new)
     print(*map(printable, found or ["No regression above 5% that exceeds the noise."]), sep="\n")
     return int(bool(found))

@@ -21,7 +21,9 @@ def install(comfyui: Path) -> str:
     target = custom_nodes / FOLDER_NAME
     for present in dict.fromkeys([*copies_in(custom_nodes), *[target] * (target.exists() or target.is_symlink())]):
         if (present / ".git").exists():
-            raise NinodesError(f"{present} is a git clone, which is never overwritten. Update it with `git pull`, or move it away.")
+            raise NinodesError(
+                f"{present} is a git clone, which is never overwritten. Update it with `git pull`, or move it away."
+            )
         if present != target or present.is_symlink() or not (present / _RECEIPT).is_file():
             raise NinodesError(f"{present} was not made by this command, so it is left alone. Move it away first.")
 
@@ -35,7 +37,9 @@ def install(comfyui: Path) -> str:
             if target.exists() or not (stage / "old").exists():  # else it holds the only copy of the user's captures
                 shutil.rmtree(stage, ignore_errors=True)
     except OSError as error:
-        raise NinodesError(f"{target} could not be written ({error}). Close ComfyUI, and check the folder's permissions.") from error
+        raise NinodesError(
+            f"{target} could not be written ({error}). Close ComfyUI, and check the folder's permissions."
+        ) from error
     done = f"Installed {__version__} in" if before is None else f"Replaced {before} with {__version__} in"
     return f"{done} {target}. Restart ComfyUI to load it."
 

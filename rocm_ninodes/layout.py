@@ -23,5 +23,11 @@ def copy_pack(destination: Path) -> None:
 
 def copies_in(custom_nodes: Path) -> list[Path]:
     """The folders of `custom_nodes` that hold this pack and that ComfyUI would load."""
-    markers = sorted(custom_nodes.glob("*/rocm_ninodes/layout.py"))
-    return [marker.parents[1] for marker in markers if not marker.parents[1].name.endswith(".disabled")]
+    markers = sorted(custom_nodes.glob("*/nodes/extension.py"))
+    packs = (marker.parents[1] for marker in markers)
+    return [pack for pack in packs if (pack / "rocm_ninodes").is_dir() and not pack.name.endswith(".disabled")]
+
+
+def surrounding_comfyui() -> Path | None:
+    """The folder whose `custom_nodes` this copy lies in."""
+    return PACK.parents[1] if PACK.parent.name == "custom_nodes" else None

@@ -44,7 +44,9 @@ def _top_level_names() -> set[str]:
         distribution = metadata.distribution(requirement.name)
         names |= {file.parts[0] for file in distribution.files or ()} - {"..", "__pycache__"}
         for needed in map(Requirement, distribution.requires or ()):
-            if not needed.marker or any(needed.marker.evaluate({"extra": extra}) for extra in ("", *requirement.extras)):
+            if not needed.marker or any(
+                needed.marker.evaluate({"extra": extra}) for extra in ("", *requirement.extras)
+            ):
                 waiting.append(needed)
     return names
 

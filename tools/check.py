@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 import tempfile
+import uuid
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -23,11 +24,12 @@ def main() -> int:
         return subprocess.call([*pytest, *sys.argv[1:]], cwd=ROOT, env={**os.environ, **newest})
 
     def covered(name: str, tests: list[str], settings: dict[str, str]) -> Step:
-        data = str(Path(scratch) / f".coverage.{len(name)}{abs(hash(name))}")
+        data = str(Path(scratch) / f".coverage.{uuid.uuid4().hex}")
         return name, [*pytest, "--cov", "--cov-report=", *tests], {**settings, "COVERAGE_FILE": data}
 
     with tempfile.TemporaryDirectory(dir=WORK) as scratch:
-        seeded = "import places as p; from rocm_ninodes.bench.server import Host; Host(p.COMFYUI).write_seeded(p.MODELS, p.SEEDED)"
+        seeded = "import places as p; from rocm_ninodes.bench.server import Host;"
+        seeded += "Host(p.COMFYUI).write_seeded(p.MODELS, p.SEEDED)"
         first: list[Step] = [
             ("ruff", [python, "-m", "ruff", "check", "."], {}),
             ("ruff format", [python, "-m", "ruff", "format", "--check", "."], {}),
@@ -35,14 +37,20 @@ def main() -> int:
             ("seeded models", [python, "-c", seeded], {**newest, "PYTHONPATH": str(ROOT / "tests" / "support")}),
         ]
         second = [
-            *(covered(f"tests in ComfyUI {name}", ["tests/comfyui"], {"COMFYUI_PATH": path}) for name, path in hosts.items()),
+            *(
+                covered(f"tests in ComfyUI {name}", ["tests/comfyui"], {"COMFYUI_PATH": path})
+                for name, path in hosts.items()
+            ),
             covered("tests of the commands and the UI", ["tests/commands"], newest),
             covered("tests of the engine and the tree", ["tests/unit", "tests/replay", "tests/packaging"], newest),
             ("replay in a venv without ComfyUI", [python, "-m", "tools.bare_replay", scratch], {}),
         ]
         data = {"COVERAGE_FILE": str(Path(scratch) / ".coverage")}
         report = [python, "-m", "coverage", "report", "--skip-covered", f"--fail-under={MIN_COVERAGE}"]
-        last: list[list[Step]] = [[("combining coverage", [python, "-m", "coverage", "combine", "-q"], data)], [("coverage", report, data)]]
+        last: list[list[Step]] = [
+            [("combining coverage", [python, "-m", "coverage", "combine", "-q"], data)],
+            [("coverage", report, data)],
+        ]
         with ThreadPoolExecutor(2) as pool:
             failed = [name for steps in (first, second, *last) for name in pool.map(_run, steps) if name]
     print(f"FAILED: {', '.join(failed)}" if failed else "All checks passed.")
@@ -54,7 +62,9 @@ def _run(step: Step) -> str | None:
     name, command, settings = step
     threads = str(max(1, (os.cpu_count() or 2) // 2))
     variables = {**os.environ, "OMP_NUM_THREADS": threads, "PYTHONUTF8": "1", **settings}
-    result = subprocess.run(command, cwd=ROOT, env=variables, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, check=False)
+    result = subprocess.run(
+        command, cwd=ROOT, env=variables, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, check=False
+    )
     print(f"--- {name}\n{result.stdout.decode('ascii', errors='backslashreplace').rstrip()}", flush=True)
     return name if result.returncode else None
 

@@ -38,9 +38,13 @@ def main() -> None:
         with serve(host, [environment.MODELS]) as server:
             for label, workflow in WORKFLOWS.items():
                 stock = _with_short_prompts(workflow)
-                keys = {f"Ninodes{each['class_type']}": key for key, each in stock.items() if each["class_type"] in WIDGETS}
+                keys = {
+                    f"Ninodes{each['class_type']}": key for key, each in stock.items() if each["class_type"] in WIDGETS
+                }
                 kept, _ = run_once(server, Case(label, "", {}, list(keys.values())), Variant(stock), "keep")
-                server.run({**with_ours(stock), "show": {"class_type": "PreviewImage", "inputs": {"images": ["decode", 0]}}})
+                server.run(
+                    {**with_ours(stock), "show": {"class_type": "PreviewImage", "inputs": {"images": ["decode", 0]}}}
+                )
                 for path in sorted(raw.glob("*.pkl")):
                     capture = load_capture(path)
                     output = capture["output"]

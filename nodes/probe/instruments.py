@@ -11,12 +11,11 @@ from typing import Any, ClassVar
 import comfy.model_management as management
 import comfy.utils
 import folder_paths
+import nodes as stock
 import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
-
-import nodes as stock
 
 from ...rocm_ninodes.bench.gauges import flop_counter, measure_exactly, unfolding
 from ...rocm_ninodes.capture.reader import load_capture
@@ -65,7 +64,9 @@ class Probe(_Instrument):
             if "no mmap" in conditions:
                 stack.enter_context(_mmap_disabled())
             counter = stack.enter_context(flop_counter()) if "count" in conditions else None
-            profiler = stack.enter_context(torch.profiler.profile(record_shapes=True)) if "profile" in conditions else None
+            profiler = (
+                stack.enter_context(torch.profiler.profile(record_shapes=True)) if "profile" in conditions else None
+            )
             with measure_exactly(device) as reading:
                 result = call(**inputs)
         outputs = tuple(getattr(result, "args", result))

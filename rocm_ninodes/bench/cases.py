@@ -67,7 +67,10 @@ def instrument(kind: str, **inputs: Any) -> dict[str, Any]:
 def with_ours(workflow: Workflow, keys: Sequence[str] | None = None) -> Workflow:
     """A copy with our twin in place of each stock node, or of those with these ids."""
     swapped = [key for key in keys or workflow if workflow[key]["class_type"] in WIDGETS]
-    return {**workflow, **{key: {**workflow[key], "class_type": PREFIX + workflow[key]["class_type"]} for key in swapped}}
+    return {
+        **workflow,
+        **{key: {**workflow[key], "class_type": PREFIX + workflow[key]["class_type"]} for key in swapped},
+    }
 
 
 def image_workflow(checkpoint: str, edge: int, steps: int, cfg: float = 1.0) -> Workflow:
@@ -98,8 +101,15 @@ def video_workflow(model: str, vae: str, edge: int, frames: int, steps: int) -> 
 
 
 def _sampler(steps: int, cfg: float) -> dict[str, Any]:
-    links = {"model": ["load", 0], "positive": ["positive", 0], "negative": ["negative", 0], "latent_image": ["empty", 0]}
-    return node("KSampler", **links, seed=7, steps=steps, cfg=cfg, sampler_name="euler", scheduler="simple", denoise=1.0)
+    links = {
+        "model": ["load", 0],
+        "positive": ["positive", 0],
+        "negative": ["negative", 0],
+        "latent_image": ["empty", 0],
+    }
+    return node(
+        "KSampler", **links, seed=7, steps=steps, cfg=cfg, sampler_name="euler", scheduler="simple", denoise=1.0
+    )
 
 
 def _pair(setup: Setup, stock: Workflow, keys: Sequence[str] | None = None) -> dict[str, Variant]:
@@ -187,7 +197,13 @@ def _flux(setup: Setup) -> Case:
     edge, steps = setup.pick((1024, 20), (512, 4), (64, 2))
     stock = image_workflow(setup.checkpoint or "seeded_flux.safetensors", edge, steps)
     weights = setup.checkpoint or "seeded: a tiny Flux, and a full-size VAE"
-    return Case(f"Image workflow, {edge}x{edge}, {steps} steps", weights, _pair(setup, stock), ["load", "sample", "decode"], setup.size != "small")
+    return Case(
+        f"Image workflow, {edge}x{edge}, {steps} steps",
+        weights,
+        _pair(setup, stock),
+        ["load", "sample", "decode"],
+        setup.size != "small",
+    )
 
 
 def _wan(setup: Setup) -> Case:
@@ -204,7 +220,9 @@ def _wan_sampling(setup: Setup) -> Case:
     whole = _wan(setup)
     stock = {key: each for key, each in whole.variants[STOCK].workflow.items() if key not in ("load vae", "decode")}
     variants = {STOCK: Variant(stock), OURS: Variant(with_ours(stock, ["sample"]))}
-    return Case(whole.title.replace("workflow", "sampling"), whole.weights.partition(", and")[0], variants, ["sample"], True)
+    return Case(
+        whole.title.replace("workflow", "sampling"), whole.weights.partition(", and")[0], variants, ["sample"], True
+    )
 
 
 CASES: dict[str, Callable[[Setup], Case]] = {
@@ -226,4 +244,6 @@ _FOLDERS = {"ckpt_name": "checkpoints", "unet_name": "diffusion_models", "vae_na
 def seeded_files(workflows: Sequence[Workflow]) -> list[str]:
     """The seeded model files that workflows name, each with its folder."""
     inputs = (item for workflow in workflows for each in workflow.values() for item in each["inputs"].items())
-    return sorted({f"{_FOLDERS[key]}/{name}" for key, name in inputs if key in _FOLDERS and str(name).startswith("seeded_")})
+    return sorted(
+        {f"{_FOLDERS[key]}/{name}" for key, name in inputs if key in _FOLDERS and str(name).startswith("seeded_")}
+    )

@@ -78,7 +78,9 @@ def _charts(variants: Mapping[str, Any]) -> str:
     seconds = {label: sum(median(part["seconds"]) for part in parts) for label, parts in nodes.items()}
     memory = {label: max(median(part["peak_bytes"]) for part in parts) for label, parts in nodes.items()}
     time_chart = chart("Time in the measured nodes", seconds, (f"{value:.2f} s" for value in seconds.values()))
-    return f'<div class="charts">{time_chart}{chart("Peak extra memory", memory, map(size_text, memory.values()))}</div>'
+    return (
+        f'<div class="charts">{time_chart}{chart("Peak extra memory", memory, map(size_text, memory.values()))}</div>'
+    )
 
 
 def _table(header: Sequence[str], body: Sequence[Sequence[str]]) -> str:
@@ -91,7 +93,7 @@ def _table(header: Sequence[str], body: Sequence[Sequence[str]]) -> str:
 
 def _pictures(pictures: Mapping[str, bytes]) -> str:
     figures = (
-        f'<figure><img alt="the picture from {escape(label)}" src="data:image/png;base64,{base64.b64encode(png).decode()}">'
+        f'<figure><img alt="{escape(label)}" src="data:image/png;base64,{base64.b64encode(png).decode()}">'
         f"<figcaption>{escape(label)}</figcaption></figure>"
         for label, png in pictures.items()
         if "unfolding" not in label

@@ -37,7 +37,7 @@ def load_results(path: Path) -> Results:
 
 
 def rows(case: dict[str, Any]) -> list[list[str]]:
-    """A case's table, under COLUMNS. Speed is stock's median over the row's, and spread is the range over the median."""
+    """A case's table, under COLUMNS. Speed is stock's median over the row's."""
     table = []
     keys = list(case["variants"][STOCK]["nodes"])
     for key in keys + [None] * (len(keys) > 1):
@@ -99,7 +99,9 @@ def _shared(old: Results, new: Results) -> Iterator[tuple[str, str, str, list[An
         cases = old["cases"][name], new["cases"][name]
         if any(cases[0].get(field) != cases[1].get(field) for field in ("title", "weights")):
             continue
-        for label in (label for label in cases[0]["variants"] if label.startswith(OURS) and label in cases[1]["variants"]):
+        for label in (
+            label for label in cases[0]["variants"] if label.startswith(OURS) and label in cases[1]["variants"]
+        ):
             ours, stock = ([case["variants"][each]["nodes"] for case in cases] for each in (label, STOCK))
             for key in (key for key in ours[0] if key in ours[1]):
                 yield name, label, key, [nodes[key] for nodes in ours], [nodes[key] for nodes in stock]

@@ -82,7 +82,9 @@ def run_once(server: Server, case: Case, variant: Variant, *conditions: str) -> 
     workflow = dict(variant.workflow)
     for key, prefix in prefixes.items():
         settings = {"node": workflow[key]["class_type"], "prefix": str(prefix)}
-        workflow[key] = instrument("", **settings, conditions=[*variant.conditions, *conditions], **workflow[key]["inputs"])
+        workflow[key] = instrument(
+            "", **settings, conditions=[*variant.conditions, *conditions], **workflow[key]["inputs"]
+        )
     events = server.run(workflow)["events"]
     whole = (events["execution_success"]["timestamp"] - events["execution_start"]["timestamp"]) / 1000
     return prefixes, whole - sum(record_of(prefix)["overhead_seconds"] for prefix in prefixes.values())

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import socket
 import subprocess
 import sys
@@ -49,7 +50,9 @@ class Host:
 
     def has_gpu(self) -> bool:
         """Whether its torch sees a CUDA or ROCm device. ComfyUI does not start without one unless it is told so."""
-        with self.start("-c", "import torch; raise SystemExit(not torch.cuda.is_available())", stderr=subprocess.DEVNULL) as process:
+        with self.start(
+            "-c", "import torch; raise SystemExit(not torch.cuda.is_available())", stderr=subprocess.DEVNULL
+        ) as process:
             return process.wait() == 0
 
     def write_seeded(self, models: Path, names: Sequence[str]) -> None:
@@ -117,7 +120,12 @@ class Server:
 
 @contextmanager
 def serve(
-    host: Host, models: Sequence[Path] = (), *, checkpoints: Path | None = None, other_packs: bool = False, pack: Path | None = None
+    host: Host,
+    models: Sequence[Path] = (),
+    *,
+    checkpoints: Path | None = None,
+    other_packs: bool = False,
+    pack: Path | None = None,
 ) -> Iterator[Server]:
     """Run a host that sees its own models, those in `models`, and before all others those in `checkpoints`.
 
@@ -128,9 +136,7 @@ def serve(
     with tempfile.TemporaryDirectory(prefix="rocm-ninodes-", ignore_cleanup_errors=True) as name:
         folder = Path(name)
         packs, paths = [FOLDER_NAME, _PROBE], _model_paths([*models, root / "models"])
-        copy_pack(folder / "custom_nodes" / _PROBE)
-        entry = "from .nodes.probe.instruments import NODE_CLASS_MAPPINGS\n"
-        (folder / "custom_nodes" / _PROBE / "__init__.py").write_text(entry, encoding="utf-8")
+        _copy_probe(folder / "custom_nodes" / _PROBE)
         if checkpoints is not None:
             paths["checkpoints"] = {"checkpoints": str(checkpoints), "is_default": "true"}
         if pack is None:
@@ -144,7 +150,9 @@ def serve(
             paths["theirs"] = {"custom_nodes": str(root / "custom_nodes")}
             flags += ["--input-directory", str(root / "input")] * (root / "input").is_dir()
             if (root / "custom_nodes" / FOLDER_NAME).exists():  # the whitelist goes by name, and must skip that copy
-                packs[0] = (folder / "custom_nodes" / FOLDER_NAME).rename(folder / "custom_nodes" / f"{_PROBE}-pack").name
+                packs[0] = (
+                    (folder / "custom_nodes" / FOLDER_NAME).rename(folder / "custom_nodes" / f"{_PROBE}-pack").name
+                )
         (folder / "paths.yaml").write_text(json.dumps(paths, ensure_ascii=False), encoding="utf-8")
 
         with socket.socket() as free:
@@ -162,6 +170,15 @@ def serve(
         finally:
             process.kill()
             process.wait()
+
+
+def _copy_probe(destination: Path) -> None:
+    """A pack of its own, which shares our code but registers only the instruments."""
+    copy_pack(destination)
+    shutil.rmtree(destination / "example_workflows", ignore_errors=True)
+    (destination / "nodes" / "extension.py").unlink()
+    entry = "from .nodes.probe.instruments import NODE_CLASS_MAPPINGS\n"
+    (destination / "__init__.py").write_text(entry, encoding="utf-8")
 
 
 def _model_paths(folders: Sequence[Path]) -> dict[str, dict[str, str]]:

@@ -47,7 +47,9 @@ def _saving(case: str, field: str, *nodes: str) -> Callable[[Cases], float]:
 
 
 def _speed(text: str, case: str, baseline: str, limit: float, aim: float | None, node: str = "decode") -> Target:
-    return Target(f"{text}: speed against {baseline}", _ratio(case, baseline, OURS, "seconds", node), ">=", limit, aim, ("cpu",))
+    return Target(
+        f"{text}: speed against {baseline}", _ratio(case, baseline, OURS, "seconds", node), ">=", limit, aim, ("cpu",)
+    )
 
 
 def _memory(text: str, case: str, baseline: str, limit: float, aim: float) -> Target:
@@ -60,7 +62,9 @@ def _error(text: str, case: str, node: str) -> Target:
 
 
 def _length_memory(cases: Cases) -> float:
-    long, short = (_figure("video-length", label, "peak_bytes", "decode")(cases) for label in ("ours, 169 frames", OURS))
+    long, short = (
+        _figure("video-length", label, "peak_bytes", "decode")(cases) for label in ("ours, 169 frames", OURS)
+    )
     return (long - short) / _OUTPUT_GROWTH
 
 
@@ -75,10 +79,18 @@ TARGETS = (
     Target("gfx1151, Flux 1024x1024: seconds", _figure("flux", OURS, "seconds"), "<=", 110, None, _FLUX),
     Target("gfx1151, Flux checkpoint load: seconds", _figure("flux", OURS, "seconds", "load"), "<=", 30, None, _FLUX),
     Target("gfx1151, WAN 320x320x17: % less time", _saving("wan", "seconds"), ">=", 5.6, None, _WAN),
-    Target("gfx1151, WAN 320x320x17: sampling seconds", _figure("wan", OURS, "seconds", "sample"), "<=", 93, None, _WAN),
-    Target("gfx1151, decode 1024x1024: seconds", _figure("decode-1024", OURS, "seconds", "decode"), "<=", 10, None, _GPU),
-    Target("gfx1151, decode 2048x2048: seconds", _figure("decode-2048", OURS, "seconds", "decode"), "<=", 10, None, _GPU),
-    Target("gfx1151, decode 320x320x17: seconds", _figure("video-decode", OURS, "seconds", "decode"), "<=", 10, None, _GPU),
+    Target(
+        "gfx1151, WAN 320x320x17: sampling seconds", _figure("wan", OURS, "seconds", "sample"), "<=", 93, None, _WAN
+    ),
+    Target(
+        "gfx1151, decode 1024x1024: seconds", _figure("decode-1024", OURS, "seconds", "decode"), "<=", 10, None, _GPU
+    ),
+    Target(
+        "gfx1151, decode 2048x2048: seconds", _figure("decode-2048", OURS, "seconds", "decode"), "<=", 10, None, _GPU
+    ),
+    Target(
+        "gfx1151, decode 320x320x17: seconds", _figure("video-decode", OURS, "seconds", "decode"), "<=", 10, None, _GPU
+    ),
     Target("gfx1151, workflows: % of RAM in use", _memory_share, "<=", 100 * MEMORY_SHARE, None, _GPU),
     _error("decode 512", "decode-512", "decode"),
     _speed("decode 512", "decode-512", STOCK, 2.0, 3),
@@ -93,7 +105,14 @@ TARGETS = (
     _speed("video decode", "video-decode", STOCK, 1.8, 3),
     _speed("video decode", "video-decode", _UNFOLDING, 4, 7),
     _memory("video decode", "video-decode", _UNFOLDING, 0.6, 0.4),
-    Target("9.9x the frames: time", _ratio("video-length", "ours, 169 frames", OURS, "seconds", "decode"), "<=", 11.4, None, _CPU),
+    Target(
+        "9.9x the frames: time",
+        _ratio("video-length", "ours, 169 frames", OURS, "seconds", "decode"),
+        "<=",
+        11.4,
+        None,
+        _CPU,
+    ),
     Target("9.9x the frames: added memory over added output", _length_memory, "<=", 1.15, None, _CPU),
     _error("encode", "encode", "encode"),
     _speed("encode", "encode", STOCK, 1.3, 2, "encode"),
@@ -101,15 +120,31 @@ TARGETS = (
     _speed("video encode", "video-encode", STOCK, 1.3, 2, "encode"),
     _speed("load", "load", STOCK, 1.3, None, "load"),
     _speed("load", "load", "stock, no mmap", 2, None, "load"),
-    Target("load: time against a plain read (an aim)", _ratio("load", OURS, "plain read", "seconds", "load"), "<=", 1.1, None, _CPU),
+    Target(
+        "load: time against a plain read (an aim)",
+        _ratio("load", OURS, "plain read", "seconds", "load"),
+        "<=",
+        1.1,
+        None,
+        _CPU,
+    ),
     Target(
         "load: memory against the model's size",
-        lambda cases: _figure("load", OURS, "peak_bytes", "load")(cases) / _figure("load", OURS, "model_bytes", "load")(cases),
+        lambda cases: (
+            _figure("load", OURS, "peak_bytes", "load")(cases) / _figure("load", OURS, "model_bytes", "load")(cases)
+        ),
         *("<=", 1.15, 1.05, _CPU),
     ),
     _error("WAN sampling", "wan-sampling", "sample"),
     Target("WAN sampling: % fewer operations", _saving("wan-sampling", "flops", "sample"), ">=", 4, 5.6, _CPU),
-    Target("WAN sampling and decode: % fewer operations", _saving("wan", "flops", "sample", "decode"), ">=", 5.6, None, _CPU),
+    Target(
+        "WAN sampling and decode: % fewer operations",
+        _saving("wan", "flops", "sample", "decode"),
+        ">=",
+        5.6,
+        None,
+        _CPU,
+    ),
 )
 
 

@@ -51,8 +51,12 @@ def replay_all(paths: Sequence[Path], settings: Settings, host: Host | None = No
                 status = 2
                 continue
             error_text = "" if verdict.error is None else f"  error {verdict.error:.1e}"
-            row = f"{path.name}  {verdict.node}  checked: {verdict.checked}{error_text}  {time.perf_counter() - started:.2f} s"
-            print(printable(f"MISMATCH  {row}: {verdict.mismatch}" if verdict.mismatch else f"ok        {row}"), flush=True)
+            seconds = time.perf_counter() - started
+            row = f"{path.name}  {verdict.node}  checked: {verdict.checked}{error_text}  {seconds:.2f} s"
+            print(
+                printable(f"MISMATCH  {row}: {verdict.mismatch}" if verdict.mismatch else f"ok        {row}"),
+                flush=True,
+            )
             status = max(status, int(verdict.mismatch is not None))
     return status
 

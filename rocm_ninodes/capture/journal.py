@@ -38,7 +38,10 @@ def decision(
         def recorded(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
             if (entries := _entries.get()) is None:
                 return function(*args, **kwargs)
-            entry: dict[str, Any] = {"name": name, "arguments": inspect.signature(function).bind(*args, **kwargs).arguments}
+            entry: dict[str, Any] = {
+                "name": name,
+                "arguments": inspect.signature(function).bind(*args, **kwargs).arguments,
+            }
             try:
                 result = function(*args, **kwargs)
             except NinodesError as error:

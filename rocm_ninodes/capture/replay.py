@@ -107,12 +107,14 @@ def _redecide(entry: dict[str, Any], capture: dict[str, Any]) -> str | None:
     if entry["name"] not in DECISIONS:
         raise CaptureError(f"it holds a decision that this release does not know, {entry['name']!r}: update the pack")
     arguments = {name: _revive(value) for name, value in entry["arguments"].items()}
-    if isinstance(job := arguments.get("job"), Job):
-        if min(job.shape) < 1 or math.prod(job.shape) > _count(capture["inputs"]) or len(job.weights) > 5000:
-            raise CaptureError("it declares a job that is absurdly larger than its inputs")
+    job = arguments.get("job")
+    if job and (min(job.shape) < 1 or math.prod(job.shape) > _count(capture["inputs"]) or len(job.weights) > 5000):
+        raise CaptureError("it declares a job that is absurdly larger than its inputs")
     with journal() as entries, suppress(NinodesError):  # the journal has the error
         DECISIONS[entry["name"]](**arguments)
-    now, then = (to_plain({key: each[key] for key in ("result", "error") if key in each}) for each in (entries[-1], entry))
+    now, then = (
+        to_plain({key: each[key] for key in ("result", "error") if key in each}) for each in (entries[-1], entry)
+    )
     return None if now == then else f"{entry['name']} gives {now}, and {then} was recorded"
 
 
@@ -131,8 +133,15 @@ def _count(value: Any) -> int:
 
 def _recompute(capture: dict[str, Any], folder: Path, settings: Settings) -> tuple[float | None, str | None]:
     computation = capture["computation"]
-    weights, clip, device = load_weights(folder, capture.get("weights")), computation["clip"], torch.device(settings.device)
-    dtype, decoding = requested_dtype(settings.precision) or computation["dtype"], computation["network"].endswith("decode")
+    weights, clip, device = (
+        load_weights(folder, capture.get("weights")),
+        computation["clip"],
+        torch.device(settings.device),
+    )
+    dtype, decoding = (
+        requested_dtype(settings.precision) or computation["dtype"],
+        computation["network"].endswith("decode"),
+    )
     hardware = describe(device)
     policy = replace(policy_for(hardware), profile=capture["policy"]["fields"]["profile"])
     job = Job(computation["network"], weight_shapes(weights), tuple(clip.shape), dtype, torch.float32, device.type)

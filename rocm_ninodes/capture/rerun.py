@@ -109,6 +109,10 @@ def _compare(new: dict[str, Any], old: dict[str, Any]) -> tuple[float | None, st
     ]
     if len(tensors[0]) != len(tensors[1]):
         return None, "it has other outputs than were recorded"
-    narrow = [dtype for name, dtype in (("bf16", torch.bfloat16), ("fp16", torch.float16)) if name in new["summary"] + old["summary"]]
+    narrow = [
+        dtype
+        for name, dtype in (("bf16", torch.bfloat16), ("fp16", torch.float16))
+        if name in new["summary"] + old["summary"]
+    ]
     found = [difference(a, b, *narrow) for a, b in zip(*tensors, strict=True) if b is not None and b.numel()]
     return max((error for error, _ in found), default=None), next((wrong for _, wrong in found if wrong), None)

@@ -17,6 +17,7 @@ from torch import Tensor
 from ..errors import CaptureError
 
 TAG = "__kind__"
+_PACK = __name__.partition(".")[0]
 _MAX_DEPTH = 48
 _MAX_VALUES = 2_000_000
 _USER_FOLDER = re.compile(r"(?:/home|/Users|[A-Za-z]:[\\/]+Users)[\\/]+[^\\/\n'\"]+", re.IGNORECASE)
@@ -57,7 +58,7 @@ def to_plain(root: object, describe: Callable[[object], Mapping[str, object]] = 
                 return {convert(key, depth): convert(item, depth + 1) for key, item in value.items()}
             if getattr(value, "is_nested", False) is True:
                 return {TAG: "nested", "parts": convert(list(value.unbind()), depth + 1)}
-            if dataclasses.is_dataclass(value) and __package__.partition(".capture")[0] in type(value).__module__:
+            if dataclasses.is_dataclass(value) and type(value).__module__.startswith(f"{_PACK}."):
                 fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
                 return {TAG: "record", "type": type(value).__name__, "fields": convert(fields, depth + 1)}
             return {TAG: "object", "type": type(value).__name__, **convert(dict(describe(value)), depth + 1)}

@@ -71,6 +71,4 @@ def _check_room(folder: Path, wanted: int) -> None:
     cap = parse_gigabytes(_CAP, os.environ.get(_CAP, "").strip() or DEFAULT_CAP_GB)
     files = [*folder.glob("*.pkl"), *folder.glob("vae-*.safetensors")]
     if sum(file.stat().st_size for file in files) + wanted > cap:
-        raise OSError(
-            f"{folder} would pass its cap of {size_text(cap)}. Move some captures away, or raise {_CAP}."
-        )
+        raise OSError(f"{folder} would pass its cap of {size_text(cap)}. Move some captures away, or raise {_CAP}.")

@@ -53,7 +53,9 @@ def examine(
         "versions": {**versions, "torch": torch.__version__, "rocm": torch.version.hip or ""},
         "device": asdict(hardware),
         "policy": {**asdict(policy), "attention_margin": policy.attention_margin},
-        "environment": {key: without_home(value) for key, value in sorted(os.environ.items()) if key.startswith(_VARIABLES)},
+        "environment": {
+            key: without_home(value) for key, value in sorted(os.environ.items()) if key.startswith(_VARIABLES)
+        },
         "dynamic_vram": dynamic_vram,
         "kernels": kernel_gains(store_for(hardware).items()),
         "recent": list(_captured() if recent is None else recent),
@@ -87,7 +89,12 @@ def kernel_gains(races: Sequence[tuple[str, Any]]) -> dict[str, Any] | None:
     if not gains:
         return None
     worst = min(gains, key=gains.__getitem__)
-    return {"shapes": len(gains), "geometric_mean": geometric_mean(gains.values()), "worst": gains[worst], "worst_shape": worst}
+    return {
+        "shapes": len(gains),
+        "geometric_mean": geometric_mean(gains.values()),
+        "worst": gains[worst],
+        "worst_shape": worst,
+    }
 
 
 def as_text(findings: Findings) -> str:
@@ -125,20 +132,30 @@ def _from_ledger(metrics: dict[str, float]) -> Iterator[dict[str, str]]:
     """An entry's preconditions on the machine must hold. Those on the workload are named, for the owner to judge."""
     for entry in read_ledger(PACK / "proven_optimizations.yaml"):
         if all(holds(each, metrics) for each in entry["preconditions"] if each["metric"] in MACHINE):
-            others = " and ".join(condition_text(each) for each in entry["preconditions"] if each["metric"] not in MACHINE)
-            basis = f"measured on {entry['measured_speedup_range']['device']}" if entry["status"] == MEASURED else "not measured by us"
-            yield _advice(entry["advice"], f"ledger entry {entry['id']}, {basis}" + (f", where {others}" if others else ""))
+            others = " and ".join(
+                condition_text(each) for each in entry["preconditions"] if each["metric"] not in MACHINE
+            )
+            basis = (
+                f"measured on {entry['measured_speedup_range']['device']}"
+                if entry["status"] == MEASURED
+                else "not measured by us"
+            )
+            yield _advice(
+                entry["advice"], f"ledger entry {entry['id']}, {basis}" + (f", where {others}" if others else "")
+            )
 
 
 def _installs(comfyui: Path) -> list[dict[str, str]]:
     copies = copies_in(comfyui / "custom_nodes")
     texts = [
-        f"{copy} holds {version_in(copy)}, and this is {__version__}. Run `rocm-ninodes install`, or `git pull` in a clone."
+        f"{copy} holds {version_in(copy)}, and this is {__version__}. Run `rocm-ninodes install` or `git pull`."
         for copy in copies
         if version_in(copy) != __version__
     ]
     if not copies:
-        texts.append(f"The pack is not in {comfyui / 'custom_nodes'}. Run `rocm-ninodes install` on that folder's parent.")
+        texts.append(
+            f"The pack is not in {comfyui / 'custom_nodes'}. Run `rocm-ninodes install` on that folder's parent."
+        )
     if len(copies) > 1:
         texts.append(f"There is a second copy of the pack: {' and '.join(each.name for each in copies)}. Keep one.")
     return [_advice(text, "docs/install.md") for text in texts]

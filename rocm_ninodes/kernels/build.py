@@ -34,5 +34,7 @@ def build_all(target: str, out: Path | None, warm: bool) -> str:
             counts = (each.resources.get(key, "") for key in ("vgpr_count", "shared_bytes", "wmma"))
             rows.append([name, f"{each.seconds:.2f} s", *map(str, counts), each.fault or "ok"])
     if out is not None:
-        write_atomically(out / "manifest.json", (json.dumps({**manifest, "kernels": kernels}, indent=1) + "\n").encode())
+        write_atomically(
+            out / "manifest.json", (json.dumps({**manifest, "kernels": kernels}, indent=1) + "\n").encode()
+        )
     return table(("variant", "compiled in", "registers", "shared bytes", "WMMA", "verdict"), rows)

@@ -103,7 +103,11 @@ def run_apart(module: str, arguments: Sequence[str], settings: dict[str, str], c
 def _paths(variant: Variant, target: str, folder: Path) -> tuple[Path, Path, Path]:
     key = hashlib.sha256(f"{FORMAT} {source_digest()} {variant} {target} {compiler_version()}".encode()).hexdigest()
     stem = f"{variant.name}-{target}-{key[:16]}"
-    return folder / f"{stem}.{'cubin' if target.startswith('sm_') else 'hsaco'}", folder / f"{stem}.json", folder / f"{stem}.entry"
+    return (
+        folder / f"{stem}.{'cubin' if target.startswith('sm_') else 'hsaco'}",
+        folder / f"{stem}.json",
+        folder / f"{stem}.entry",
+    )
 
 
 def _digest(*parts: bytes) -> str:
@@ -111,7 +115,9 @@ def _digest(*parts: bytes) -> str:
 
 
 def _write(variant: Variant, target: str, folder: Path, scratch: Path) -> None:
-    binary, metadata, facts = ((scratch / f"{variant.name}.{part}").read_bytes() for part in ("binary", "metadata", "facts"))
+    binary, metadata, facts = (
+        (scratch / f"{variant.name}.{part}").read_bytes() for part in ("binary", "metadata", "facts")
+    )
     entry = {"format": FORMAT, "facts": facts.decode(), "sha256": _digest(binary, metadata, facts)}
     for path, data in zip(_paths(variant, target, folder), (binary, metadata, json.dumps(entry).encode()), strict=True):
         write_atomically(path, data)

@@ -60,7 +60,9 @@ def is_interpreted() -> bool:
     return os.environ.get("TRITON_INTERPRET") == "1"
 
 
-def load(variants: Iterable[Variant], target: str, checkpoint: Callable[[], None] = lambda: None) -> dict[Variant, Launch]:
+def load(
+    variants: Iterable[Variant], target: str, checkpoint: Callable[[], None] = lambda: None
+) -> dict[Variant, Launch]:
     """Launchers for those of the variants that compile cleanly."""
     if is_interpreted():
         from . import sources
@@ -70,7 +72,9 @@ def load(variants: Iterable[Variant], target: str, checkpoint: Callable[[], None
     return {entry.variant: partial(_launch, _open(entry), entry.variant) for entry in entries if not entry.fault}
 
 
-def _prepare(hardware: Hardware, device: torch.device, dtype: torch.dtype, forced: bool, checkpoint: Callable[[], None]) -> Kernels:
+def _prepare(
+    hardware: Hardware, device: torch.device, dtype: torch.dtype, forced: bool, checkpoint: Callable[[], None]
+) -> Kernels:
     identity = f"{source_digest()[:8]} on Triton {compiler_version()}"
     variants = [each for each in VARIANTS if each.dtype == dtype_name(dtype)]
     if not is_interpreted():

@@ -16,7 +16,9 @@ def winograd_input(
     """Tiles of `span` pixels, `step` apart from (top - 1, left - 1), into `v`: `[tiles, points**2, C]`."""
     _, _, _, top, left, across, span, step, points = sizes
     size = (len(v) // across - 1) * step + span, (across - 1) * step + span
-    tiles = _window(x, factors, scales, shifts, mode, top - 1, left - 1, *size).unfold(0, span, step).unfold(1, span, step)
+    tiles = (
+        _window(x, factors, scales, shifts, mode, top - 1, left - 1, *size).unfold(0, span, step).unfold(1, span, step)
+    )
     matrix = b[:points, :span]
     v.copy_(torch.einsum("py,qx,dacyx->daqpc", matrix, matrix, tiles).reshape(v.shape))
 
@@ -42,7 +44,7 @@ def implicit_conv(
     add: int,
     *sizes: int,
 ) -> None:
-    """`rows` by `columns` pixels of `out` from (top, left). `filters` is `[3, 3, C, K]`; `zoom` 1 upsamples `x` first."""
+    """`rows` by `columns` pixels of `out` from (top, left). `filters` is `[3, 3, C, K]`; `zoom` 1 upsamples `x`."""
     _, _, _, _, top, left, rows, columns, zoom = sizes
     first = (top - 1) >> zoom, (left - 1) >> zoom
     window = _window(x, factors, scales, shifts, mode, *first, (rows >> zoom) + 3, (columns >> zoom) + 3)

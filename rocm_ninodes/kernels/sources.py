@@ -93,7 +93,9 @@ def winograd_output(
     total = tl.zeros((8, 8, BLOCK), tl.float32)
     for column in range(points):
         group = (tile.to(tl.int64) * points + column) * points + eight
-        values = tl.load(m + group[:, None] * channels + channel[None, :], (eight < points)[:, None] & real[None, :], 0.0)
+        values = tl.load(
+            m + group[:, None] * channels + channel[None, :], (eight < points)[:, None] & real[None, :], 0.0
+        )
         by_row = tl.sum(matrix[:, :, None] * values[None, :, :], 1)
         total += by_row[:, None, :] * tl.load(a + eight * 8 + column)[None, :, None]
 

@@ -30,7 +30,9 @@ def check(variant: Variant, launch: Launch, device: torch.device) -> None:
             raise ArithmeticError(f"{variant.name} differs from its reference")
 
 
-def _calls(variant: Variant, device: torch.device, dtype: torch.dtype) -> Iterator[tuple[tuple[int, int, int], list[Any], int]]:
+def _calls(
+    variant: Variant, device: torch.device, dtype: torch.dtype
+) -> Iterator[tuple[tuple[int, int, int], list[Any], int]]:
     """A grid, the arguments, and which of them is written: for each way of reading, of writing and of upsampling."""
     generator = torch.Generator().manual_seed(0)
 

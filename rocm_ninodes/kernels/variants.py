@@ -48,8 +48,16 @@ class Variant:
 
 
 VARIANTS = (
-    *(Variant(kernel, "fp32", (block,), block // 32) for kernel in ("winograd_input", "winograd_output") for block in (32, 128)),
-    *(Variant("implicit_conv", dtype, blocks, 4) for dtype in ("bf16", "fp16") for blocks in ((32, 128, 32), (64, 32, 32))),
+    *(
+        Variant(kernel, "fp32", (block,), block // 32)
+        for kernel in ("winograd_input", "winograd_output")
+        for block in (32, 128)
+    ),
+    *(
+        Variant("implicit_conv", dtype, blocks, 4)
+        for dtype in ("bf16", "fp16")
+        for blocks in ((32, 128, 32), (64, 32, 32))
+    ),
 )
 
 

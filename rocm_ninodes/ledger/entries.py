@@ -26,7 +26,11 @@ def read_ledger(path: Path) -> list[Entry]:
         ledger = yaml.safe_load(read_bytes(path))
     except (yaml.YAMLError, RecursionError) as error:
         raise NinodesError(f"{path.name} is not YAML: {error}") from None
-    if not isinstance(ledger, dict) or ledger.get("format") != FORMAT or not _is_list(ledger.get("optimizations"), dict):
+    if (
+        not isinstance(ledger, dict)
+        or ledger.get("format") != FORMAT
+        or not _is_list(ledger.get("optimizations"), dict)
+    ):
         raise NinodesError(f"{path.name} must hold `format: {FORMAT}` and a list of entries under `optimizations`.")
     entries: list[Entry] = ledger["optimizations"]
     names = [entry.get("id") for entry in entries]
@@ -77,7 +81,11 @@ def _problems(entry: Entry) -> Iterator[str]:
 
 
 def _is_precondition(item: Mapping[str, Any]) -> bool:
-    return item.get("metric") in (*MACHINE, *WORKLOAD) and item.get("op") in tuple(_OPS) and _is_number(item.get("threshold"))
+    return (
+        item.get("metric") in (*MACHINE, *WORKLOAD)
+        and item.get("op") in tuple(_OPS)
+        and _is_number(item.get("threshold"))
+    )
 
 
 def _is_list(value: object, kind: type) -> bool:

@@ -53,7 +53,9 @@ def _physics(proof: Proof) -> None:
         for work in ("flops", "bytes_moved"):
             if metrics[work] > metrics["seconds"] * peaks.get(work, 0):
                 rate = f"{metrics[work] / metrics['seconds']:.3g} {work} a second"
-                raise NinodesError(f"the {side} run would need {rate}, and the device peaks at {peaks.get(work, 0):.3g}")
+                raise NinodesError(
+                    f"the {side} run would need {rate}, and the device peaks at {peaks.get(work, 0):.3g}"
+                )
 
 
 def _outputs(proof: Proof) -> None:
@@ -69,10 +71,16 @@ def _outputs(proof: Proof) -> None:
 def _gain(proof: Proof) -> None:
     claim = proof.entry["measured_speedup_range"]
     if not claim["low"] <= proof.gain <= claim["high"]:
-        raise NinodesError(f"the gain in {claim['metric']} is {proof.gain:.2f}x, outside {claim['low']} to {claim['high']}")
+        raise NinodesError(
+            f"the gain in {claim['metric']} is {proof.gain:.2f}x, outside {claim['low']} to {claim['high']}"
+        )
     seconds, memory = ([[run[index] for run in trace.runs] for trace in proof.traces] for index in (0, 1))
     before, after = (trace.metrics()["flops"] for trace in proof.traces)
-    worse = {"seconds": is_slower(*seconds), "peak_bytes": is_hungrier(*memory), "flops": is_slower([before + 1], [after + 1])}
+    worse = {
+        "seconds": is_slower(*seconds),
+        "peak_bytes": is_hungrier(*memory),
+        "flops": is_slower([before + 1], [after + 1]),
+    }
     if regressed := [name for name, found in worse.items() if found]:
         raise NinodesError(f"{' and '.join(regressed)} got worse by over 5%")
 

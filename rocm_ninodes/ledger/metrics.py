@@ -3,7 +3,7 @@
 MACHINE = {
     "is_gfx1151": "1 on that chip",
     "shares_host_memory": "1 where the device and the system use one pool",
-    "convolution_unfolds": "1 where torch unfolds convolutions: MIOpen off, as ComfyUI sets it on RDNA 3, or oneDNN off",
+    "convolution_unfolds": "1 where torch unfolds convolutions: with MIOpen or oneDNN off",
     "vae_in_fp32": "1 where our decode computes in fp32 by default",
     "has_kernels": "1 with a GPU and Triton",
 }

@@ -19,7 +19,8 @@ CREATE TABLE rocpd_string (id INTEGER PRIMARY KEY, string TEXT NOT NULL);
 CREATE TABLE rocpd_op (
     id INTEGER PRIMARY KEY, sequenceId INTEGER NOT NULL, start INTEGER NOT NULL, "end" INTEGER NOT NULL,
     description_id INTEGER NOT NULL REFERENCES rocpd_string, opType_id INTEGER NOT NULL REFERENCES rocpd_string);
-CREATE TABLE ninodes_op_cost (op_id INTEGER PRIMARY KEY REFERENCES rocpd_op, flops INTEGER NOT NULL, bytes INTEGER NOT NULL);
+CREATE TABLE ninodes_op_cost (
+    op_id INTEGER PRIMARY KEY REFERENCES rocpd_op, flops INTEGER NOT NULL, bytes INTEGER NOT NULL);
 CREATE TABLE ninodes_run (id INTEGER PRIMARY KEY, seconds REAL NOT NULL, peak_bytes INTEGER NOT NULL);
 CREATE TABLE ninodes_output (id INTEGER PRIMARY KEY, value REAL NOT NULL);
 """
@@ -69,10 +70,14 @@ class Trace:
 def write_trace(path: Path, trace: Trace) -> None:
     """Replace a file with this trace."""
     path.unlink(missing_ok=True)
-    strings = {name: key for key, name in enumerate(dict.fromkeys(["torch", *(each.name for each in trace.operations)]))}
+    strings = {
+        name: key for key, name in enumerate(dict.fromkeys(["torch", *(each.name for each in trace.operations)]))
+    }
     numbered = list(enumerate(trace.operations))
     rows: dict[str, list[tuple[Any, ...]]] = {
-        "rocpd_metadata": [(None, tag, json.dumps(value)) for tag, value in {"format": FORMAT, **trace.metadata}.items()],
+        "rocpd_metadata": [
+            (None, tag, json.dumps(value)) for tag, value in {"format": FORMAT, **trace.metadata}.items()
+        ],
         "rocpd_string": [(key, name) for name, key in strings.items()],
         "rocpd_op": [(key, key, each.start, each.end, strings[each.name], 0) for key, each in numbered],
         "ninodes_op_cost": [(key, each.flops, each.bytes) for key, each in numbered],
@@ -92,7 +97,9 @@ def read_trace(path: Path) -> Trace:
         if path.stat().st_size >= MAX_BYTES:
             raise NinodesError(f"{path.name} is not under 1 MB")
         with closing(sqlite3.connect(f"{path.resolve().as_uri()}?mode=ro", uri=True)) as database:
-            metadata = {tag: json.loads(value) for tag, value in database.execute("SELECT tag, value FROM rocpd_metadata")}
+            metadata = {
+                tag: json.loads(value) for tag, value in database.execute("SELECT tag, value FROM rocpd_metadata")
+            }
             if metadata.pop("format") > FORMAT:
                 raise NinodesError(f"{path.name} has a newer format than this release reads")
             trace = Trace(

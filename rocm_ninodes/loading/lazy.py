@@ -30,7 +30,6 @@ class LazyTensor(Tensor):
     """Every lazy tensor of the load."""
     value: Tensor | None
 
-    @staticmethod
     def __new__(cls, reader: Reader, entry: Entry, family: list["weakref.ref[LazyTensor]"]) -> "LazyTensor":
         lazy = Tensor._make_wrapper_subclass(cls, entry.shape, dtype=entry.dtype, device=torch.device("cpu"))
         lazy.reader, lazy.entry, lazy.family, lazy.value = reader, entry, family, None
@@ -73,7 +72,9 @@ def lazy_state_dict(reader: Reader, entries: Mapping[str, Entry]) -> Iterator[di
     """A file's tensors for the length of a block. One that is still held at the end becomes an ordinary tensor."""
     family: list[weakref.ref[LazyTensor]] = []
     state = {
-        name: LazyTensor(reader, entry, family) if len(entry.shape) > 1 and entry.size > _EAGER_BYTES else reader.read(entry)
+        name: LazyTensor(reader, entry, family)
+        if len(entry.shape) > 1 and entry.size > _EAGER_BYTES
+        else reader.read(entry)
         for name, entry in entries.items()
     }
     try:

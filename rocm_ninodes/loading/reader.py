@@ -1,6 +1,7 @@
 """Reading tensors from a file straight to where they will live, with ordinary reads and no mapping."""
 
 import ctypes
+import mmap
 import os
 import threading
 from collections import deque
@@ -18,6 +19,14 @@ from .identity import bad_file
 PIECE_BYTES = 4 << 20
 IN_FLIGHT = 4
 _AHEAD_BYTES = 64 << 20
+
+
+def _ask_for_huge_pages(out: Tensor) -> None:
+    """On Linux, touching fresh memory 4 KB at a time takes longer than reading the file."""
+    if hasattr(mmap, "MADV_HUGEPAGE") and out.device.type == "cpu" and out.nbytes >= PIECE_BYTES:
+        skipped = -out.data_ptr() % mmap.PAGESIZE
+        span = ctypes.c_void_p(out.data_ptr() + skipped), ctypes.c_size_t(out.nbytes - skipped)
+        ctypes.CDLL(None).madvise(*span, mmap.MADV_HUGEPAGE)
 
 
 class Reader:
@@ -47,13 +56,16 @@ class Reader:
         pending: deque[tuple[Future[None], Tensor, Tensor]] = deque()
         try:
             self._read_ahead(entry)
+            _ask_for_huge_pages(out)
             direct = out.device.type == "cpu" and out.dtype == entry.dtype
             pieces = out.detach().view(-1).split(PIECE_BYTES // entry.dtype.itemsize) if entry.size else ()
             for index, target in enumerate(pieces):
                 if len(pending) == IN_FLIGHT:
                     self._deliver(pending)
                 piece = target if direct else self._buffer(index % IN_FLIGHT).view(entry.dtype)[: len(target)]
-                pending.append((self._pool.submit(self._fill, piece, entry.offset + index * PIECE_BYTES), piece, target))
+                pending.append(
+                    (self._pool.submit(self._fill, piece, entry.offset + index * PIECE_BYTES), piece, target)
+                )
             while pending:
                 self._deliver(pending)
         except BaseException as error:

@@ -64,7 +64,9 @@ class PromptMemo:
         if layer in prompt.outputs:
             output = prompt.outputs[layer]
             self._savings["prompt projections reused"] += 1
-        elif output.nbytes + sum(kept.nbytes for each in self._prompts for kept in each.outputs.values()) <= self._limit:
+        elif (
+            output.nbytes + sum(kept.nbytes for each in self._prompts for kept in each.outputs.values()) <= self._limit
+        ):
             prompt.outputs[layer] = output
         count = output.shape[1]
         whole = output.index_select(1, torch.arange(prompt.length, device=output.device).clamp_max_(count - 1))

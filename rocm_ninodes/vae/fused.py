@@ -23,7 +23,9 @@ def fused_candidates(ws: Workspace, conv: Conv) -> list[str]:
     sizes = conv.inputs, conv.outputs
     if ws.kernels is None or conv.scale < 1 or any(size <= ALIGNMENT or size % ALIGNMENT for size in sizes):
         return []
-    name, kernels = ("fused-winograd", _TRANSFORMS) if ws.dtype == torch.float32 else ("fused-direct", ("implicit_conv",))
+    name, kernels = (
+        ("fused-winograd", _TRANSFORMS) if ws.dtype == torch.float32 else ("fused-direct", ("implicit_conv",))
+    )
     return [name] if all(ws.kernels.best(kernel, ws.dtype, conv.outputs) for kernel in kernels) else []
 
 
@@ -32,7 +34,10 @@ def fused_winograd(ws: Workspace, layer: Layer) -> Block:
     conv, (count, height, width, _) = layer.conv, layer.x.shape
     b, _, a = (torch.tensor(matrix, dtype=torch.float32) for matrix in transforms(conv.scale == 2))
     (points, span), scale = b.shape, int(conv.scale)
-    b, a = (functional.pad(matrix, (0, 8 - matrix.shape[1], 0, 8 - len(matrix))).contiguous().to(ws.device) for matrix in (b, a))
+    b, a = (
+        functional.pad(matrix, (0, 8 - matrix.shape[1], 0, 8 - len(matrix))).contiguous().to(ws.device)
+        for matrix in (b, a)
+    )
     product, sources, bias = prepare_product(products.blas, ws, conv), _sources(layer), conv.bias.contiguous()
     read, write = (_variant(ws, *each) for each in zip(_TRANSFORMS, (conv.inputs, conv.outputs), strict=True))
 
@@ -64,7 +69,9 @@ def fused_direct(ws: Workspace, layer: Layer) -> Block:
         area = min(rows, height - top) << zoom, min(columns, width - left) << zoom
         sizes = (height, width, conv.inputs, conv.outputs, top << zoom, left << zoom, *area, zoom)
         for index, out in enumerate(layer.out):
-            taps = [(taken, source) for taken, source in zip(filters, sources[index:], strict=False) if source is not None]
+            taps = [
+                (taken, source) for taken, source in zip(filters, sources[index:], strict=False) if source is not None
+            ]
             for order, (taken, (mode, tensors)) in enumerate(taps):
                 arguments = (*tensors, taken, biases[order > 0], out, mode, 1.0, int(layer.add or order > 0), *sizes)
                 _launch(ws, variant, math.ceil(math.prod(area) / variant.blocks[0]), conv.outputs, *arguments)

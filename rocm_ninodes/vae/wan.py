@@ -123,7 +123,9 @@ def _add_repeated(out: Tensor, x: Tensor, steps: int) -> None:
     targets = out.unflatten(0, (len(x), -1))
     made = targets.shape[1]  # the clip's first frame becomes one frame only, the last of its steps
     for frame, step, row, column in product(range(len(x)), range(made), range(2), range(2)):
-        targets[frame, step, row::2, column::2] += x[frame].index_select(2, sources[:, steps - made + step, row, column])
+        targets[frame, step, row::2, column::2] += x[frame].index_select(
+            2, sources[:, steps - made + step, row, column]
+        )
 
 
 def _unpack_pixels(ws: Workspace, x: Tensor) -> Tensor:

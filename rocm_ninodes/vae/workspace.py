@@ -95,7 +95,9 @@ class Workspace:
     def spare(self, shape: Sequence[int], *busy: Tensor) -> Tensor:
         """A buffer in the first activation slot that holds none of `busy`."""
         storages = [tensor.untyped_storage() for tensor in busy]
-        taken = [slot for slot in _ACTIVATIONS if slot in self._buffers and self._buffers[slot].untyped_storage() in storages]
+        taken = [
+            slot for slot in _ACTIVATIONS if slot in self._buffers and self._buffers[slot].untyped_storage() in storages
+        ]
         return self.buffer(next(slot for slot in _ACTIVATIONS if slot not in taken), shape)
 
     def count(self, pattern: str) -> int:

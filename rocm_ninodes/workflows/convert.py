@@ -144,9 +144,13 @@ def _convert_ui_node(result: Conversion, graph: Graph, node: Node, to_stock: boo
 
     if to_stock:
         names = {before: after for before, after in names.items() if after not in own}
-        dropped += [f"{name} = {values[name]}" for name in own if values.get(name, OWN_DEFAULTS[name]) != OWN_DEFAULTS[name]]
+        dropped += [
+            f"{name} = {values[name]}" for name in own if values.get(name, OWN_DEFAULTS[name]) != OWN_DEFAULTS[name]
+        ]
     dropped += [f"the link to {name}" for name in graph.keep_inputs(node, names)]
-    _set_widget_values(node, shared if to_stock else shared + own, {**{name: OWN_DEFAULTS[name] for name in own}, **values})
+    _set_widget_values(
+        node, shared if to_stock else shared + own, {**{name: OWN_DEFAULTS[name] for name in own}, **values}
+    )
     node["type"] = new
     for name in _PACK_PROPERTIES:
         (node.get("properties") or {}).pop(name, None)

@@ -31,7 +31,11 @@ def workflows_in(data: bytes, name: str) -> dict[str, dict[str, Any]]:
     """A file's workflows, by the keyword that a PNG would hold each under. There is at least one."""
     if not data.startswith(PNG):
         document = parse_json(data, name)
-        if isinstance(document, dict) and isinstance(document.get("prompt"), dict) and is_api_format(document["prompt"]):
+        if (
+            isinstance(document, dict)
+            and isinstance(document.get("prompt"), dict)
+            and is_api_format(document["prompt"])
+        ):
             document = document["prompt"]  # a saved request to the server
         workflow = _checked(document, name)
         return {"prompt" if is_api_format(workflow) else "workflow": workflow}

@@ -16,7 +16,11 @@ def inputs_of(node, section):
     def plain(kind, options=None):
         options = options or {}
         choices = options.get("options") if kind == "COMBO" else kind if isinstance(kind, list) else None
-        limits = {key: options[key] for key in ("default", "min", "max", "step", "round", "control_after_generate") if key in options}
+        limits = {
+            key: options[key]
+            for key in ("default", "min", "max", "step", "round", "control_after_generate")
+            if key in options
+        }
         return kind if choices is None else list(choices), limits, bool(options.get("advanced"))
 
     return [(name, *plain(*spec)) for name, spec in node.INPUT_TYPES().get(section, {}).items()]
@@ -29,8 +33,14 @@ def test_a_drop_in_has_stocks_inputs_and_outputs_and_its_own_come_last(name):
     assert list(ours.RETURN_TYPES) == list(stock.RETURN_TYPES)
     shared, optional = inputs_of(stock, "optional"), inputs_of(ours, "optional")
     assert optional[: len(shared)] == shared
-    assert [(each[0], each[2]["default"]) for each in optional[len(shared) :]] == [(own, OWN_DEFAULTS[own]) for own in WIDGETS[name][1]]
-    widgets = [each[0] for each in inputs_of(stock, "required") + shared if isinstance(each[1], list) or each[1] in ("INT", "FLOAT")]
+    assert [(each[0], each[2]["default"]) for each in optional[len(shared) :]] == [
+        (own, OWN_DEFAULTS[own]) for own in WIDGETS[name][1]
+    ]
+    widgets = [
+        each[0]
+        for each in inputs_of(stock, "required") + shared
+        if isinstance(each[1], list) or each[1] in ("INT", "FLOAT")
+    ]
     assert widgets == [widget for widget in WIDGETS[name][0] if widget != "control_after_generate"]
 
 
@@ -53,7 +63,13 @@ def captures(tmp_path, monkeypatch):
 
 def test_every_node_logs_one_line_and_writes_one_capture_that_replays(captures, said, flux, gfx1151):
     tiny, clip = "seeded_wan_vae_tiny.safetensors", "seeded_clip_l.safetensors"
-    sampling = {"model": flux, "positive": prompt(), "negative": prompt(), "latent_image": latent(1, 16, 4, 4), "steps": 1}
+    sampling = {
+        "model": flux,
+        "positive": prompt(),
+        "negative": prompt(),
+        "latent_image": latent(1, 16, 4, 4),
+        "steps": 1,
+    }
     decoding = {"samples": latent(1, 16, 2, 3, 3), "vae": call("VAELoader", vae_name=tiny)}
     inputs = {
         "NinodesCheckpointLoaderSimple": {"ckpt_name": "seeded_flux.safetensors"},

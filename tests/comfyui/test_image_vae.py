@@ -89,7 +89,12 @@ def test_patched_weights_are_used(vae, said):
     patched.patcher.add_patches({"decoder.conv_out.bias": (torch.full((3,), 0.2),)})
     patched.patcher.add_weight_wrapper("decoder.conv_in.weight", lambda weight: -weight)
     ours, stock = both(patched, latent(1, 16, 2, 2))
-    assert error_between(ours, stock) < 1e-4 < 0.05 < error_between(ours, call("VAEDecode", samples=latent(1, 16, 2, 2), vae=vae))
+    assert (
+        error_between(ours, stock)
+        < 1e-4
+        < 0.05
+        < error_between(ours, call("VAEDecode", samples=latent(1, 16, 2, 2), vae=vae))
+    )
     assert EXACT in said()
 
 
@@ -196,5 +201,3 @@ def test_a_vae_of_another_pack_is_handed_on(vae, said):
     theirs.encode = lambda pixels: pixels
     assert call("NinodesTuneVAE", vae=theirs) is theirs
     assert "another pack" in said()
-
-

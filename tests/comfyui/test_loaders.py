@@ -5,7 +5,19 @@ import shutil
 import psutil
 import pytest
 import torch
-from comfy_host import BASE, NinodesError, arguments, call, error_between, latent, management, nodes, pack, prompt, seeded
+from comfy_host import (
+    BASE,
+    NinodesError,
+    arguments,
+    call,
+    error_between,
+    latent,
+    management,
+    nodes,
+    pack,
+    prompt,
+    seeded,
+)
 from places import MODELS
 from safetensors.torch import load_file, save_file
 
@@ -37,13 +49,19 @@ def assert_same_weights(ours, stock):
     ours, stock = (getattr(each, "patcher", each).model.state_dict() for each in (ours, stock))
     assert list(ours) == list(stock)
     for name in ours:
-        assert (type(ours[name]), ours[name].dtype, ours[name].shape) == (type(stock[name]), stock[name].dtype, stock[name].shape)
+        assert (type(ours[name]), ours[name].dtype, ours[name].shape) == (
+            type(stock[name]),
+            stock[name].dtype,
+            stock[name].shape,
+        )
         if "text_projection" not in name and "logit_scale" not in name:  # not in the file, so never written
             assert torch.equal(*(each[name].reshape(-1).view(torch.uint8) for each in (ours, stock))), name
 
 
 def sample(model):
-    return call("KSampler", model=model, positive=prompt(), negative=prompt(seed=2), latent_image=latent(1, 16, 4, 4), steps=1)
+    return call(
+        "KSampler", model=model, positive=prompt(), negative=prompt(seed=2), latent_image=latent(1, 16, 4, 4), steps=1
+    )
 
 
 def scaled_fp8(weights, prefix=""):
@@ -59,7 +77,10 @@ def scaled_fp8(weights, prefix=""):
 @pytest.mark.parametrize("stored", ["float32", "float16", "bfloat16", "float8_e4m3fn", "scaled"])
 @pytest.mark.parametrize("weight_dtype", ["default", "fp8_e5m2"])
 def test_a_diffusion_model_equals_stocks_bit_for_bit(stored, weight_dtype, said):
-    name = put("diffusion_models", scaled_fp8(seeded.flux()) if stored == "scaled" else seeded.flux(dtype=getattr(torch, stored)))
+    name = put(
+        "diffusion_models",
+        scaled_fp8(seeded.flux()) if stored == "scaled" else seeded.flux(dtype=getattr(torch, stored)),
+    )
     ours, stock = (load("diffusion_models", name, prefix, weight_dtype=weight_dtype) for prefix in ("Ninodes", ""))
     assert_same_weights(ours, stock)
     assert error_between(sample(ours), sample(stock)) == 0
@@ -85,7 +106,10 @@ def test_an_all_in_one_file_equals_stocks_and_nothing_outlives_the_load(sd15, sa
 
 def test_a_scaled_fp8_checkpoint_keeps_its_vae():
     prefix, vae = "model.diffusion_model.", load_file(MODELS / "vae" / "seeded_wan_vae_tiny.safetensors")
-    name = put("checkpoints", {**scaled_fp8(seeded.flux(prefix=prefix), prefix), **{f"vae.{key}": each for key, each in vae.items()}})
+    name = put(
+        "checkpoints",
+        {**scaled_fp8(seeded.flux(prefix=prefix), prefix), **{f"vae.{key}": each for key, each in vae.items()}},
+    )
     ours, stock = load("checkpoints", name), load("checkpoints", name, "")
     assert_same_weights(ours[0], stock[0])
     assert_same_weights(ours[2], stock[2])
@@ -121,7 +145,10 @@ def test_loras_cloning_saving_and_unloading_work_as_after_stock(tmp_path):
     import comfy.sd
 
     key = "diffusion_model.double_blocks.0.img_attn.proj"
-    lora = put("loras", {f"{key}.lora_up.weight": latent(128, 2)["samples"], f"{key}.lora_down.weight": latent(2, 128)["samples"]})
+    lora = put(
+        "loras",
+        {f"{key}.lora_up.weight": latent(128, 2)["samples"], f"{key}.lora_down.weight": latent(2, 128)["samples"]},
+    )
     results = []
     for prefix in ("Ninodes", ""):
         model = load("diffusion_models", FLUX, prefix)
@@ -157,7 +184,11 @@ def test_ckpt_files_and_dynamic_vram_go_to_stocks_reader(flux, said, monkeypatch
 def test_every_loader_explains_a_bad_file(folder):
     whole = (MODELS / "diffusion_models" / FLUX).read_bytes()
     lora = {"diffusion_model.double_blocks.0.img_attn.qkv.lora_up.weight": torch.ones(2, 2)}
-    wrong = (whole, "is a diffusion model") if folder in ("vae", "text_encoders") else (seeded.wan_vae(8), "is a VAE.*Load VAE")
+    wrong = (
+        (whole, "is a diffusion model")
+        if folder in ("vae", "text_encoders")
+        else (seeded.wan_vae(8), "is a VAE.*Load VAE")
+    )
     for content, words in ((whole[:-4], "cut short"), (b"<html>", "HTML"), (lora, "is a LoRA.*Load LoRA"), wrong):
         with pytest.raises(NinodesError, match=f"^file.safetensors .*{words}"):
             load(folder, put(folder, content))
@@ -172,31 +203,46 @@ def test_an_unknown_or_inconsistent_model_is_named():
 
 
 def test_missing_weights_are_named():
-    weights = {name: each for name, each in seeded.flux(prefix="model.diffusion_model.").items() if "final_layer.linear" not in name}
+    weights = {
+        name: each
+        for name, each in seeded.flux(prefix="model.diffusion_model.").items()
+        if "final_layer.linear" not in name
+    }
     for folder in ("checkpoints", "diffusion_models"):
         with pytest.raises(NinodesError, match=r"final_layer\.linear\.weight"):
             load(folder, put(folder, weights))
     with pytest.raises(NinodesError, match=r"lacks the weights decoder\.middle\.1\.proj\.bias"):
-        load("vae", put("vae", {name: each for name, each in seeded.wan_vae(8).items() if name != "decoder.middle.1.proj.bias"}))
+        load(
+            "vae",
+            put(
+                "vae", {name: each for name, each in seeded.wan_vae(8).items() if name != "decoder.middle.1.proj.bias"}
+            ),
+        )
 
 
 def test_oddities_only_warn(flux, said, monkeypatch):
     name = put("checkpoints", (MODELS / "diffusion_models" / FLUX).read_bytes() + b"junk")
     monkeypatch.setenv("ROCM_NINODES_MEMORY_GB", "0.001")
-    model, clip, vae = load("checkpoints", name)
+    model, _, vae = load("checkpoints", name)
     assert_same_weights(model, flux)
     text = said()
     assert "4 stray bytes" in text
     assert "takes 3.6 MB, and the memory budget is 1.0 MB" in text
     with pytest.raises(NinodesError, match="Load VAE"):
         call("NinodesVAEDecode", samples=latent(1, 16, 2, 2), vae=vae)
-    load("diffusion_models", put("diffusion_models", {key: each for key, each in seeded.flux().items() if key != "txt_in.bias"}))
+    load(
+        "diffusion_models",
+        put("diffusion_models", {key: each for key, each in seeded.flux().items() if key != "txt_in.bias"}),
+    )
     assert "lacks txt_in.bias" in said()
 
 
 @pytest.mark.parametrize("folder", LOADERS)
 def test_a_replaced_file_has_another_fingerprint(folder):
-    node, path = nodes.NODE_CLASS_MAPPINGS["Ninodes" + LOADERS[folder][0]], BASE / "models" / folder / put(folder, b"old")
+    node, path = (
+        nodes.NODE_CLASS_MAPPINGS["Ninodes" + LOADERS[folder][0]],
+        BASE / "models" / folder / put(folder, b"old"),
+    )
     states = [node.fingerprint_inputs(**{LOADERS[folder][1]: path.name}) for _ in range(2)]
     path.with_suffix(".new").write_bytes(b"new")
     shutil.copystat(path, path.with_suffix(".new"))

@@ -66,7 +66,9 @@ def test_an_empty_latent_is_fitted_to_the_model_and_previews_arrive(flux, monkey
 
     previews = []
     monkeypatch.setattr(latent_preview.args, "preview_method", LatentPreviewMethod.Latent2RGB)
-    monkeypatch.setattr("comfy.utils.PROGRESS_BAR_HOOK", lambda value, total, preview, **_: previews.append(preview[1].tobytes()))
+    monkeypatch.setattr(
+        "comfy.utils.PROGRESS_BAR_HOOK", lambda value, total, preview, **_: previews.append(preview[1].tobytes())
+    )
     assert against_stock(image_inputs(flux, latent_image=call("EmptyLatentImage", width=32, height=32))) == 0
     assert len(previews) == 6
     assert previews[:3] == previews[3:]
@@ -86,7 +88,9 @@ def test_a_controlnet_and_a_model_patch_apply(sd15):
 
     inputs, plain = image_inputs(sd15[0].clone()), call("KSampler", **image_inputs(sd15[0]))
     inputs["model"].set_model_attn2_output_patch(lambda x, options: 2 * x)
-    inputs["positive"] = call("ControlNetApply", conditioning=inputs["positive"], control_net=Control(), image=torch.rand(1, 8, 8, 3))
+    inputs["positive"] = call(
+        "ControlNetApply", conditioning=inputs["positive"], control_net=Control(), image=torch.rand(1, 8, 8, 3)
+    )
     assert against_stock(inputs) == 0
     assert error_between(call("NinodesKSampler", **inputs), plain) > 1e-3
 
@@ -133,8 +137,14 @@ def half_flux(gain=1.0):
 
 def test_precision_changes_the_arithmetic_but_not_the_stored_weights_and_reloads_once(monkeypatch):
     model, loads = half_flux(), []
-    monkeypatch.setattr(type(model), "load", lambda *a, load=type(model).load, **k: loads.append(1) or load(*a, **k))
-    for precision, dtype in (("fp32", torch.float32), ("fp32", torch.float32), ("auto", torch.float16), ("fp16", torch.float16)):
+    load = type(model).load
+    monkeypatch.setattr(type(model), "load", lambda *a, **k: loads.append(1) or load(*a, **k))
+    for precision, dtype in (
+        ("fp32", torch.float32),
+        ("fp32", torch.float32),
+        ("auto", torch.float16),
+        ("fp16", torch.float16),
+    ):
         with Operations() as seen:
             call("NinodesKSampler", **image_inputs(model), precision=precision)
         assert seen.dtypes == {dtype}
@@ -175,7 +185,9 @@ def test_out_of_memory_is_retried_unbatched_and_then_explained(flux, said, large
     model = flux.clone()
     model.set_model_unet_function_wrapper(tight)
     if largest:
-        assert error_between(call("NinodesKSampler", **image_inputs(model)), call("KSampler", **image_inputs(flux))) < 1e-5
+        assert (
+            error_between(call("NinodesKSampler", **image_inputs(model)), call("KSampler", **image_inputs(flux))) < 1e-5
+        )
         assert "conditions unbatched" in said()
     else:
         with pytest.raises(NinodesError, match=r"weights take .* MB, the latent \[2, 16, 6, 4\] needs about"):
@@ -235,7 +247,9 @@ def test_image_to_video(said, rewrites_win):
 
     inputs = video_inputs(call("UNETLoader", unet_name="seeded_wan_i2v.safetensors"))
     for name in ("positive", "negative"):
-        inputs[name][0][1]["clip_vision_output"] = SimpleNamespace(penultimate_hidden_states=latent(1, 257, 1280)["samples"])
+        inputs[name][0][1]["clip_vision_output"] = SimpleNamespace(
+            penultimate_hidden_states=latent(1, 257, 1280)["samples"]
+        )
         inputs[name][0][1]["concat_latent_image"] = latent(1, 16, 2, 4, 4)["samples"]
     assert against_stock(inputs) < 1e-4
     assert f"collapsed padding x8, first attentions shared x4, {REUSED} x27" in said()
@@ -250,7 +264,9 @@ def test_wan_stands_aside_for_a_lora_schedule_and_for_other_packs(wan, said):
     hooks = call("SetHookKeyframes", hooks=hooks, hook_kf=frames)
     scheduled = comfy.hooks.set_hooks_for_conditioning(video_inputs(wan)["positive"], hooks)
     replaced, theirs = wan.clone(), wan.clone()
-    replaced.set_model_patch_replace(lambda given, extra: extra["original_block"](given | {"txt": given["txt"].mul_(2)}), "dit", "double_block", 1)
+    replaced.set_model_patch_replace(
+        lambda given, extra: extra["original_block"](given | {"txt": given["txt"].mul_(2)}), "dit", "double_block", 1
+    )
     theirs.add_object_patch("diffusion_model.blocks.0.cross_attn.forward", lambda x, *_, **__: x)
     for inputs in (video_inputs(wan, positive=scheduled), video_inputs(replaced), video_inputs(theirs)):
         assert against_stock(inputs) == 0
@@ -260,7 +276,9 @@ def test_wan_stands_aside_for_a_lora_schedule_and_for_other_packs(wan, said):
 
 
 @pytest.mark.parametrize("backend", ["attention_pytorch", "attention_sub_quad", "attention_split"])
-def test_the_layout_rewrite_works_with_the_hosts_backends_behind_another_override(wan, said, monkeypatch, rewrites_win, backend):
+def test_the_layout_rewrite_works_with_the_hosts_backends_behind_another_override(
+    wan, said, monkeypatch, rewrites_win, backend
+):
     import comfy.ldm.modules.attention
     import comfy.ldm.wan.model
 

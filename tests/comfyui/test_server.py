@@ -19,7 +19,9 @@ VIDEO = video_workflow("seeded_wan.safetensors", "seeded_wan_vae_tiny.safetensor
 
 @pytest.fixture(scope="module")
 def server(_models):
-    with serve(Host(COMFYUI, flags=["--cpu", "--bf16-vae"], environment={"ROCM_NINODES_PROFILE": "gfx1151"}), [MODELS]) as running:
+    with serve(
+        Host(COMFYUI, flags=["--cpu", "--bf16-vae"], environment={"ROCM_NINODES_PROFILE": "gfx1151"}), [MODELS]
+    ) as running:
         yield running
 
 
@@ -39,7 +41,13 @@ def picture(server, workflow):
 def test_the_main_job_convolves_in_fp32_where_stock_uses_bf16(server):
     def convolved_in(workflow):
         prefix = server.folder / f"trace{time.monotonic_ns()}"
-        probe = instrument("", node=workflow["decode"]["class_type"], prefix=str(prefix), conditions=["profile"], **workflow["decode"]["inputs"])
+        probe = instrument(
+            "",
+            node=workflow["decode"]["class_type"],
+            prefix=str(prefix),
+            conditions=["profile"],
+            **workflow["decode"]["inputs"],
+        )
         server.run({**workflow, "decode": probe})
         events = json.loads(prefix.with_suffix(".trace.json").read_bytes())["traceEvents"]
         return {event["args"]["Input type"][0] for event in events if event.get("name") == "aten::convolution"}
@@ -55,7 +63,10 @@ def test_the_main_job_convolves_in_fp32_where_stock_uses_bf16(server):
 def test_a_replaced_file_gives_the_new_weights(server):
     path = server.folder / "models" / "diffusion_models" / "swapped.safetensors"
     path.parent.mkdir(parents=True)
-    weights, workflow = (MODELS / "diffusion_models" / "seeded_wan.safetensors").read_bytes(), with_ours(changed(VIDEO, "load", unet_name=path.name))
+    weights, workflow = (
+        (MODELS / "diffusion_models" / "seeded_wan.safetensors").read_bytes(),
+        with_ours(changed(VIDEO, "load", unet_name=path.name)),
+    )
     path.write_bytes(weights)
     before = picture(server, workflow)
     path.write_bytes(weights[:-100_000] + bytes(100_000))
@@ -66,7 +77,13 @@ def test_a_prompt_of_the_earlier_pack_runs_without_it(server):
     old = {key: node(each["class_type"], **each["inputs"]) for key, each in VIDEO.items()}
     old["load"] = node("ROCmDiffusionLoader", unet_name="seeded_wan.safetensors")
     old["sample"] = node("ROCMOptimizedKSampler", **VIDEO["sample"]["inputs"], use_rocm_optimizations=True)
-    extras = {"tile_size": 768, "overlap": 96, "use_rocm_optimizations": True, "precision_mode": "auto", "batch_optimization": True}
+    extras = {
+        "tile_size": 768,
+        "overlap": 96,
+        "use_rocm_optimizations": True,
+        "precision_mode": "auto",
+        "batch_optimization": True,
+    }
     old["decode"] = node("ROCMOptimizedVAEDecode", **VIDEO["decode"]["inputs"], **extras)
     assert np.abs(picture(server, old) - picture(server, with_ours(VIDEO, ["load", "sample", "decode"]))).max() == 0
     offered, known = server.call("/node_replacements"), server.call("/object_info")
@@ -88,7 +105,17 @@ def test_cancel_ends_a_long_decode(server):
 def test_50_mixed_jobs_leave_memory_flat_and_stock_unchanged(server):
     def resident():
         server.call("/free", {"unload_models": True, "free_memory": True})
-        server.run({"settle": instrument("", node="NinodesProbeNoise", prefix=str(server.folder / str(time.monotonic_ns())), conditions=[], shape=[1])})
+        server.run(
+            {
+                "settle": instrument(
+                    "",
+                    node="NinodesProbeNoise",
+                    prefix=str(server.folder / str(time.monotonic_ns())),
+                    conditions=[],
+                    shape=[1],
+                )
+            }
+        )
         return psutil.Process(server.process.pid).memory_info().rss
 
     before, outcomes, memory = [picture(server, each) for each in (IMAGE, VIDEO)], [], []
@@ -96,7 +123,9 @@ def test_50_mixed_jobs_leave_memory_flat_and_stock_unchanged(server):
     endless = changed(VIDEO, "sample", steps=9999)
     for index in range(50):
         workflow = [VIDEO, wrong, changed(VIDEO, "sample", cfg=1.0), endless, IMAGE][index % 5]
-        job = server.submit(saving(with_ours(changed(workflow, "sample", seed=index) if workflow is not wrong else wrong)))
+        job = server.submit(
+            saving(with_ours(changed(workflow, "sample", seed=index) if workflow is not wrong else wrong))
+        )
         if workflow is endless:
             time.sleep(0.4)
             server.call("/interrupt", {})

@@ -53,10 +53,19 @@ def test_wan_encodes_as_stock(wan_vae, said, frames):
 
 
 def test_image_to_video_gains_through_a_tuned_vae(wan_vae, said):
-    inputs = {"positive": prompt(), "negative": prompt(), "width": 32, "height": 32, "length": 5, "start_image": torch.rand(1, 32, 32, 3)}
+    inputs = {
+        "positive": prompt(),
+        "negative": prompt(),
+        "width": 32,
+        "height": 32,
+        "length": 5,
+        "start_image": torch.rand(1, 32, 32, 3),
+    }
     tuned = call("NinodesTuneVAE", vae=wan_vae)
     said()
-    ours, stock = (call("WanImageToVideo", vae=vae, **inputs)[0][0][1]["concat_latent_image"] for vae in (tuned, wan_vae))
+    ours, stock = (
+        call("WanImageToVideo", vae=vae, **inputs)[0][0][1]["concat_latent_image"] for vae in (tuned, wan_vae)
+    )
     assert error_between(ours, stock) < 1e-4
     assert "exact WAN 2.1 encode" in said()
 
@@ -94,7 +103,11 @@ def test_other_video_vaes_give_stocks_result_under_the_policys_flags(other, said
 
 @pytest.mark.parametrize("other", [16], indirect=True)
 def test_stocks_tile_inputs_matter_for_a_vae_that_is_left_to_stock(other):
-    samples, base, results = latent(1, 16, 5, 2, 10), {"tile_size": 64, "overlap": 0, "temporal_size": 16, "temporal_overlap": 4}, []
+    samples, base, results = (
+        latent(1, 16, 5, 2, 10),
+        {"tile_size": 64, "overlap": 0, "temporal_size": 16, "temporal_overlap": 4},
+        [],
+    )
     for change in ({}, {"tile_size": 96}, {"overlap": 64}, {"temporal_size": 64}, {"temporal_overlap": 8}):
         results.append(call("NinodesVAEDecodeTiled", samples=samples, vae=other, **base | change))
         assert error_between(results[-1], call("VAEDecodeTiled", samples=samples, vae=other, **base | change)) == 0

@@ -12,25 +12,34 @@ playwright = pytest.importorskip("playwright.sync_api")
 CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
 pytestmark = pytest.mark.skipif(CHROMIUM is None, reason="needs Chromium")
 EXAMPLES = sorted((ROOT / "example_workflows").glob("*.json"))
-NODES = "app.graph.nodes.map(n => ({id: n.id, type: n.type, known: !!n.constructor.nodeData, widgets: (n.widgets ?? []).map(w => [w.name, w.value])}))"
+NODES = """app.graph.nodes.map(n => ({
+    id: n.id, type: n.type, known: !!n.constructor.nodeData, widgets: (n.widgets ?? []).map(w => [w.name, w.value])
+}))"""
 
 
 @pytest.fixture(scope="module")
 def server(_models):
     with serve(Host(COMFYUI, flags=["--cpu"], environment={"ROCM_NINODES_PROFILE": "gfx1151"}), [MODELS]) as running:
-        running.call("/settings", {"Comfy.TutorialCompleted": True, "Comfy.VueNodes.Enabled": False, "Comfy.Minimap.Visible": False})
+        running.call(
+            "/settings",
+            {"Comfy.TutorialCompleted": True, "Comfy.VueNodes.Enabled": False, "Comfy.Minimap.Visible": False},
+        )
         yield running
 
 
 @pytest.fixture(scope="module")
 def page(server):
     with playwright.sync_playwright() as driver:
-        browser = driver.chromium.launch(executable_path=CHROMIUM, args=["--disable-gpu", "--disable-background-networking"])
+        off = ("gpu", "quic", "background-networking", "component-update", "sync")
+        browser = driver.chromium.launch(executable_path=CHROMIUM, args=[f"--disable-{name}" for name in off])
         page = browser.new_page(viewport={"width": 1700, "height": 950})
         page.set_default_timeout(120_000)
         page.route(lambda url: not url.startswith(server.url), lambda route: route.abort())
         page.goto(server.url)
-        page.wait_for_function("window.app?.graph && window.LiteGraph?.registered_node_types.NinodesReport && !document.querySelector('#splash-loader')")
+        page.wait_for_function(
+            "window.app?.graph && window.LiteGraph?.registered_node_types.NinodesReport"
+            " && !document.querySelector('#splash-loader')"
+        )
         yield page
         browser.close()
 
@@ -62,7 +71,9 @@ def test_an_example_opens_with_no_missing_node_or_shifted_value(page, server, pa
     shoot(page, path.stem)
     for node in (each for each in saved["nodes"] if each["type"] != "Note"):
         assert opened[node["id"]]["known"], node["type"]
-        assert [value for _, value in opened[node["id"]]["widgets"]][: len(node["widgets_values"])] == node["widgets_values"]
+        assert [value for _, value in opened[node["id"]]["widgets"]][: len(node["widgets_values"])] == node[
+            "widgets_values"
+        ]
 
     for node in page.evaluate("app.graphToPrompt().then(each => each.output)").values():
         declared = known[node["class_type"]]["input"]
@@ -83,12 +94,21 @@ def test_the_examples_and_help_pages_are_served(server):
 def test_a_queued_example_shows_progress_the_picture_and_the_report(page):
     open_workflow(page, json.loads((ROOT / "example_workflows" / "SDXL.json").read_bytes()))
     values = {"ckpt_name": "seeded_sd15.safetensors", "width": 256, "height": 256, "steps": 3}
-    page.evaluate("values => app.graph.nodes.flatMap(n => n.widgets ?? []).forEach(w => { if (w.name in values) w.value = values[w.name] })", values)
-    page.evaluate("window.moved = new Set(); app.api.addEventListener('progress', e => moved.add(app.graph.getNodeById(e.detail.node).type))")
+    page.evaluate(
+        "values => app.graph.nodes.flatMap(n => n.widgets ?? [])"
+        ".forEach(w => { if (w.name in values) w.value = values[w.name] })",
+        values,
+    )
+    page.evaluate(
+        "window.moved = new Set();"
+        "app.api.addEventListener('progress', e => moved.add(app.graph.getNodeById(e.detail.node).type))"
+    )
     page.evaluate("app.queuePrompt(0)")
     page.wait_for_function("moved.has('NinodesVAEDecode')")
     shoot(page, "progress")
     page.wait_for_function("app.graph.nodes.find(n => n.type == 'SaveImage').imgs?.[0]?.naturalWidth == 256")
-    page.wait_for_function("[...document.querySelectorAll('.ninodes-report')].some(e => e.value.includes('exact KL decode to 1 x 256x256'))")
+    page.wait_for_function(
+        "[...document.querySelectorAll('.ninodes-report')].some(e => e.value.includes('decode to 1 x 256x256'))"
+    )
     shoot(page, "finished")
     assert page.evaluate("moved.has('NinodesKSampler')")

@@ -22,7 +22,15 @@ def state_of(folder):
 def test_the_demo_takes_a_users_comfyui_and_checkpoint_and_leaves_them_alone(tmp_path):
     before, checkpoint = state_of(COMFYUI), MODELS / "checkpoints" / "seeded_flux_narrow.safetensors"
     options = ["--comfyui", COMFYUI, "--python", sys.executable, "--checkpoint", checkpoint, "--out", tmp_path]
-    command = [sys.executable, "-m", "tools.demo", "--only=image", "--size=tiny", "--flag=--bf16-vae", *map(str, options)]
+    command = [
+        sys.executable,
+        "-m",
+        "tools.demo",
+        "--only=image",
+        "--size=tiny",
+        "--flag=--bf16-vae",
+        *map(str, options),
+    ]
     result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     assert "decodes faster here" in result.stdout
@@ -41,7 +49,9 @@ def test_bench_runs_built_in_cases_and_a_users_workflow(cli, tmp_path):
 
     results = json.loads((tmp_path / "results.json").read_bytes())
     ours = results["cases"]["my workflow.json"]["variants"]["ours"]["nodes"]
-    assert [each["class_type"] for each in ours.values()] == [f"Ninodes{name}" for name in ("UNETLoader", "VAELoader", "KSampler", "VAEDecode")]
+    assert [each["class_type"] for each in ours.values()] == [
+        f"Ninodes{name}" for name in ("UNETLoader", "VAELoader", "KSampler", "VAEDecode")
+    ]
     assert all(each["difference"] < 1e-4 and len(set(each["seconds"])) == 3 for each in ours.values())
     assert {row["status"] for row in results["targets"]} == {"not measurable here"}
     assert json.loads((tmp_path / "traces" / "encode" / "ours-encode.json").read_bytes())["traceEvents"]
@@ -61,7 +71,11 @@ def test_a_decode_goes_through_the_kernels_in_a_real_server():
     host = Host(COMFYUI, flags=["--cpu"], environment={"TRITON_INTERPRET": "1", "ROCM_NINODES_KERNELS": "force"})
     with serve(host, [MODELS]) as server:
         for name, workflow in (("stock", VIDEO), ("ours", with_ours(VIDEO, ["decode"]))):
-            settings = {"node": workflow["decode"]["class_type"], "prefix": str(server.folder / name), "conditions": ["keep"]}
+            settings = {
+                "node": workflow["decode"]["class_type"],
+                "prefix": str(server.folder / name),
+                "conditions": ["keep"],
+            }
             server.run({**workflow, "decode": instrument("", **settings, **workflow["decode"]["inputs"])})
         assert "fused-winograd x" in server.log()
         assert np.abs(np.load(server.folder / "ours.npy") - np.load(server.folder / "stock.npy")).max() < 1e-4
@@ -70,7 +84,9 @@ def test_a_decode_goes_through_the_kernels_in_a_real_server():
 @pytest.fixture(scope="module")
 def wheel(tmp_path_factory):
     folder = tmp_path_factory.mktemp("wheel")
-    subprocess.run([sys.executable, "-m", "build", "--no-isolation", "--outdir", folder, ROOT], check=True, capture_output=True)
+    subprocess.run(
+        [sys.executable, "-m", "build", "--no-isolation", "--outdir", folder, ROOT], check=True, capture_output=True
+    )
     return next(folder.glob("*.whl"))
 
 
@@ -81,15 +97,23 @@ def test_a_pip_install_lays_out_the_same_tree_and_the_main_job_runs(source, whee
     site, packs = tmp_path / "site", tmp_path / "Comfy UI" / "custom_nodes"
     packs.mkdir(parents=True)
     pip = [sys.executable, "-m", "pip", "install", "--no-deps", "--no-index", "--no-build-isolation", "--target", site]
-    subprocess.run([*pip, wheel if source == "wheel" else f"git+{ROOT.as_uri()}"], check=True, capture_output=True, cwd=tmp_path)
+    subprocess.run(
+        [*pip, wheel if source == "wheel" else f"git+{ROOT.as_uri()}"], check=True, capture_output=True, cwd=tmp_path
+    )
     assert {path.name for path in site.iterdir() if "-info" not in path.name} == {"bin", "rocm_ninodes"}
     # -S hides the venv's packages, so this also shows that installing needs no torch.
     subprocess.run([sys.executable, "-S", "-m", "rocm_ninodes", "install", packs.parent], check=True, cwd=site)
     if source == "wheel":
         copy_pack(tmp_path / "clone")
-        trees = [{path.relative_to(root) for path in root.rglob("[!.]*")} for root in (packs / "rocm-ninodes", tmp_path / "clone")]
+        trees = [
+            {path.relative_to(root) for path in root.rglob("[!.]*")}
+            for root in (packs / "rocm-ninodes", tmp_path / "clone")
+        ]
         assert trees[0] == trees[1]
         with serve(Host(COMFYUI, flags=["--cpu"]), [MODELS], pack=packs) as server:
-            job = {**with_ours(image_workflow("seeded_flux_narrow.safetensors", 32, 2)), "report": node("NinodesReport", after=["decode", 0])}
+            job = {
+                **with_ours(image_workflow("seeded_flux_narrow.safetensors", 32, 2)),
+                "report": node("NinodesReport", after=["decode", 0]),
+            }
             assert "exact KL decode" in server.run(job)["outputs"]["report"]["text"][0]
     assert (packs / "rocm-ninodes" / "nodes" / "extension.py").is_file()

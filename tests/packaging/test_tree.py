@@ -40,7 +40,12 @@ def test_triton_is_imported_only_when_kernels_are_wanted():
 
 
 def test_installing_never_pulls_torch():
-    assert json.loads(re.search(r"^dependencies = (.*)", PROJECT, re.MULTILINE)[1]) == ["numpy", "psutil", "pyyaml", "safetensors"]
+    assert json.loads(re.search(r"^dependencies = (.*)", PROJECT, re.MULTILINE)[1]) == [
+        "numpy",
+        "psutil",
+        "pyyaml",
+        "safetensors",
+    ]
     assert not (ROOT / "requirements.txt").exists()
     assert f'\nversion = "{__version__}"' in PROJECT
 

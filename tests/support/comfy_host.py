@@ -34,7 +34,9 @@ assert asyncio.run(nodes.load_custom_node(str(ROOT)))
 
 def pack(module):
     """A module of the pack as ComfyUI has imported it."""
-    return importlib.import_module(f"{nodes.NODE_CLASS_MAPPINGS['NinodesVAEDecode'].__module__.split('.nodes.')[0]}.{module}")
+    return importlib.import_module(
+        f"{nodes.NODE_CLASS_MAPPINGS['NinodesVAEDecode'].__module__.split('.nodes.')[0]}.{module}"
+    )
 
 
 NinodesError = pack("rocm_ninodes.errors").NinodesError

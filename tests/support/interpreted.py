@@ -22,7 +22,10 @@ def references():
 
 
 def decoders():
-    for network, plain, latent in (("KL decode", PlainKL(), noise(1, 1, 4, 5, 4)), ("WAN 2.1 decode", PlainWan(), noise(1, 2, 1, 2, 16))):
+    for network, plain, latent in (
+        ("KL decode", PlainKL(), noise(1, 1, 4, 5, 4)),
+        ("WAN 2.1 decode", PlainWan(), noise(1, 2, 1, 2, 16)),
+    ):
         expected = plain.decode(latent)
         for dtype, name, tolerance in ((torch.float32, "fused-winograd", 1e-4), (torch.float16, "fused-direct", 2e-2)):
             outcome = run_engine(network, plain.weights, latent, dtype=dtype, kernels=Kernels(LAUNCHES, "", True))
@@ -37,8 +40,12 @@ def large_offsets():
     x[-8:, -8:], out[-6:, -6:], zeros = noise(8, 8, channels), 0, torch.zeros(channels)
     filters = (noise(3, 3, channels, channels) / 16).half()
     sizes = (edge, edge, channels, channels, edge - 6, edge - 6, 6, 6, 0)
-    LAUNCHES[ranked("implicit_conv", "fp16", channels)[0]]((1, 1, 1), x, zeros, zeros, zeros, filters, zeros, out, 0, 1.0, 0, *sizes)
-    expected = torch.nn.functional.conv2d(x[-7:, -7:].float().permute(2, 0, 1), filters.float().permute(3, 2, 0, 1), padding=1)
+    LAUNCHES[ranked("implicit_conv", "fp16", channels)[0]](
+        (1, 1, 1), x, zeros, zeros, zeros, filters, zeros, out, 0, 1.0, 0, *sizes
+    )
+    expected = torch.nn.functional.conv2d(
+        x[-7:, -7:].float().permute(2, 0, 1), filters.float().permute(3, 2, 0, 1), padding=1
+    )
     assert torch.allclose(out[-6:, -6:].float(), expected[:, 1:, 1:].permute(1, 2, 0), atol=5e-3)
 
 

@@ -42,7 +42,9 @@ def test_targets_are_judged_only_where_they_can_be(results):
 
     text = "decode 512: speed against stock"
     assert statuses("cpu", "full size")[text] == "met"
-    assert {status for name, status in statuses("cpu", "full size").items() if "gfx1151" in name} == {"not measurable here"}
+    assert {status for name, status in statuses("cpu", "full size").items() if "gfx1151" in name} == {
+        "not measurable here"
+    }
     assert set(statuses("cpu").values()) == {"not measurable here"}
     decode_of(results, "ours")["seconds"] = decode_of(results, "stock")["seconds"]
     assert statuses("cpu", "full size")[text] == "missed"
@@ -50,7 +52,13 @@ def test_targets_are_judged_only_where_they_can_be(results):
 
 @pytest.mark.parametrize(
     ("ours", "stock", "memory", "status"),
-    [([10.4] * 3, 1, 1, 0), ([10.8] * 3, 1, 1, 1), ([9, 10.8, 12], 1, 1, 0), ([13] * 3, 1.3, 1, 0), ([10] * 3, 1, 1.2, 1)],
+    [
+        ([10.4] * 3, 1, 1, 0),
+        ([10.8] * 3, 1, 1, 1),
+        ([9, 10.8, 12], 1, 1, 0),
+        ([13] * 3, 1.3, 1, 0),
+        ([10] * 3, 1, 1.2, 1),
+    ],
     ids=["under 5%", "over 5%", "within the noise", "a slower machine", "more memory"],
 )
 def test_compare_fails_only_on_a_real_regression(cli, tmp_path, results, ours, stock, memory, status):
@@ -103,7 +111,10 @@ def test_bad_requests_are_explained_before_anything_starts(cli, tmp_path, monkey
     assert "needs a ComfyUI" in cli("bench")[1]
     assert "not a ComfyUI folder" in cli("bench", "--comfyui", tmp_path)[1]
     (tmp_path / "comfy").mkdir(), (tmp_path / "main.py").write_text("raise SystemExit('no such module')")
-    (tmp_path / "ui.json").write_text('{"nodes": []}'), (tmp_path / "other.json").write_text('{"1": {"class_type": "A", "inputs": {}}}')
+    (
+        (tmp_path / "ui.json").write_text('{"nodes": []}'),
+        (tmp_path / "other.json").write_text('{"1": {"class_type": "A", "inputs": {}}}'),
+    )
     for words, expected in (
         ("--runs=2", "at least 3"),
         ("typo", "neither a file nor"),

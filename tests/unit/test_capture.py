@@ -18,14 +18,26 @@ from rocm_ninodes.capture.writer import write_capture
 from rocm_ninodes.errors import CaptureError
 
 DECODE = next((CAPTURES / "format-1").glob("*.pkl"))
-SMALL = pickle.dumps({"magic": "rocm-ninodes capture", "format": 1, "node": "n", "inputs": {"a": [1, (2.5, None)]}, "decisions": [], "seconds": 1.0, "peak_bytes": 1})
+SMALL = pickle.dumps(
+    {
+        "magic": "rocm-ninodes capture",
+        "format": 1,
+        "node": "n",
+        "inputs": {"a": [1, (2.5, None)]},
+        "decisions": [],
+        "seconds": 1.0,
+        "peak_bytes": 1,
+    }
+)
 
 
 @pytest.fixture
 def write(tmp_path, monkeypatch):
     monkeypatch.setenv("ROCM_NINODES_CAPTURE_DIR", str(tmp_path / "captures"))
     fields = {"node": "Node", "decisions": [], "seconds": 1.0, "peak_bytes": 0}
-    return lambda weights=None, **inputs: write_capture(lambda: ({**fields, "inputs": inputs}, weights), lambda _: {"n": 1})
+    return lambda weights=None, **inputs: write_capture(
+        lambda: ({**fields, "inputs": inputs}, weights), lambda _: {"n": 1}
+    )
 
 
 def edited(folder, edit):
@@ -102,7 +114,9 @@ def bomb():
 
 
 def with_tensor(**fields):
-    return pickle.dumps({**pickle.loads(SMALL), "output": {TAG: "tensor", "dtype": "float32", "shape": [1], "data": b"1234", **fields}})
+    return pickle.dumps(
+        {**pickle.loads(SMALL), "output": {TAG: "tensor", "dtype": "float32", "shape": [1], "data": b"1234", **fields}}
+    )
 
 
 @pytest.mark.parametrize(
@@ -192,7 +206,9 @@ def test_other_settings_can_be_tried(cli):
 def test_inspect_shows_what_a_capture_holds(cli, tmp_path):
     status, output = cli("inspect", DECODE)
     assert status == 0
-    assert all(words in output for words in ("NinodesVAEDecode", "samples: tensor [1, 16,", "profile: gfx1151", "WanVAE"))
+    assert all(
+        words in output for words in ("NinodesVAEDecode", "samples: tensor [1, 16,", "profile: gfx1151", "WanVAE")
+    )
     assert "no capture" in cli("inspect", tmp_path)[1]
     assert "does not exist" in cli("inspect", tmp_path / "x")[1]
     (tmp_path / "a.pkl").touch()

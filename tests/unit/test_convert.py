@@ -44,31 +44,45 @@ def connections(workflow):
         assert key in nodes[origin]["outputs"][slot]["links"]
         assert nodes[target]["inputs"][place]["link"] == key
     assert sum(len(each["links"]) for found in nodes.values() for each in found["outputs"]) == len(workflow["links"])
-    return {(origin, slot, target, nodes[target]["inputs"][place]["name"]) for _, origin, slot, target, place, _ in workflow["links"]}
+    return {
+        (origin, slot, target, nodes[target]["inputs"][place]["name"])
+        for _, origin, slot, target, place, _ in workflow["links"]
+    }
 
 
 def comparable(workflow):
     workflow = copy.deepcopy(workflow)
     for each in (each for graph in graphs_in(workflow) for each in graph.nodes):
         each["widgets_values"] = each.get("widgets_values") or []
-        each["properties"] = {key: value for key, value in each.get("properties", {}).items() if key not in ("cnr_id", "aux_id", "ver")}
+        each["properties"] = {
+            key: value for key, value in each.get("properties", {}).items() if key not in ("cnr_id", "aux_id", "ver")
+        }
     return workflow
 
 
 def png(*chunks):
     parts = [(b"IHDR", bytes(13)), *chunks, (b"IDAT", b"pixels"), (b"IEND", b"")]
-    return PNG + b"".join(struct.pack(">I", len(body)) + kind + body + struct.pack(">I", zlib.crc32(kind + body)) for kind, body in parts)
+    return PNG + b"".join(
+        struct.pack(">I", len(body)) + kind + body + struct.pack(">I", zlib.crc32(kind + body)) for kind, body in parts
+    )
 
 
 def test_an_api_workflow_goes_there_and_back():
     ours = convert(API)
-    assert ours.changes == ["node 1: CheckpointLoaderSimple -> NinodesCheckpointLoaderSimple", "node 2: VAEDecode -> NinodesVAEDecode"]
+    assert ours.changes == [
+        "node 1: CheckpointLoaderSimple -> NinodesCheckpointLoaderSimple",
+        "node 2: VAEDecode -> NinodesVAEDecode",
+    ]
     assert convert(ours.workflow).changes == []
     assert convert(ours.workflow, to_stock=True).workflow == API
 
 
 def test_to_stock_removes_our_own_nodes_and_says_what_is_lost():
-    workflow = {**API, "2": node("NinodesVAEDecode", vae=["5", 0], precision="fp32", tile_size=0), "9": node("NinodesReport")}
+    workflow = {
+        **API,
+        "2": node("NinodesVAEDecode", vae=["5", 0], precision="fp32", tile_size=0),
+        "9": node("NinodesReport"),
+    }
     workflow |= {"5": node("NinodesTuneVAE", vae=["4", 0]), "4": node("NinodesTuneVAE", vae=["1", 2])}
     result = convert(workflow, to_stock=True)
     assert result.workflow["2"] == node("VAEDecode", vae=["1", 2])
@@ -121,7 +135,13 @@ def test_the_earlier_packs_links_carry_over_and_its_orphans_are_named():
         ("ROCMLoRALoader", ["b", 1, 1], ["model", "clip"], 2),
         ("ROCMOptimizedVAEDecode", [768, 96, True, "auto"], ["overlap", "precision_mode", "vae"], 1),
         ("ROCMMemoryOptimizer", [], [], 1),
-        links=[(0, 0, 1, "model"), (0, 1, 1, "clip"), (0, 2, 2, "vae"), (3, 0, 2, "overlap"), (3, 0, 2, "precision_mode")],
+        links=[
+            (0, 0, 1, "model"),
+            (0, 1, 1, "clip"),
+            (0, 2, 2, "vae"),
+            (3, 0, 2, "overlap"),
+            (3, 0, 2, "precision_mode"),
+        ],
     )
     result, kept = convert(workflow), {(0, 0, 1, "model"), (0, 1, 1, "clip"), (0, 2, 2, "vae")}
     assert connections(result.workflow) == {*kept, (3, 0, 2, "precision")}
@@ -152,7 +172,9 @@ def test_an_example_converts_to_stock_with_its_links(path):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "cp1252"])
 def test_files_as_people_save_them_convert_alike(cli, tmp_path, encoding):
-    (tmp_path / "in.json").write_bytes(json.dumps(API, indent=1, ensure_ascii=False).replace("\n", "\r\n").encode(encoding))
+    (tmp_path / "in.json").write_bytes(
+        json.dumps(API, indent=1, ensure_ascii=False).replace("\n", "\r\n").encode(encoding)
+    )
     status, output = cli("convert", tmp_path / "in.json", "-o", tmp_path / "out.json")
     assert (status, json.loads((tmp_path / "out.json").read_bytes())) == (0, convert(API).workflow)
     assert "2 changed" in output

@@ -73,7 +73,9 @@ def test_winograd_and_folded_upsampling_save_multiplications():
         return counter.get_total_flops()
 
     latent = noise(1, 1, 24, 24, 4)
-    direct, winograd = (flops(lambda a=a: run_engine("KL decode", KL.weights, latent, algorithm=a)) for a in ALGORITHMS[:3:2])
+    direct, winograd = (
+        flops(lambda a=a: run_engine("KL decode", KL.weights, latent, algorithm=a)) for a in ALGORITHMS[:3:2]
+    )
     assert direct < 0.95 * flops(lambda: KL.decode(latent))
     assert winograd < 0.55 * direct
 
@@ -82,7 +84,9 @@ def test_statistics_survive_a_large_mean():
     x = noise(1, 90, 90, 32) * 0.01 + 1000
     ws = Workspace({"n.weight": torch.ones(32), "n.bias": torch.zeros(32)}, CPU, torch.float32, Tiling(32, 1, 1))
     activation = group_norm(ws, "n", x)
-    assert torch.allclose(activation.scale.double(), (x.double().var((0, 1, 2), correction=0) + 1e-6).rsqrt(), rtol=2e-3)
+    assert torch.allclose(
+        activation.scale.double(), (x.double().var((0, 1, 2), correction=0) + 1e-6).rsqrt(), rtol=2e-3
+    )
 
 
 def test_the_race_is_stored_and_later_runs_repeat_bit_for_bit(tmp_path):
@@ -130,11 +134,15 @@ def test_a_non_finite_result_names_its_batch_item():
 def test_a_missing_or_misshapen_weight_is_refused_before_anything_runs(network):
     weights, shape = (KL.weights, (1, 1, 4, 4, 4)) if network == "KL decode" else (WAN.weights, (1, 2, 4, 4, 16))
     for name in (name for name in NETWORKS[network].select(weights) if not name.endswith(".bias")):
-        wrong = torch.zeros(weights[name].shape[0] + (weights[name].ndim == 1 or "gamma" in name), *[5] * (weights[name].ndim - 1))
+        wrong = torch.zeros(
+            weights[name].shape[0] + (weights[name].ndim == 1 or "gamma" in name), *[5] * (weights[name].ndim - 1)
+        )
         with pytest.raises(UnsupportedError):
             best_plan(job_for(network, {**weights, name: wrong}, shape), GENERIC)
     with pytest.raises(UnsupportedError, match="has no weight"):
-        best_plan(job_for(network, {name: each for name, each in weights.items() if "bias" not in name}, shape), GENERIC)
+        best_plan(
+            job_for(network, {name: each for name, each in weights.items() if "bias" not in name}, shape), GENERIC
+        )
 
 
 def test_networks_are_found_by_their_names():
@@ -147,13 +155,14 @@ def test_networks_are_found_by_their_names():
 def test_the_automatic_tile_follows_the_budget_within_its_range(kind):
     job, tiles = job_for("KL decode", KL.weights, (1, 1, 1024, 1024, 4), kind=kind), []
     budget = 64 * GB
+    for _ in range(5):
+        plan = make_plan(job, Policy("gfx1151", budget, 64 * GB, False))
+        assert plan.scratch_bytes <= budget
+        tiles.append(plan.tiling.tile)
+        budget = plan.scratch_bytes - 1
     with pytest.raises(BudgetError, match="needs .* is free"):
-        while len(tiles) < 10:
-            plan = make_plan(job, Policy("gfx1151", budget, 64 * GB, False))
-            assert plan.scratch_bytes <= budget
-            tiles.append(plan.tiling.tile)
-            budget = plan.scratch_bytes - 1
-    assert list(dict.fromkeys(tiles)) == [1024, 896, 768]
+        make_plan(job, Policy("gfx1151", budget, 64 * GB, False))
+    assert tiles == [1024, 896, 768, 768, 768]
 
 
 def test_a_users_tile_is_honoured_and_a_tiny_one_is_refused():
@@ -165,7 +174,9 @@ def test_a_users_tile_is_honoured_and_a_tiny_one_is_refused():
 
 def test_attention_chunks_keep_the_policys_margin():
     job = job_for("KL decode", KL.weights, (1, 1, 64, 64, 4))
-    generic, tuned = (make_plan(job, Policy(name, GB, GB, True)).tiling.attention_values for name in ("generic", "gfx1151"))
+    generic, tuned = (
+        make_plan(job, Policy(name, GB, GB, True)).tiling.attention_values for name in ("generic", "gfx1151")
+    )
     assert generic / tuned == pytest.approx(1.5)
 
 

@@ -1,4 +1,5 @@
 import dataclasses
+import importlib.util
 import json
 import os
 import shutil
@@ -19,7 +20,7 @@ from rocm_ninodes.kernels.variants import VARIANTS, ranked
 from rocm_ninodes.ledger.tracer import Tracer
 from rocm_ninodes.store import Store, kernel_dir
 
-needs_triton = pytest.mark.skipif(not __import__("importlib.util").util.find_spec("triton"), reason="Triton is optional")
+needs_triton = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="Triton is optional")
 EAGER = {each: lambda grid, *arguments, each=each: getattr(reference, each.kernel)(*arguments) for each in VARIANTS}
 STRIX = hardware("gfx1151", "cuda")
 
@@ -77,7 +78,9 @@ def test_every_variant_compiles_cleanly_for_gfx1151(built):
 @needs_triton
 def test_a_second_build_is_byte_identical(built, cli, tmp_path):
     assert cli("kernels", "build", "--target", "gfx1151", "--out", tmp_path)[0] == 0
-    assert {path.name: path.read_bytes() for path in tmp_path.iterdir()} == {path.name: path.read_bytes() for path in built.iterdir()}
+    assert {path.name: path.read_bytes() for path in tmp_path.iterdir()} == {
+        path.name: path.read_bytes() for path in built.iterdir()
+    }
 
 
 @needs_triton
@@ -154,9 +157,14 @@ def test_the_trial_rejects_a_wrong_kernel():
             trial.check(variant, lambda *arguments: None, CPU)
 
 
-@pytest.mark.parametrize(("dtype", "name", "tolerance"), [(torch.float32, "fused-winograd", 1e-4), (torch.bfloat16, "fused-direct", 0.2)])
+@pytest.mark.parametrize(
+    ("dtype", "name", "tolerance"), [(torch.float32, "fused-winograd", 1e-4), (torch.bfloat16, "fused-direct", 0.2)]
+)
 def test_both_decoders_run_on_the_fused_layers_in_many_blocks(dtype, name, tolerance):
-    for network, plain, latent in (("KL decode", PlainKL(), noise(1, 1, 19, 35, 4)), ("WAN 2.1 decode", PlainWan(), noise(1, 4, 5, 7, 16))):
+    for network, plain, latent in (
+        ("KL decode", PlainKL(), noise(1, 1, 19, 35, 4)),
+        ("WAN 2.1 decode", PlainWan(), noise(1, 4, 5, 7, 16)),
+    ):
         expected = plain.decode(latent)
         outcome = run_engine(network, plain.weights, latent, 32, dtype, kernels=Kernels(EAGER, "", True))
         assert outcome.algorithms[name] >= 9
@@ -168,12 +176,16 @@ def test_a_kernel_runs_only_after_it_matched_and_won(tmp_path):
     plain.decode(latent)
 
     def used(launches, store):
-        return run_engine("KL decode", plain.weights, latent, store=store, kernels=Kernels(launches, "x")).algorithms.get("fused-winograd")
+        return run_engine(
+            "KL decode", plain.weights, latent, store=store, kernels=Kernels(launches, "x")
+        ).algorithms.get("fused-winograd")
 
     def wrong(grid, *arguments):
         arguments[3].fill_(1)
 
-    assert not used({each: wrong if "output" in each.kernel else run for each, run in EAGER.items()}, Store(tmp_path / "a"))
+    assert not used(
+        {each: wrong if "output" in each.kernel else run for each, run in EAGER.items()}, Store(tmp_path / "a")
+    )
     assert kernel_gains(Store(tmp_path / "a").items()) is None
     store = Store(tmp_path / "b")
     used(EAGER, store)

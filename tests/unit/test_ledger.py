@@ -109,7 +109,16 @@ def test_advice_follows_the_machine(monkeypatch):
         monkeypatch.setattr(findings, "describe", lambda device: machine)
         return findings.as_text(findings.examine())
 
-    strix, other = advice(hardware("gfx1151", "cuda", device=(62, 120))), advice(hardware("sm_90", "cuda", shared=False))
-    for words in ("Policy: gfx1151", "more free memory than there is", "contiguous-heads, not measured", "one-copy-load", "the same memory"):
+    strix, other = (
+        advice(hardware("gfx1151", "cuda", device=(62, 120))),
+        advice(hardware("sm_90", "cuda", shared=False)),
+    )
+    for words in (
+        "Policy: gfx1151",
+        "more free memory than there is",
+        "contiguous-heads, not measured",
+        "one-copy-load",
+        "the same memory",
+    ):
         assert words in strix
         assert words not in other

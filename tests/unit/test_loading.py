@@ -111,9 +111,13 @@ def test_a_mutated_file_is_sound_or_refused(edits, cut):
     check_or_refuse(bytes(data[: len(data) - cut]))
 
 
-anything = st.recursive(st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=3), st.lists, max_leaves=4)
+anything = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=3), st.lists, max_leaves=4
+)
 counts = st.lists(st.integers(-1, 16), max_size=3)
-entries = st.fixed_dictionaries({"dtype": st.just("U8") | anything, "shape": counts | anything, "data_offsets": counts | anything})
+entries = st.fixed_dictionaries(
+    {"dtype": st.just("U8") | anything, "shape": counts | anything, "data_offsets": counts | anything}
+)
 
 
 @settings(max_examples=200)
@@ -140,7 +144,10 @@ def test_the_kind_of_model_follows_from_its_names(names, kind):
 
 def test_only_weights_that_always_run_are_required():
     present = ["blocks.0.ffn.weight"]
-    assert check_complete("m", ["logvar.weight", "blocks.1.extra.weight"], present) == ["logvar.weight", "blocks.1.extra.weight"]
+    assert check_complete("m", ["logvar.weight", "blocks.1.extra.weight"], present) == [
+        "logvar.weight",
+        "blocks.1.extra.weight",
+    ]
     for name in ("final_layer.linear.weight", "blocks.1.ffn.weight"):
         with pytest.raises(NinodesError, match=name):
             check_complete("m", [name], present)

@@ -24,12 +24,16 @@ TUNED = Policy("gfx1151", GB, GB, True)
 
 
 def detected(monkeypatch, arch, total, free, host, dedicated=None, tmp_path=None):
-    properties = SimpleNamespace(name="GPU", gcnArchName=arch, major=9, minor=0, pci_domain_id=0, pci_bus_id=1, pci_device_id=0)
+    properties = SimpleNamespace(
+        name="GPU", gcnArchName=arch, major=9, minor=0, pci_domain_id=0, pci_bus_id=1, pci_device_id=0
+    )
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: properties)
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (free * GB, total * GB))
     monkeypatch.setattr(torch.cuda, "memory_reserved", lambda device: 0)
     monkeypatch.setattr(torch.cuda, "memory_allocated", lambda device: 0)
-    monkeypatch.setattr(detection.psutil, "virtual_memory", lambda: SimpleNamespace(total=host * GB, available=(host - 2) * GB))
+    monkeypatch.setattr(
+        detection.psutil, "virtual_memory", lambda: SimpleNamespace(total=host * GB, available=(host - 2) * GB)
+    )
     if dedicated:
         monkeypatch.setattr(detection, "_dedicated_memory", lambda properties: dedicated * GB)
     return policy_for(detection.describe(torch.device("cuda", 0)), {})
@@ -160,7 +164,11 @@ def entrant(result, work=0, fails=False):
 
 
 def test_a_wrong_or_failing_entrant_never_wins(tmp_path, caplog):
-    entrants = {"slow": entrant(noise(4), 10**6), "wrong": entrant(noise(4) * 1.01), "broken": entrant(None, fails=True)}
+    entrants = {
+        "slow": entrant(noise(4), 10**6),
+        "wrong": entrant(noise(4) * 1.01),
+        "broken": entrant(None, fails=True),
+    }
     assert fastest(Store(tmp_path / "a"), "key", entrants, 9, CPU) == "slow"
     assert "will not use wrong" in caplog.text
     assert "no such kernel" in caplog.text
@@ -178,7 +186,9 @@ def test_a_sample_of_nan_decides_nothing(tmp_path):
     assert store.get("key") is None
 
 
-@pytest.mark.parametrize("content", ["", "[]", '{"format": 9, "entries": {}}', '{"format": 1, "entries": {"key": {"a": 3}}}'])
+@pytest.mark.parametrize(
+    "content", ["", "[]", '{"format": 9, "entries": {}}', '{"format": 1, "entries": {"key": {"a": 3}}}']
+)
 def test_a_damaged_store_is_raced_again(tmp_path, content):
     (tmp_path / "a").write_text(content)
     assert fastest(Store(tmp_path / "a"), "key", {"a": entrant(noise(2))}, 1, CPU) == "a"

@@ -74,7 +74,11 @@ def test_an_earlier_override_is_chained_and_sees_the_models_own_arguments(monkey
 
 @pytest.mark.parametrize(
     ("dtype", "winner", "keys"),
-    [(torch.float32, "collapsed padding", 4), (torch.float32, "stock", 512), (torch.bfloat16, "collapsed padding", 512)],
+    [
+        (torch.float32, "collapsed padding", 4),
+        (torch.float32, "stock", 512),
+        (torch.bfloat16, "collapsed padding", 512),
+    ],
 )
 @torch.no_grad()
 def test_padding_is_collapsed_only_where_accurate_and_faster(dtype, winner, keys):
@@ -86,7 +90,10 @@ def test_padding_is_collapsed_only_where_accurate_and_faster(dtype, winner, keys
     assert torch.allclose(result, attention(q, 3 * v, v, 2), atol=1e-5)
 
 
-@given(prompts=st.lists(st.tuples(st.integers(0, 16), st.integers(0, 2)), max_size=30), limit=st.sampled_from([0, 900, 1 << 20]))
+@given(
+    prompts=st.lists(st.tuples(st.integers(0, 16), st.integers(0, 2)), max_size=30),
+    limit=st.sampled_from([0, 900, 1 << 20]),
+)
 def test_projections_are_right_for_any_sequence_of_prompts(prompts, limit):
     layer, memo = torch.nn.Linear(8, 4).requires_grad_(False), PromptMemo(limit, Counter())
     with memo.attached([layer]):
@@ -96,13 +103,16 @@ def test_projections_are_right_for_any_sequence_of_prompts(prompts, limit):
             assert torch.allclose(result, F.linear(x, layer.weight, layer.bias), atol=1e-6)
             result.zero_()  # as an attention that works in place might
             assert sum(kept.nbytes for prompt in memo._prompts for kept in prompt.outputs.values()) <= limit
-    assert not (layer._forward_hooks or layer._forward_pre_hooks or memo._prompts or memo._seen or memo._made)
+    assert not any((layer._forward_hooks, layer._forward_pre_hooks, memo._prompts, memo._seen, memo._made))
 
 
 @torch.no_grad()
 def test_a_layer_sees_only_the_rows_that_are_new():
     layer, rows, savings = torch.nn.Linear(8, 4), [], Counter()
-    with PromptMemo(1 << 20, savings).attached([layer]), layer.register_forward_pre_hook(lambda _, x: rows.append(x[0].shape[1])):
+    with (
+        PromptMemo(1 << 20, savings).attached([layer]),
+        layer.register_forward_pre_hook(lambda _, x: rows.append(x[0].shape[1])),
+    ):
         for count in (5, 5, 7, 5):
             layer(padded(count))
         layer(noise(3, 8))
