@@ -13,17 +13,19 @@ from .schema import node_schema, precision_input
 _BENEFIT = "in one copy of memory and without mmap, and says what is wrong with a bad file."
 
 
-def _choice(node: Any, name: str, tooltip: str, **settings: bool) -> io.Combo.Input:
+def _choice(node: Any, name: str, tooltip: str) -> io.Combo.Input:
     inputs = node.INPUT_TYPES()
-    options = {**inputs["required"], **inputs.get("optional", {})}[name][0]
-    return io.Combo.Input(name, options=list(options), tooltip=tooltip, **settings)
+    optional = name not in inputs["required"]
+    options, *settings = inputs["optional" if optional else "required"][name]
+    advanced = any(each.get("advanced") for each in settings)
+    return io.Combo.Input(name, options=list(options), tooltip=tooltip, optional=optional, advanced=advanced)
 
 
 def _clip_inputs(node: Any, *names: str) -> list[io.Combo.Input]:
     return [
         *(_choice(node, name, "A text encoder file.") for name in names),
         _choice(node, "type", "The model family that the prompts are for."),
-        _choice(node, "device", "cpu keeps the text encoder off the GPU.", optional=True, advanced=True),
+        _choice(node, "device", "cpu keeps the text encoder off the GPU."),
     ]
 
 
@@ -71,7 +73,7 @@ class NinodesUNETLoader(io.ComfyNode):
             f"Loads a diffusion model {_BENEFIT}",
             [
                 _choice(stock.UNETLoader, "unet_name", "The diffusion model file."),
-                io.Combo.Input("weight_dtype", options=list(building.WEIGHT_DTYPES), advanced=True, tooltip=tooltip),
+                _choice(stock.UNETLoader, "weight_dtype", tooltip),
             ],
             [io.Model.Output(tooltip="The denoising model.")],
             ["unet loader", "load flux", "load wan"],

@@ -70,6 +70,8 @@ def load_checkpoint(
 def load_denoiser(run: Run, unet_name: str, weight_dtype: str, **flags: bool) -> tuple[Any]:
     """A diffusion model from a file of its own."""
     wanted = "a diffusion model"
+    if weight_dtype not in WEIGHT_DTYPES:
+        raise NinodesError(f"weight_dtype {weight_dtype} is newer than this pack. Use stock's Load Diffusion Model.")
     with model_files(run, "diffusion_models", [unet_name], wanted) as (file,), _explained(file, wanted):
         shapes, options = _shapes(file.tensors), dict(WEIGHT_DTYPES[weight_dtype])
         model = comfy.sd.load_diffusion_model_state_dict(file.tensors, options, metadata=file.metadata, **flags)

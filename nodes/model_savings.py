@@ -77,8 +77,9 @@ def _changes_prompt_work(guider: Any) -> str | None:
     wrapped = "model_function_wrapper" in options or options["transformer_options"].get("patches_replace")
     if wrapped or any(key.startswith("diffusion_model") for key in patcher.object_patches):
         return "another node has replaced a part of the model"
-    for module in patcher.model.diffusion_model.modules():
-        own = vars(module).get("forward")
+    for name, module in patcher.model.diffusion_model.named_modules(prefix="diffusion_model"):
+        # What the previous run's clone has patched is undone when this one loads.
+        own = None if f"{name}.forward" in patcher.object_patches_backup else vars(module).get("forward")
         replaced = own is not None and getattr(own, "__func__", None) is not type(module).forward
         if replaced or module._forward_hooks or module._forward_pre_hooks:
             return "another pack has patched the model's layers"

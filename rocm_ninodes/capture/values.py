@@ -19,7 +19,7 @@ from ..errors import CaptureError
 TAG = "__kind__"
 _PACK = __name__.partition(".")[0]
 _MAX_DEPTH = 48
-_MAX_VALUES = 2_000_000
+_MAX_VALUES = 500_000
 _USER_FOLDER = re.compile(r"(?:/home|/Users|[A-Za-z]:[\\/]+Users)[\\/]+[^\\/\n'\"]+", re.IGNORECASE)
 _DTYPES = {str(value).removeprefix("torch."): value for value in vars(torch).values() if isinstance(value, torch.dtype)}
 

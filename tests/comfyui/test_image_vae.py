@@ -104,7 +104,7 @@ def test_patched_weights_are_used(vae, said):
         (lambda vae, d, patch: patch.setattr(d.conv_in, "padding_mode", "circular"), "circular padding"),
         (lambda vae, d, patch: patch.setitem(d.conv_in._forward_hooks, 99, lambda m, x, y: -y), "has a hook"),
         (lambda vae, d, patch: patch.setattr(d.mid.attn_1, "forward", lambda x, **_: x), "forward has been replaced"),
-        (lambda vae, d, patch: patch.setattr(d, "norm_out", torch.nn.Tanh()), "is a Tanh"),
+        (lambda vae, d, patch: patch.setitem(d._modules, "norm_out", torch.nn.Tanh()), "is a Tanh"),
         (lambda vae, d, patch: patch.setattr(d.norm_out, "eps", 1e-3), "epsilon"),
         (lambda vae, d, patch: patch.setattr(d, "tanh_out", True), "tiny input differs"),
         (lambda vae, d, patch: patch.setattr(type(d.mid.attn_1), "forward", lambda s, x, **_: x), "tiny input differs"),

@@ -111,7 +111,7 @@ def test_the_reserve_is_one_and_a_half_times_stocks_and_does_not_leak(flux, gfx1
 
     taken = sum(each.loaded_size() for each in management.loaded_models())
     room = flux.model_size() + management.extra_reserved_memory() + 1.2 * stock[1]
-    monkeypatch.setattr(management, "get_free_memory", lambda *_, **__: room - taken)
+    monkeypatch.setattr(management, "get_free_memory", lambda _=None, torch_free_too=False: (room - taken, 0) if torch_free_too else room - taken)
     call("NinodesKSampler", **image_inputs(flux))
     monkeypatch.setenv("ROCM_NINODES_PROFILE", "generic")
     call("NinodesKSampler", **image_inputs(flux))
@@ -164,7 +164,7 @@ def test_a_real_fp16_overflow_is_redone_in_fp32_with_the_same_seed(said, sampler
 
 
 def test_bad_inputs_are_explained(flux):
-    poisoned = [[torch.full((1, 4, 4096), torch.nan), {}]]
+    poisoned = [[torch.full((1, 4, 4096), torch.nan), prompt()[0][1]]]
     for change, words in (
         ({"positive": poisoned}, "step 1 of 3 in fp32.*LoRA"),
         ({"latent_image": latent(1, 4, 4, 4)}, "4 channels .*SD1.5.* model expects 16"),
