@@ -117,7 +117,7 @@ def _stock(name: str, shape: tuple[int, ...]) -> list[Operation]:
             ).view(q.shape)
     with _Unfolding() as tracer:
         model.decode(latent if vae.latent_dim == 3 else latent[:, :, 0])
-    return tracer.operations
+    return list(tracer.operations)
 
 
 def _ours(

@@ -52,7 +52,7 @@ def model_sources() -> dict[str, Any]:
 
     context, server = get_executing_context(), getattr(PromptServer, "instance", None)
     running = list(server.prompt_queue.currently_running.values()) if context and server else []
-    prompt = next((item[2] for item in running if item[1] == context.prompt_id), {})
+    prompt: dict[str, Any] = next((item[2] for item in running if item[1] == context.prompt_id), {})
     inputs = prompt.get(context.node_id, {}).get("inputs", {}) if prompt else {}
     links = {name: inputs[name] for name in _MODEL_INPUTS if isinstance(inputs.get(name), list)}
 

@@ -110,6 +110,7 @@ def _verify(run: Run, vae: Any, network: str) -> None:
 
 def _difference(run: Run, vae: Any, network: str) -> str | None:
     decoding, video = network.endswith("decode"), vae.latent_dim == 3
+    shape: tuple[int, ...]
     if decoding:
         shape = (1, 2 if video else 1, *_PROBE_EDGES, vae.latent_channels)
     else:

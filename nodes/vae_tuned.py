@@ -17,7 +17,7 @@ class TunedVAE(comfy.sd.VAE):
     """Shares the model and the patcher of the VAE that it is made from, and leaves that VAE as it is."""
 
     def __init__(self, vae: Any, precision: str = "auto", tile_size: int = 0) -> None:
-        vars(self).update(vars(vae))
+        self.__dict__.update(vars(vae))
         self.ninodes_settings = (precision, tile_size)
 
     def decode(self, samples_in: Tensor, vae_options: dict[str, Any] | None = None) -> Tensor:

@@ -6,7 +6,6 @@ disagree, and another pack may have used either. So both are set, and both are p
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from functools import reduce
 from typing import Any
 
 import torch
@@ -73,4 +72,5 @@ def _accumulate_in_fp32(undo: ExitStack) -> None:
 
 
 def _backend(path: str) -> Any:
-    return reduce(lambda owner, name: getattr(owner, name, None), path.split("."), torch.backends)
+    library, part = path.split(".")
+    return getattr(getattr(torch.backends, library), part, None)

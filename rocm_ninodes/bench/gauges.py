@@ -55,7 +55,7 @@ def unfolding() -> Iterator[None]:
         with torch.backends.nnpack.flags(enabled=False):
             yield
     finally:
-        library.enabled = enabled  # type: ignore[assignment]
+        library.enabled = enabled
 
 
 def _reset_resident_peak() -> int | None:

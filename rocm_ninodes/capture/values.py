@@ -87,7 +87,7 @@ def from_plain(root: Any) -> Any:
         if value.get(TAG) != "tensor":
             return {key: convert(item, depth + 1) for key, item in value.items()}
 
-        dtype, shape, data = _dtype(value.get("dtype")), value.get("shape"), value.get("data")
+        dtype, shape, data = _dtype(value.get("dtype")), value.get("shape", ""), value.get("data")
         sizes_valid = isinstance(shape, list) and len(shape) <= 16 and all(type(n) is int and n >= 0 for n in shape)
         if not sizes_valid or not isinstance(data, bytes) or math.prod(filter(None, shape)) >= 2**48:
             raise CaptureError("a tensor in it has an absurd or invalid shape")

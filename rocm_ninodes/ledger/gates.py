@@ -77,7 +77,7 @@ def _gain(proof: Proof) -> None:
     seconds, memory = ([[run[index] for run in trace.runs] for trace in proof.traces] for index in (0, 1))
     before, after = (trace.metrics()["flops"] for trace in proof.traces)
     worse = {
-        "seconds": is_slower(*seconds),
+        "seconds": is_slower(seconds[0], seconds[1]),
         "peak_bytes": is_hungrier(*memory),
         "flops": is_slower([before + 1], [after + 1]),
     }

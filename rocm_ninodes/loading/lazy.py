@@ -36,7 +36,7 @@ class LazyTensor(Tensor):
         family.append(weakref.ref(lazy))
         return lazy
 
-    def real(self) -> Tensor:
+    def whole(self) -> Tensor:
         """The whole tensor, read once, so that changes made in place last."""
         if self.value is None:
             self.value = self.reader.read(self.entry)
@@ -63,7 +63,7 @@ class LazyTensor(Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        args, kwargs = tree_map_only(LazyTensor, LazyTensor.real, (args, kwargs or {}))
+        args, kwargs = tree_map_only(LazyTensor, LazyTensor.whole, (args, kwargs or {}))
         return func(*args, **kwargs)
 
 
@@ -92,7 +92,7 @@ def lazy_state_dict(reader: Reader, entries: Mapping[str, Entry]) -> Iterator[di
     survivors = [lazy for reference in family if (lazy := reference()) is not None]
     family.clear()
     for lazy in survivors:
-        value = lazy.real().detach()
+        value = lazy.whole().detach()
         is_parameter = isinstance(lazy, torch.nn.Parameter)
         torch.utils.swap_tensors(lazy, torch.nn.Parameter(value, lazy.requires_grad) if is_parameter else value)
 

@@ -53,7 +53,7 @@ def choose_algorithm(ws: Workspace, conv: Conv, pixels: int) -> str:
         *history, x = _noise(ws, (conv.taps, source, source, conv.inputs))
         scale, shift = _noise(ws, (2, conv.inputs)).float()
         before = Activation(scale + 1, shift if conv.taps == 1 else None) if conv.scale == 1 else None
-        out = x.new_empty(1, edge, edge, conv.outputs)
+        out: Tensor = x.new_empty(1, edge, edge, conv.outputs)
         block = ALGORITHMS[name](ws, Layer(conv, x[None], out, before, history=history))
 
         def sample() -> Tensor:

@@ -62,7 +62,7 @@ def grouped(weights: Tensor) -> Product:
             filters = weights.contiguous().flatten(0, 1).unsqueeze(3)  # the packer ignores strides
             packed = torch.ops.mkldnn._reorder_convolution_weight(filters, *geometry, image.shape)
         result: Tensor = torch.ops.mkldnn._convolution_pointwise(image, packed, None, *geometry, "none", [], "")
-        return result[0].permute(1, 2, 0).unflatten(2, (groups, outputs))
+        return torch.unflatten(result[0].permute(1, 2, 0), 2, (groups, outputs))
 
     return product
 

@@ -89,7 +89,7 @@ def test_a_diffusion_model_equals_stocks_bit_for_bit(stored, weight_dtype, said)
 
 def test_an_all_in_one_file_equals_stocks_and_nothing_outlives_the_load(sd15, said, monkeypatch):
     lazy, whole = pack("rocm_ninodes.loading.lazy").LazyTensor, []
-    monkeypatch.setattr(lazy, "real", lambda self, real=lazy.real: whole.append(self.entry) or real(self))
+    monkeypatch.setattr(lazy, "whole", lambda self, real=lazy.whole: whole.append(self.entry) or real(self))
     ours = load("checkpoints", "seeded_sd15.safetensors")
     assert not whole
     assert not [each for each in gc.get_objects() if type(each) is lazy]

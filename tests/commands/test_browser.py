@@ -87,7 +87,7 @@ def test_an_example_opens_with_no_missing_node_or_shifted_value(page, server, pa
 
 
 def test_the_examples_and_help_pages_are_served(server):
-    assert sorted(server.call("/workflow_templates")["rocm-ninodes"]) == [path.stem for path in EXAMPLES]
+    assert sorted(server.call("/workflow_templates")["rocm-ninodes"]) == sorted(path.stem for path in EXAMPLES)
     assert "/extensions/rocm-ninodes/report.js" in server.call("/extensions")
 
 
