@@ -16,14 +16,14 @@ from torch import Tensor
 from .header import Entry
 from .identity import bad_file
 
-PIECE_BYTES = 4 << 20
-IN_FLIGHT = 4
-_AHEAD_BYTES = 64 << 20
+PIECE_BYTES = 16 << 20
+IN_FLIGHT = 3
+_HUGE_PAGES_FROM = 4 << 20
 
 
 def _ask_for_huge_pages(out: Tensor) -> None:
     """On Linux, touching fresh memory 4 KB at a time takes longer than reading the file."""
-    if hasattr(mmap, "MADV_HUGEPAGE") and out.device.type == "cpu" and out.nbytes >= PIECE_BYTES:
+    if hasattr(mmap, "MADV_HUGEPAGE") and out.device.type == "cpu" and out.nbytes >= _HUGE_PAGES_FROM:
         skipped = -out.data_ptr() % mmap.PAGESIZE
         span = ctypes.c_void_p(out.data_ptr() + skipped), ctypes.c_size_t(out.nbytes - skipped)
         ctypes.CDLL(None).madvise(*span, mmap.MADV_HUGEPAGE)
@@ -43,7 +43,7 @@ class Reader:
         self._pool = ThreadPoolExecutor(IN_FLIGHT, "rocm-ninodes-reader")
         self._position_lock = threading.Lock()
         self._buffers: list[Tensor] = []
-        self._requested: set[int] = set()
+        self._advise(0, 0, "POSIX_FADV_SEQUENTIAL")  # the system then reads further ahead of us
 
     def read(self, entry: Entry, device: torch.device | None = None, dtype: torch.dtype | None = None) -> Tensor:
         """A new tensor, on the CPU and in its stored dtype unless others are given."""
@@ -55,7 +55,6 @@ class Reader:
             raise self.failure
         pending: deque[tuple[Future[None], Tensor, Tensor]] = deque()
         try:
-            self._read_ahead(entry)
             _ask_for_huge_pages(out)
             direct = out.device.type == "cpu" and out.dtype == entry.dtype
             pieces = out.detach().view(-1).split(PIECE_BYTES // entry.dtype.itemsize) if entry.size else ()
@@ -72,7 +71,7 @@ class Reader:
             self.failure = error
             wait_for([future for future, _, _ in pending])  # they write into memory that is about to be freed
             raise
-        if self._evict:
+        if self._evict and entry.size:
             self._advise(entry.offset, entry.size, "POSIX_FADV_DONTNEED")
         return out
 
@@ -113,14 +112,6 @@ class Reader:
             self._file.seek(offset)
             return int(self._file.readinto(view))  # type: ignore[attr-defined]
 
-    def _read_ahead(self, entry: Entry) -> None:
-        """Ask the system for this tensor and what follows it: neighbours in a file belong to the same block."""
-        if entry.size >= PIECE_BYTES // 4:
-            pieces = range(entry.offset // PIECE_BYTES, (entry.offset + _AHEAD_BYTES) // PIECE_BYTES)
-            for piece in sorted(set(pieces) - self._requested):
-                self._advise(piece * PIECE_BYTES, PIECE_BYTES, "POSIX_FADV_WILLNEED")
-            self._requested.update(pieces)
-
     def _advise(self, offset: int, size: int, advice: str) -> None:
-        if hasattr(os, "posix_fadvise") and size:
+        if hasattr(os, "posix_fadvise"):
             os.posix_fadvise(self._file.fileno(), offset, size, getattr(os, advice))

@@ -92,13 +92,10 @@ def test_the_examples_and_help_pages_are_served(server):
 
 
 def test_a_queued_example_shows_progress_the_picture_and_the_report(page):
-    open_workflow(page, json.loads((ROOT / "example_workflows" / "SDXL.json").read_bytes()))
-    values = {"ckpt_name": "seeded_sd15.safetensors", "width": 256, "height": 256, "steps": 3}
-    page.evaluate(
-        "values => app.graph.nodes.flatMap(n => n.widgets ?? [])"
-        ".forEach(w => { if (w.name in values) w.value = values[w.name] })",
-        values,
-    )
+    text = (ROOT / "example_workflows" / "SDXL.json").read_text(encoding="utf-8")
+    for real, seeded in (("sd_xl_base_1.0", "seeded_sd15"), ("1024, 1024", "256, 256"), ('"fixed", 25', '"fixed", 3')):
+        text = text.replace(real, seeded)
+    open_workflow(page, json.loads(text))
     page.evaluate(
         "window.moved = new Set();"
         "app.api.addEventListener('progress', e => moved.add(app.graph.getNodeById(e.detail.node).type))"
