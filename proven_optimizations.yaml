@@ -17,7 +17,7 @@ optimizations:
     failure_modes:
       - It rounds too coarsely for 16 bits, so it runs in fp32 only.
       - On a small picture, transforming the filters costs more than it saves. The race then picks another algorithm.
-    measured_speedup_range: {metric: seconds, low: 1.5, high: 6, device: "AMD EPYC, 2 threads"}
+    measured_speedup_range: {metric: seconds, low: 1.5, high: 6, device: "Intel Xeon 2.60GHz, 2 threads"}
     fixture_pair:
       baseline_db: benchmarks/fixtures/winograd-convolution/baseline.db
       optimized_db: benchmarks/fixtures/winograd-convolution/optimized.db
@@ -41,7 +41,7 @@ optimizations:
       - {metric: convolution_unfolds, op: "==", threshold: 1}
     failure_modes:
       - Two whole activations stay in memory. If they do not fit, the node falls back to stock's blended tiles.
-    measured_speedup_range: {metric: peak_bytes, low: 4, high: 20, device: "AMD EPYC, 2 threads"}
+    measured_speedup_range: {metric: peak_bytes, low: 4, high: 20, device: "Intel Xeon 2.60GHz, 2 threads"}
     fixture_pair:
       baseline_db: benchmarks/fixtures/layers-in-blocks/baseline.db
       optimized_db: benchmarks/fixtures/layers-in-blocks/optimized.db
@@ -64,7 +64,7 @@ optimizations:
       - {metric: convolution_share, op: ">=", threshold: 0.5}
     failure_modes:
       - It holds only for nearest-neighbour upsampling by 2.
-    measured_speedup_range: {metric: flops, low: 2, high: 2.25, device: "AMD EPYC, 2 threads"}
+    measured_speedup_range: {metric: flops, low: 2, high: 2.25, device: "Intel Xeon 2.60GHz, 2 threads"}
     fixture_pair:
       baseline_db: benchmarks/fixtures/folded-upsampling/baseline.db
       optimized_db: benchmarks/fixtures/folded-upsampling/optimized.db
@@ -87,7 +87,8 @@ optimizations:
       - {metric: convolution_unfolds, op: "==", threshold: 1}
     failure_modes:
       - A good convolution library can be faster. The race then keeps it.
-    measured_speedup_range: {metric: seconds, low: 2, high: 30, device: "AMD EPYC, 2 threads"}
+      - It multiplies a block's halo too, which adds 6% to this layer's operations in a CPU's small blocks.
+    measured_speedup_range: {metric: seconds, low: 2, high: 30, device: "Intel Xeon 2.60GHz, 2 threads"}
     fixture_pair:
       baseline_db: benchmarks/fixtures/narrow-output/baseline.db
       optimized_db: benchmarks/fixtures/narrow-output/optimized.db
@@ -107,7 +108,8 @@ optimizations:
       - {metric: frames, op: ">=", threshold: 5}
     failure_modes:
       - The carried frames grow with the picture's area. If they do not fit, the node falls back to stock's blended tiles.
-    measured_speedup_range: {metric: seconds, low: 1.3, high: 8, device: "AMD EPYC, 2 threads"}
+      - Blocks are multiples of 6 pixels, so a picture of about 100 pixels may take more multiplications than in stock.
+    measured_speedup_range: {metric: seconds, low: 1.3, high: 8, device: "Intel Xeon 2.60GHz, 2 threads"}
     fixture_pair:
       baseline_db: benchmarks/fixtures/streamed-video/baseline.db
       optimized_db: benchmarks/fixtures/streamed-video/optimized.db
@@ -130,7 +132,7 @@ optimizations:
     failure_modes:
       - A tensor that ComfyUI reshapes or splits before use is read whole first.
       - .ckpt files and DynamicVRAM use stock's reader.
-    measured_speedup_range: {metric: peak_bytes, low: 1.8, high: 2.1, device: "AMD EPYC, 2 threads"}
+    measured_speedup_range: {metric: peak_bytes, low: 1.8, high: 2.1, device: "Intel Xeon 2.60GHz, 2 threads"}
     fixture_pair:
       baseline_db: benchmarks/fixtures/one-copy-load/baseline.db
       optimized_db: benchmarks/fixtures/one-copy-load/optimized.db
@@ -152,7 +154,8 @@ optimizations:
     failure_modes:
       - It stands aside for hooks, LoRA schedules and patched layers.
       - It is a few percent of a whole step.
-    measured_speedup_range: {metric: flops, low: 50, high: 200, device: "AMD EPYC, 2 threads"}
+      - The kept rows take memory until the run ends, which is about 45 MB for WAN 1.3B and two 60-token prompts in fp32.
+    measured_speedup_range: {metric: flops, low: 50, high: 200, device: "Intel Xeon 2.60GHz, 2 threads"}
     fixture_pair:
       baseline_db: benchmarks/fixtures/prompt-reuse/baseline.db
       optimized_db: benchmarks/fixtures/prompt-reuse/optimized.db
@@ -174,7 +177,7 @@ optimizations:
     failure_modes:
       - The bias is a mask, which slows flash and sage attention. The race then keeps stock.
       - bf16 rounds the bias too coarsely.
-    measured_speedup_range: {metric: flops, low: 8, high: 8.5, device: "AMD EPYC, 2 threads"}
+    measured_speedup_range: {metric: flops, low: 8, high: 8.5, device: "Intel Xeon 2.60GHz, 2 threads"}
     fixture_pair:
       baseline_db: benchmarks/fixtures/collapsed-padding/baseline.db
       optimized_db: benchmarks/fixtures/collapsed-padding/optimized.db
@@ -193,7 +196,7 @@ optimizations:
       - {metric: attention_tokens, op: ">=", threshold: 1}
     failure_modes:
       - It saves one block's self-attention only, and nothing when the passes are not batched.
-    measured_speedup_range: {metric: flops, low: 1.9, high: 2, device: "AMD EPYC, 2 threads"}
+    measured_speedup_range: {metric: flops, low: 1.9, high: 2, device: "Intel Xeon 2.60GHz, 2 threads"}
     fixture_pair:
       baseline_db: benchmarks/fixtures/shared-first-attention/baseline.db
       optimized_db: benchmarks/fixtures/shared-first-attention/optimized.db

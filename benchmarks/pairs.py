@@ -47,8 +47,10 @@ def _noise(*shape: int, scale: float = 1.0) -> Tensor:
     return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape))) * scale
 
 
-def layer_pair(description: str, edge: int, inputs: int, outputs: int, algorithm: str, scale: int = 1) -> Pair:
-    """One layer of the image decoder: whole in torch, and in blocks with one algorithm."""
+def layer_pair(
+    description: str, edge: int, inputs: int, outputs: int, algorithm: str, scale: int = 1, block: int = 3 << 18
+) -> Pair:
+    """One layer of the image decoder: whole in torch, and in blocks of `block` values with one algorithm."""
     weights = {"c.weight": _noise(outputs, inputs, 3, 3, scale=(9 * inputs) ** -0.5), "c.bias": _noise(outputs)}
     weights |= {"n.weight": 1 + _noise(inputs, scale=0.02), "n.bias": _noise(inputs, scale=0.02)}
     x = _noise(1, inputs, edge, edge)
@@ -64,7 +66,7 @@ def layer_pair(description: str, edge: int, inputs: int, outputs: int, algorithm
         return functional.conv2d(h, weights["c.weight"], weights["c.bias"], padding=1)
 
     def optimized() -> Tensor:
-        ws = Workspace(weights, CPU, torch.float32, Tiling(1024, 3 << 18, 1), algorithm=algorithm)
+        ws = Workspace(weights, CPU, torch.float32, Tiling(1024, block, 1), algorithm=algorithm)
         before = None if scale == 2 else group_norm(ws, "n", channels_last)
         return conv3x3(ws, "c", channels_last, before=before, scale=scale).permute(0, 3, 1, 2)
 
@@ -92,9 +94,9 @@ def _upsampling() -> Iterator[Pair]:
 
 @contextmanager
 def _narrow_output() -> Iterator[Pair]:
-    text = "The last layer, 128 channels to 3 at 384x384: unfolded whole, and as one GEMM with shifted sums in blocks."
+    text = "The last layer, 128 channels to 3 at 384x384, in one block as on a GPU: unfolded, and as shifted sums."
     with unfolding():
-        yield layer_pair(text, 384, 128, 3, "shifted")
+        yield layer_pair(text, 384, 128, 3, "shifted", block=32 << 20)
 
 
 @contextmanager
@@ -105,12 +107,12 @@ def _streaming() -> Iterator[Pair]:
     for name, weight in model.named_parameters():
         scale = weight[0].numel() ** -0.5 if name.endswith(".weight") else 0.02
         weight.copy_(_noise(*weight.shape, scale=scale) + name.endswith(".gamma"))
-    weights, latent = model.state_dict(), _noise(1, 5, 10, 10, 16)
+    weights, latent = model.state_dict(), _noise(1, 5, 12, 12, 16)
     job = Job("WAN 2.1 decode", weight_shapes(weights), tuple(latent.shape), torch.float32, torch.float32, "cpu")
     plan = make_plan(job, policy_for(describe(CPU), {}))
     with unfolding():
         yield Pair(
-            "A WAN 2.1 decoder of width 24 at 80x80x17, both sides unfolding: ComfyUI's, and ours without Winograd.",
+            "A WAN 2.1 decoder of width 24 at 96x96x17, both sides unfolding: ComfyUI's, and ours without Winograd.",
             lambda: model.decode(latent.movedim(4, 1)),
             lambda: run_plan(plan, weights, latent, CPU, algorithm="direct").output.movedim(4, 1),
             {"frames": 17},

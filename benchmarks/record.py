@@ -4,6 +4,7 @@ The id "unchanged" records the runs of unchanged code that the regression gate i
 """
 
 import json
+import re
 import sys
 import time
 from collections.abc import Callable
@@ -22,7 +23,7 @@ from tools import environment
 from .pairs import CPU, PAIRS, Pair
 
 FOLDER = Path(__file__).parent
-_RUNS, _UNCHANGED_RUNS, _SAMPLES = 7, 60, 2048
+_RUNS, _UNCHANGED_RUNS, _SAMPLES = 7, 120, 2048
 
 
 def main() -> None:
@@ -32,13 +33,14 @@ def main() -> None:
 
     comfy.cli_args.args.cpu = True
     torch.manual_seed(0)
-    peaks, device = _peaks(), f"{describe(CPU).name}, {torch.get_num_threads()} threads"
+    processor = re.sub(r"\((R|TM)\)| Processor| @", "", describe(CPU).name)
+    peaks, device = _peaks(), f"{processor}, {torch.get_num_threads()} threads"
     with torch.inference_mode():
         for name in sys.argv[1:] or [*PAIRS, "unchanged"]:
             with PAIRS["winograd-convolution" if name == "unchanged" else name]() as pair:
                 if name == "unchanged":
-                    seconds = [round(run[0], 4) for run in _alternate(pair, _UNCHANGED_RUNS)[1]]
-                    record = {"format": 1, "device": device, "work": pair.description, "seconds": seconds}
+                    stock, ours = ([round(run[0], 4) for run in side] for side in _alternate(pair, _UNCHANGED_RUNS))
+                    record = {"format": 1, "device": device, "work": pair.description, "stock": stock, "ours": ours}
                     (FOLDER / "unchanged_runs.json").write_text(json.dumps(record) + "\n", encoding="utf-8")
                 else:
                     _record(name, pair, {"device": device, "torch": torch.__version__, "peaks": peaks})

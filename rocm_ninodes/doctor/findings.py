@@ -54,7 +54,9 @@ def examine(
         "device": asdict(hardware),
         "policy": {**asdict(policy), "attention_margin": policy.attention_margin},
         "environment": {
-            key: without_home(value) for key, value in sorted(os.environ.items()) if key.startswith(_VARIABLES) and not key.endswith("_DIR")
+            key: without_home(value)
+            for key, value in sorted(os.environ.items())
+            if key.startswith(_VARIABLES) and not key.endswith("_DIR")
         },
         "dynamic_vram": dynamic_vram,
         "kernels": kernel_gains(store_for(hardware).items()),

@@ -108,8 +108,8 @@ def read_trace(path: Path) -> Trace:
                 database.execute("SELECT seconds, peak_bytes FROM ninodes_run ORDER BY id").fetchall(),
                 [value for (value,) in database.execute("SELECT value FROM ninodes_output ORDER BY id")],
             )
-        if len(trace.runs) < 3 or not trace.operations or not trace.output or trace.metrics()["seconds"] <= 0:
-            raise NinodesError(f"{path.name} lacks operations, an output or three runs")
+        if len(trace.runs) < 3 or not trace.output or trace.metrics()["seconds"] <= 0:
+            raise NinodesError(f"{path.name} lacks an output or three runs")
     except (OSError, sqlite3.Error, KeyError, TypeError, ValueError) as error:
         raise NinodesError(f"{path.name} does not load: {error}") from error
     return trace

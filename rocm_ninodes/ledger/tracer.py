@@ -26,7 +26,7 @@ class Tracer(TorchDispatchMode):
         self._origin = time.perf_counter_ns()
 
     def as_one(self, name: str, moved: int, work: Callable[[], object]) -> None:
-        """Record work that torch does not see as one operation, such as a file read or a fused kernel."""
+        """Record work that torch does not see as one operation, such as a fused kernel."""
         with _disable_current_modes():
             start = self._now()
             work()

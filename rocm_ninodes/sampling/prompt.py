@@ -4,6 +4,7 @@ The layers stay the host's. While attached, a hook hands a layer only the rows t
 hook makes its output whole again. Prompts are told apart by value, so one that changes during the run is safe.
 """
 
+import weakref
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -31,7 +32,7 @@ class PromptMemo:
         self._limit, self._savings = limit, savings
         self._prompts: deque[_Prompt] = deque(maxlen=_MAX_PROMPTS)
         self._seen: deque[tuple[Tensor, _Prompt]] = deque(maxlen=2)  # text and image rows alternate
-        self._made: deque[tuple[Tensor, int]] = deque(maxlen=4)
+        self._made: deque[tuple[weakref.ref[Tensor], int]] = deque(maxlen=4)
         self._current: _Prompt | None = None
 
     @contextmanager
@@ -48,7 +49,7 @@ class PromptMemo:
 
     def distinct_rows(self, tensor: Tensor) -> int | None:
         """If a served layer has just returned this very tensor: its rows up to the first of the padding."""
-        return next((count for made, count in self._made if made is tensor), None)
+        return next((count for made, count in self._made if made() is tensor), None)
 
     def _shorten(self, layer: nn.Module, args: tuple[Any, ...]) -> tuple[Tensor] | None:
         self._current = None
@@ -70,7 +71,7 @@ class PromptMemo:
             prompt.outputs[layer] = output
         count = output.shape[1]
         whole = output.index_select(1, torch.arange(prompt.length, device=output.device).clamp_max_(count - 1))
-        self._made.append((whole, count))
+        self._made.append((weakref.ref(whole), count))
         return whole
 
     def _identify(self, x: Tensor) -> _Prompt:

@@ -111,7 +111,11 @@ def test_the_reserve_is_one_and_a_half_times_stocks_and_does_not_leak(flux, gfx1
 
     taken = sum(each.loaded_size() for each in management.loaded_models())
     room = flux.model_size() + management.extra_reserved_memory() + 1.2 * stock[1]
-    monkeypatch.setattr(management, "get_free_memory", lambda _=None, torch_free_too=False: (room - taken, 0) if torch_free_too else room - taken)
+    monkeypatch.setattr(
+        management,
+        "get_free_memory",
+        lambda _=None, torch_free_too=False: (room - taken, 0) if torch_free_too else room - taken,
+    )
     call("NinodesKSampler", **image_inputs(flux))
     monkeypatch.setenv("ROCM_NINODES_PROFILE", "generic")
     call("NinodesKSampler", **image_inputs(flux))

@@ -2,6 +2,7 @@ import copy
 import itertools
 import json
 import re
+from statistics import mean, median
 
 import pytest
 from places import ROOT
@@ -71,12 +72,30 @@ def test_compare_fails_only_on_a_real_regression(cli, tmp_path, results, ours, s
     assert cli("bench", "compare", tmp_path / "old", tmp_path / "new")[0] == status
 
 
-def test_the_regression_gate_seldom_cries_wolf_and_still_bites():
-    runs = json.loads((ROOT / "benchmarks" / "unchanged_runs.json").read_bytes())["seconds"]
-    pairs = list(itertools.permutations([runs[start : start + 3] for start in range(0, len(runs), 3)], 2))
-    assert len(pairs) >= 380
-    assert sum(is_slower(old, new) for old, new in pairs) <= 0.05 * len(pairs)
-    assert sum(is_slower(old, [2 * each for each in new]) for old, new in pairs) >= 0.8 * len(pairs)
+@pytest.fixture
+def unchanged():
+    return json.loads((ROOT / "benchmarks" / "unchanged_runs.json").read_bytes())
+
+
+def test_compare_seldom_cries_wolf_on_unchanged_code_and_still_bites(unchanged):
+    benchmarks = [(unchanged["ours"][at : at + 3], median(unchanged["stock"][at : at + 3])) for at in range(0, 120, 3)]
+
+    def alarms(slowdown):
+        return mean(
+            is_slower(old, [slowdown * each for each in new], after / before)
+            for (old, before), (new, after) in itertools.permutations(benchmarks, 2)
+        )
+
+    assert alarms(1) <= 0.05
+    assert alarms(1.5) >= 0.8
+
+
+@pytest.mark.parametrize("runs", [3, 7])
+def test_the_ledgers_gate_seldom_cries_wolf_on_unchanged_code_and_still_bites(unchanged, runs):
+    # The two sides of a fixture take turns.
+    windows = [unchanged["ours"][at : at + 2 * runs] for at in range(121 - 2 * runs)]
+    assert mean(is_slower(each[::2], each[1::2]) for each in windows) <= 0.05
+    assert mean(is_slower(each[::2], [2 * run for run in each[1::2]]) for each in windows) >= 0.8
 
 
 @pytest.mark.parametrize(
