@@ -22,6 +22,7 @@ HOSTS = {
 }
 NEWEST = next(iter(HOSTS))
 _TORCH = ("torch==2.14.1", "torchvision==0.29.1", "torchaudio")
+_SLOW_IMPORTS = "aiohttp.web, alembic.command, scipy.stats, sqlalchemy.orm, torch._dynamo, torchaudio, torchvision"
 
 
 def python(*, development: bool = False) -> Path:
@@ -37,6 +38,7 @@ def python(*, development: bool = False) -> Path:
         if not stamp.exists():
             print(f"Installing {packages[0]} and {len(packages) - 1} more packages in {folder}", flush=True)
             _pip(executable, "install", "--no-compile", *packages)
+            _write_bytecode(executable)
             stamp.touch()
     return executable
 
@@ -68,6 +70,12 @@ def _host(version: str, executable: Path) -> Path:
             archive.extractall(name, [member for member in archive if member.name.startswith(tree)])
         shutil.move(Path(name) / tree, folder)
     return folder
+
+
+def _write_bytecode(executable: Path) -> None:
+    """Servers and tests write none, and start twice as fast with it. pip would take minutes to compile every file."""
+    code = f"import sys; sys.dont_write_bytecode = False; import {_SLOW_IMPORTS}"
+    subprocess.run([str(executable), "-c", code], capture_output=True, check=False)
 
 
 def _pip(executable: Path, *arguments: str) -> None:
