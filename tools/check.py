@@ -36,12 +36,12 @@ def main() -> int:
             ("mypy", [python, "-m", "tools.typecheck"], {}),
             ("seeded models", [python, "-c", seeded], {**newest, "PYTHONPATH": str(ROOT / "tests" / "support")}),
         ]
-        second = [
+        second = [  # the longest first
+            covered("tests of the commands and the UI", ["tests/commands"], newest),
             *(
                 covered(f"tests in ComfyUI {name}", ["tests/comfyui"], {"COMFYUI_PATH": path})
                 for name, path in hosts.items()
             ),
-            covered("tests of the commands and the UI", ["tests/commands"], newest),
             covered("tests of the engine and the tree", ["tests/unit", "tests/replay", "tests/packaging"], newest),
             ("replay in a venv without ComfyUI", [python, "-m", "tools.bare_replay", scratch], {}),
         ]
