@@ -10,7 +10,7 @@ optimizations:
     advice: Decode and encode with the ROCm VAE nodes, or put ROCm Tune VAE before other nodes.
     source_citation: >-
       Lavin and Gray, Fast Algorithms for Convolutional Neural Networks, arXiv:1509.09308;
-      rocm_ninodes/vae/winograd.py
+      rocm_ninodes/vae/conv/winograd.py
     preconditions:
       - {metric: vae_in_fp32, op: "==", threshold: 1}
       - {metric: convolution_share, op: ">=", threshold: 0.5}
@@ -36,7 +36,7 @@ optimizations:
       Norm, SiLU and the convolution run on one block with its halo, so torch unfolds a block and never a whole layer.
       Statistics come from the whole picture, so blocks cannot show.
     advice: Use ROCm VAE Decode in place of stock's tiled decode. It needs no overlap and shows no seams.
-    source_citation: rocm_ninodes/vae/gathering.py
+    source_citation: rocm_ninodes/vae/conv/gathering.py
     preconditions:
       - {metric: convolution_unfolds, op: "==", threshold: 1}
     failure_modes:
@@ -59,7 +59,7 @@ optimizations:
       After nearest upsampling a 3x3 filter sees only 2x2 source pixels, so the upsampled layer is never made.
     advice: >-
       In 16 bits our decode still saves work in the upsampling layers. Try both precisions with `rocm-ninodes bench`.
-    source_citation: rocm_ninodes/vae/direct.py
+    source_citation: rocm_ninodes/vae/conv/direct.py
     preconditions:
       - {metric: convolution_share, op: ">=", threshold: 0.5}
     failure_modes:
@@ -82,7 +82,7 @@ optimizations:
     advice: Without MIOpen, stock's last layer unfolds gigabytes to make three channels. Ours does not.
     source_citation: >-
       Vasudevan, Anderson and Gregg, Parallel Multi Channel Convolution using General Matrix Multiplication,
-      arXiv:1704.04428; rocm_ninodes/vae/direct.py
+      arXiv:1704.04428; rocm_ninodes/vae/conv/direct.py
     preconditions:
       - {metric: convolution_unfolds, op: "==", threshold: 1}
     failure_modes:

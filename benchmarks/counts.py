@@ -16,12 +16,12 @@ from safetensors import safe_open
 
 from rocm_ninodes.bench.cases import Case, Variant, video_workflow, with_ours
 from rocm_ninodes.bench.runner import record_of, run_once
-from rocm_ninodes.bench.server import Host, serve
 from rocm_ninodes.kernels.launch import Kernels
 from rocm_ninodes.kernels.variants import VARIANTS
 from rocm_ninodes.ledger.trace import Operation
 from rocm_ninodes.ledger.tracer import Tracer
 from rocm_ninodes.policy import Policy, dtype_name
+from rocm_ninodes.server import Host, serve
 from rocm_ninodes.text import table
 from rocm_ninodes.vae.networks import NETWORKS
 from rocm_ninodes.vae.plan import Job, best_plan, weight_shapes

@@ -23,7 +23,7 @@ from rocm_ninodes.loading.reader import Reader
 from rocm_ninodes.policy import policy_for
 from rocm_ninodes.sampling.attention import collapsed_padding
 from rocm_ninodes.sampling.prompt import PromptMemo, shared_pass
-from rocm_ninodes.vae.convolution import conv3x3
+from rocm_ninodes.vae.conv.blocks import conv3x3
 from rocm_ninodes.vae.engine import run_plan
 from rocm_ninodes.vae.layers import group_norm
 from rocm_ninodes.vae.plan import Job, make_plan, weight_shapes

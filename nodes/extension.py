@@ -2,7 +2,7 @@
 
 from comfy_api.latest import ComfyExtension, io
 
-from .loader_nodes import (
+from .loading.schemas import (
     NinodesCheckpointLoaderSimple,
     NinodesCLIPLoader,
     NinodesDualCLIPLoader,
@@ -11,8 +11,8 @@ from .loader_nodes import (
 )
 from .replacements import register_replacements
 from .report_node import NinodesReport
-from .sampler_nodes import NinodesKSampler, NinodesKSamplerAdvanced, NinodesTuneModel
-from .vae_nodes import NinodesTuneVAE, NinodesVAEDecode, NinodesVAEDecodeTiled
+from .sampling.schemas import NinodesKSampler, NinodesKSamplerAdvanced, NinodesTuneModel
+from .vae.schemas import NinodesTuneVAE, NinodesVAEDecode, NinodesVAEDecodeTiled
 
 NODES: list[type[io.ComfyNode]] = [
     NinodesCheckpointLoaderSimple,

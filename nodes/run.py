@@ -10,9 +10,9 @@ import comfy.model_management as management
 import torch
 from torch import Tensor
 
-from ..rocm_ninodes.capture.journal import journal
 from ..rocm_ninodes.capture.writer import is_capturing, write_capture
 from ..rocm_ninodes.hardware import Hardware, describe
+from ..rocm_ninodes.journal import journal
 from ..rocm_ninodes.log import logger, size_text
 from ..rocm_ninodes.meter import Reading, measure
 from ..rocm_ninodes.policy import Policy, policy_for

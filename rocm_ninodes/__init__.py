@@ -1,6 +1,10 @@
 """The engine behind the ROCm Ninodes nodes. It never imports ComfyUI.
 
-This file imports nothing, so the modules that need only the standard library work before torch is installed.
+This file imports only the standard library, so the modules that need no more work before torch is installed.
 """
 
+from . import moves
+
 __version__ = "0.1.0"
+
+moves.serve()

@@ -9,9 +9,9 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from . import __version__
-from .bench.server import Host
 from .errors import NinodesError
 from .layout import PACK, surrounding_comfyui
+from .server import Host
 from .text import printable
 
 Arguments = argparse.Namespace

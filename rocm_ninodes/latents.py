@@ -6,8 +6,8 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from .capture.journal import decision
 from .errors import NinodesError
+from .journal import decision
 
 _FAMILIES = {
     4: "SD1.5 or SDXL",

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 import torch
 
-from .capture.journal import decision
 from .errors import NinodesError
 from .hardware import Hardware
+from .journal import decision
 from .log import GB, size_text
 
 PROFILES = ("auto", "gfx1151", "generic")

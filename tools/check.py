@@ -28,7 +28,7 @@ def main() -> int:
         return name, [*pytest, "--cov", "--cov-report=", *tests], {**settings, "COVERAGE_FILE": data}
 
     with tempfile.TemporaryDirectory(dir=WORK) as scratch:
-        seeded = "import places as p; from rocm_ninodes.bench.server import Host;"
+        seeded = "import places as p; from rocm_ninodes.server import Host;"
         seeded += "Host(p.COMFYUI).write_seeded(p.MODELS, p.SEEDED)"
         first: list[Step] = [
             ("ruff", [python, "-m", "ruff", "check", "."], {}),

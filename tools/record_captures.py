@@ -12,9 +12,9 @@ import numpy as np
 
 from rocm_ninodes.bench.cases import Case, Variant, image_workflow, seeded_files, video_workflow, with_ours
 from rocm_ninodes.bench.runner import run_once
-from rocm_ninodes.bench.server import Host, Workflow, serve
 from rocm_ninodes.capture.reader import load_capture
 from rocm_ninodes.capture.replay import TOLERANCE
+from rocm_ninodes.server import Host, Workflow, serve
 from rocm_ninodes.workflows.twins import WIDGETS
 
 from . import environment

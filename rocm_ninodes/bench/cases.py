@@ -1,13 +1,13 @@
 """What a benchmark runs: each case is a few workflows that should give the same result."""
 
-import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
 
-from ..workflows.twins import PREFIX, WIDGETS, is_link
-from .server import Workflow
+from ..server import Workflow
+from ..workflows.building import instrument, node
+from ..workflows.twins import PREFIX, WIDGETS
 
 STOCK, OURS = "stock", "ours"
 SIZES = ("full", "small", "tiny")
@@ -49,19 +49,6 @@ class Setup:
     def pick(self, full: _Choice, small: _Choice, tiny: _Choice) -> _Choice:
         """The one for this size."""
         return (full, small, tiny)[SIZES.index(self.size)]
-
-
-def node(kind: str, **inputs: Any) -> dict[str, Any]:
-    """An API-format node."""
-    return {"class_type": kind, "inputs": inputs}
-
-
-def instrument(kind: str, **inputs: Any) -> dict[str, Any]:
-    """A node of the probe, which takes its settings as JSON."""
-    links = {name: value for name, value in inputs.items() if is_link(value)}
-    spec = {name: value for name, value in inputs.items() if name not in links} | {"links": list(links)}
-    numbered = {f"in{index}": link for index, link in enumerate(links.values())}
-    return node(f"NinodesProbe{kind}", spec=json.dumps(spec), **numbered)
 
 
 def with_ours(workflow: Workflow, keys: Sequence[str] | None = None) -> Workflow:

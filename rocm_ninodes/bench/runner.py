@@ -9,8 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from .cases import STOCK, Case, Variant, instrument
-from .server import Server
+from ..server import Server
+from ..workflows.building import instrument
+from .cases import STOCK, Case, Variant
 
 _serials = itertools.count()
 

@@ -11,6 +11,7 @@ from typing import Any
 
 from .. import __version__
 from ..errors import NinodesError
+from ..server import Host, serve
 from ..store import cache_dir
 from ..text import table, write_atomically
 from ..workflows.convert import convert
@@ -20,7 +21,6 @@ from .cases import CASES, OURS, STOCK, Case, Setup, Variant, seeded_files
 from .report import TARGET_COLUMNS, machine_text, render, target_rows
 from .results import COLUMNS, FORMAT, MAGIC, Results, rows
 from .runner import file_stem, machine_facts, run_case
-from .server import Host, serve
 from .targets import UNMEASURED, judge
 
 MIN_RUNS = 3

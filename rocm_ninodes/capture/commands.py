@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..bench.server import Host
 from ..errors import CaptureError, NinodesError
 from ..log import size_text
+from ..server import Host
 from ..text import printable
 from .reader import load_capture
 from .replay import Settings, Verdict, replay

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ..errors import CaptureError, NinodesError, NonFiniteError
 from ..hardware import Hardware, describe
+from ..journal import journal
 from ..kernels.launch import kernels_for
 from ..latents import check_layout, check_values
 from ..loading import header
@@ -23,7 +24,6 @@ from ..store import store_for
 from ..vae.blending import stock_tile
 from ..vae.engine import run_plan
 from ..vae.plan import Job, make_plan, weight_shapes
-from .journal import journal
 from .reader import load_capture
 from .values import TAG, to_plain
 from .weights import load_weights

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..bench.cases import instrument, node
-from ..bench.server import Host, Server, Workflow, serve
 from ..errors import CaptureError
+from ..server import Host, Server, Workflow, serve
+from ..workflows.building import instrument, node
 from ..workflows.twins import PASS_THROUGH, PREFIX, WIDGETS, is_link
 from .reader import load_capture
 from .replay import Settings, Verdict, coherent, difference

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Collection
 
-from ..capture.journal import decision
+from ..journal import decision
 from .identity import bad_file
 
 _ALWAYS_RUN = frozenset(

@@ -8,8 +8,8 @@ from typing import Any, BinaryIO
 
 import torch
 
-from ..capture.journal import decision
 from ..errors import NinodesError, UnsupportedError
+from ..journal import decision
 from ..log import size_text
 from .identity import bad_file
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Collection
 
-from ..capture.journal import decision
 from ..errors import NinodesError
+from ..journal import decision
 
 HEAD_BYTES = 32
 _AGAIN = "Download it again."

@@ -1,6 +1,6 @@
 """How much more memory than ComfyUI's estimate a sampling run reserves."""
 
-from ..capture.journal import decision
+from ..journal import decision
 from ..policy import Policy
 
 

@@ -1,6 +1,6 @@
 """Tile sizes for stock's own tiled code, which blends overlapping tiles and so is not exact."""
 
-from ..capture.journal import decision
+from ..journal import decision
 from ..policy import AUTO_TILES, Policy
 
 _SMALL_TILES = (512, 384, 256, 128)

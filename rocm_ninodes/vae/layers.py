@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from ..errors import UnsupportedError
-from .choice import choose_backend
-from .kernel import Activation
+from .conv.choice import choose_backend
+from .conv.description import Activation
 from .workspace import Workspace
 
 GROUPS = 32

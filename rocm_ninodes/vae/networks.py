@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from ..errors import UnsupportedError
-from . import kl, wan
+from .families import kl, wan
 from .workspace import Workspace
 
 

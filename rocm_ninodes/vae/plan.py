@@ -7,8 +7,8 @@ from functools import lru_cache
 
 import torch
 
-from ..capture.journal import decision
 from ..errors import BudgetError, NinodesError
+from ..journal import decision
 from ..log import size_text
 from ..policy import AUTO_TILES, Policy
 from .networks import NETWORKS

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from ..errors import UnsupportedError
-from .choice import choose_backend
-from .convolution import conv3x3
-from .kernel import Activation
+from .conv.blocks import conv3x3
+from .conv.choice import choose_backend
+from .conv.description import Activation
 from .workspace import Workspace
 
 

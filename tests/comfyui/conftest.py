@@ -4,7 +4,7 @@ import pytest
 import torch
 from places import COMFYUI, MODELS, SEEDED
 
-from rocm_ninodes.bench.server import Host
+from rocm_ninodes.server import Host
 
 if not (COMFYUI / "main.py").is_file():
     collect_ignore_glob = ["*"]

@@ -46,7 +46,7 @@ def test_a_half_dark_latent_in_small_tiles_equals_the_untiled_decode(vae, said, 
 
 
 def test_the_tile_bounds_the_area_that_an_operation_touches(vae, monkeypatch):
-    monkeypatch.setattr(pack("nodes.vae_exact"), "store_for", lambda hardware: None)  # every layer stays a convolution
+    monkeypatch.setattr(pack("nodes.vae.exact"), "store_for", lambda hardware: None)  # every layer stays a convolution
     call("NinodesVAEDecode", samples=latent(1, 16, 1, 1), vae=vae)
     largest = {}
     for tile in (32, 64):
@@ -136,7 +136,7 @@ def test_running_out_of_memory_gives_stocks_tiles(vae, said, monkeypatch):
         raise torch.cuda.OutOfMemoryError("HIP out of memory")
 
     call("NinodesVAEDecode", samples=latent(1, 16, 1, 1), vae=vae)
-    monkeypatch.setattr(pack("nodes.vae_exact"), "run_plan", fail)
+    monkeypatch.setattr(pack("nodes.vae.exact"), "run_plan", fail)
     assert error_between(*both(vae, latent(1, 16, 2, 2))) < 1e-6
     assert "ran out of memory" in said()
 

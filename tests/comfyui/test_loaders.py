@@ -175,7 +175,7 @@ def test_ckpt_files_and_dynamic_vram_go_to_stocks_reader(flux, said, monkeypatch
     import comfy.utils
 
     dynamic = SimpleNamespace(utils=comfy.utils, memory_management=SimpleNamespace(aimdo_enabled=True))
-    monkeypatch.setattr(pack("nodes.model_files"), "comfy", dynamic)  # turning it on for real needs a GPU
+    monkeypatch.setattr(pack("nodes.loading.files"), "comfy", dynamic)  # turning it on for real needs a GPU
     assert_same_weights(load("diffusion_models", FLUX), flux)
     assert "because DynamicVRAM" in said()
 

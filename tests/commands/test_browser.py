@@ -6,7 +6,7 @@ import shutil
 import pytest
 from places import COMFYUI, MODELS, ROOT, WORK
 
-from rocm_ninodes.bench.server import Host, serve
+from rocm_ninodes.server import Host, serve
 
 playwright = pytest.importorskip("playwright.sync_api")
 CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)

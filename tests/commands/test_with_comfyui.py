@@ -9,8 +9,8 @@ import pytest
 from places import CAPTURES, COMFYUI, MODELS, ROOT
 
 from rocm_ninodes.bench.cases import image_workflow, instrument, node, video_workflow, with_ours
-from rocm_ninodes.bench.server import Host, serve
 from rocm_ninodes.layout import copy_pack
+from rocm_ninodes.server import Host, serve
 
 VIDEO = video_workflow("seeded_wan.safetensors", "seeded_wan_vae_tiny.safetensors", 16, 5, 2)
 

@@ -8,7 +8,8 @@ from places import CAPTURES, ROOT
 
 from rocm_ninodes.capture.reader import load_capture
 from rocm_ninodes.capture.replay import replay
-from rocm_ninodes.vae import gathering, layers
+from rocm_ninodes.vae import layers
+from rocm_ninodes.vae.conv import gathering
 
 ALL = sorted(CAPTURES.rglob("*.pkl"))
 SEEDED = sorted((CAPTURES / "seeded").glob("*.pkl"))

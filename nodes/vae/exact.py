@@ -7,18 +7,18 @@ import comfy.model_management as management
 import torch
 from torch import Tensor
 
-from ..rocm_ninodes.errors import BudgetError, NonFiniteError, UnsupportedError
-from ..rocm_ninodes.flags import strict_math
-from ..rocm_ninodes.kernels.launch import kernels_for
-from ..rocm_ninodes.latents import is_finite
-from ..rocm_ninodes.policy import MEMORY_SHARE, dtype_name
-from ..rocm_ninodes.store import store_for
-from ..rocm_ninodes.vae.engine import run_plan
-from ..rocm_ninodes.vae.plan import Job, best_plan, make_plan
-from . import host
-from .run import Run
-from .vae_structure import fingerprint
-from .vae_weights import BorrowedWeights
+from ...rocm_ninodes.errors import BudgetError, NonFiniteError, UnsupportedError
+from ...rocm_ninodes.flags import strict_math
+from ...rocm_ninodes.kernels.launch import kernels_for
+from ...rocm_ninodes.latents import is_finite
+from ...rocm_ninodes.policy import MEMORY_SHARE, dtype_name
+from ...rocm_ninodes.store import store_for
+from ...rocm_ninodes.vae.engine import run_plan
+from ...rocm_ninodes.vae.plan import Job, best_plan, make_plan
+from .. import host
+from ..run import Run
+from .structure import fingerprint
+from .weights import BorrowedWeights
 
 _PROBE_EDGES = (3, 4)
 """In latent pixels. Unequal, so that swapped axes show."""

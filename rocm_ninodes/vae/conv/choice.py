@@ -6,15 +6,15 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from ..policy import dtype_name
-from ..race import Entrant, fastest
-from . import products
+from ...policy import dtype_name
+from ...race import Entrant, fastest
+from .. import products
+from ..workspace import Workspace
+from .description import STEP, Activation, Algorithm, Conv, Layer
 from .direct import direct, shifted
 from .fused import fused_candidates, fused_direct, fused_winograd
 from .gathering import gathered
-from .kernel import STEP, Activation, Algorithm, Conv, Layer
 from .winograd import winograd
-from .workspace import Workspace
 
 ALGORITHMS: dict[str, Algorithm] = {
     "direct": partial(gathered, direct),

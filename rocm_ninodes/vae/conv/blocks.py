@@ -7,10 +7,10 @@ from itertools import product
 
 from torch import Tensor
 
-from ..errors import UnsupportedError
+from ...errors import UnsupportedError
+from ..workspace import Workspace
 from .choice import ALGORITHMS, candidates, choose_algorithm
-from .kernel import STEP, Activation, Conv, Layer
-from .workspace import Workspace
+from .description import STEP, Activation, Conv, Layer
 
 
 def conv3x3(

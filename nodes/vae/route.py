@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..rocm_ninodes.errors import BudgetError, NinodesError, NonFiniteError, UnsupportedError
-from ..rocm_ninodes.latents import check_layout, check_values, diagnosed
-from ..rocm_ninodes.policy import dtype_name, requested_dtype
-from .run import Run
-from .vae_exact import from_clip, run_exact, to_clip
-from .vae_stock import Tiles, decode_with_stock, encode_with_stock
-from .vae_structure import recognise
+from ...rocm_ninodes.errors import BudgetError, NinodesError, NonFiniteError, UnsupportedError
+from ...rocm_ninodes.latents import check_layout, check_values, diagnosed
+from ...rocm_ninodes.policy import dtype_name, requested_dtype
+from ..run import Run
+from .exact import from_clip, run_exact, to_clip
+from .stock import Tiles, decode_with_stock, encode_with_stock
+from .structure import recognise
 
 
 def require_vae(vae: Any) -> None:

@@ -10,9 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .kernel import STEP, Conv, Kernel
-from .products import Backend, Product, grouped
-from .workspace import Workspace
+from ..products import Backend, Product, grouped
+from ..workspace import Workspace
+from .description import STEP, Conv, Kernel
 
 _POINTS = (1.0, -1.0, 0.0, 2.0, -2.0, 0.5, -0.5)  # and infinity
 

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from .convolution import conv3x3
-from .layers import activate, add_projection, attend, conv1x1, group_norm
-from .workspace import Workspace
+from ..conv.blocks import conv3x3
+from ..layers import activate, add_projection, attend, conv1x1, group_norm
+from ..workspace import Workspace
 
 _LATENT_NORM_EPSILON = 1e-4
 

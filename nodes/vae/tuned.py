@@ -7,10 +7,10 @@ from typing import Any
 import comfy.sd
 from torch import Tensor
 
-from ..rocm_ninodes.vae.plan import MIN_TILE
-from . import vae_route
-from .run import perform
-from .vae_stock import Tiles
+from ...rocm_ninodes.vae.plan import MIN_TILE
+from ..run import perform
+from . import route
+from .stock import Tiles
 
 
 class TunedVAE(comfy.sd.VAE):
@@ -25,11 +25,11 @@ class TunedVAE(comfy.sd.VAE):
         if vae_options:
             pixels: Tensor = untune(self)[0].decode(samples_in, vae_options)
             return pixels
-        return self._perform(vae_route.decode, Tiles(), latent=samples_in)
+        return self._perform(route.decode, Tiles(), latent=samples_in)
 
     def encode(self, pixel_samples: Tensor) -> Tensor:
         """As stock's."""
-        return self._perform(vae_route.encode, Tiles(), pixels=pixel_samples)
+        return self._perform(route.encode, Tiles(), pixels=pixel_samples)
 
     def decode_tiled(
         self,
@@ -43,7 +43,7 @@ class TunedVAE(comfy.sd.VAE):
         """As stock's, with sizes in latent units, but equal to the untiled result."""
         scales = self.spacial_compression_decode(), self.temporal_compression_decode() or 1
         tiles = _tiles(tile_x, tile_y, overlap, tile_t, overlap_t, *scales)
-        return self._perform(vae_route.decode, tiles, latent=samples)
+        return self._perform(route.decode, tiles, latent=samples)
 
     def encode_tiled(
         self,
@@ -56,7 +56,7 @@ class TunedVAE(comfy.sd.VAE):
     ) -> Tensor:
         """As stock's, with sizes in pixels and frames, but equal to the untiled result."""
         tiles = _tiles(tile_x, tile_y, overlap, tile_t, overlap_t, 1, 1)
-        return self._perform(vae_route.encode, tiles, pixels=pixel_samples)
+        return self._perform(route.encode, tiles, pixels=pixel_samples)
 
     def _perform(self, work: Callable[..., Tensor], tiles: Tiles, **tensor: Tensor) -> Tensor:
         vae, precision, tile_size = untune(self)

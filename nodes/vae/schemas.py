@@ -5,15 +5,15 @@ from typing import Any
 from comfy_api.latest import io
 from torch import Tensor
 
-from ..rocm_ninodes.errors import UnsupportedError
-from ..rocm_ninodes.policy import AUTO_TILES, requested_dtype
-from ..rocm_ninodes.vae.plan import check_tile_size
-from . import vae_route
-from .run import Run, perform
-from .schema import node_schema, precision_input
-from .vae_stock import Tiles
-from .vae_structure import is_customised, recognise
-from .vae_tuned import TunedVAE, untune
+from ...rocm_ninodes.errors import UnsupportedError
+from ...rocm_ninodes.policy import AUTO_TILES, requested_dtype
+from ...rocm_ninodes.vae.plan import check_tile_size
+from ..run import Run, perform
+from ..schema import node_schema, precision_input
+from . import route
+from .stock import Tiles
+from .structure import is_customised, recognise
+from .tuned import TunedVAE, untune
 
 _PRECISION = (
     "The dtype to compute in. auto is fp32 on gfx1151 and ComfyUI's choice elsewhere. "
@@ -49,12 +49,12 @@ def _decode(run: Run, samples: dict[str, Any], vae: Any, precision: str, tile_si
     tiles = Tiles(tile_size)
     if blending:
         tiles = Tiles(tile_size, blending["overlap"], blending["temporal_size"], blending["temporal_overlap"], True)
-    images = vae_route.decode(run, vae, samples["samples"], precision, tiles)
+    images = route.decode(run, vae, samples["samples"], precision, tiles)
     return images.flatten(0, 1) if images.ndim == 5 else images
 
 
 def _tune(run: Run, vae: Any, precision: str, tile_size: int) -> Any:
-    vae_route.require_vae(vae)
+    route.require_vae(vae)
     requested_dtype(precision)
     check_tile_size(tile_size)
     plain, precision, tile_size = untune(vae, precision, tile_size)

@@ -7,9 +7,9 @@ from typing import Any
 import comfy.sd
 from torch import nn
 
-from ..rocm_ninodes.errors import UnsupportedError
-from ..rocm_ninodes.vae.layers import GROUP_EPSILON
-from ..rocm_ninodes.vae.networks import NETWORKS, find_network
+from ...rocm_ninodes.errors import UnsupportedError
+from ...rocm_ninodes.vae.layers import GROUP_EPSILON
+from ...rocm_ninodes.vae.networks import NETWORKS, find_network
 
 _WAN = ("WanVAE", "Encoder3d", "Decoder3d", "ResidualBlock", "Resample")
 _KNOWN_CLASSES = {

@@ -5,10 +5,10 @@ from typing import Any
 import nodes as stock
 from comfy_api.latest import io
 
-from . import model_building as building
-from .model_files import file_state
-from .run import perform
-from .schema import node_schema, precision_input
+from ..run import perform
+from ..schema import node_schema, precision_input
+from . import building
+from .files import file_state
 
 _BENEFIT = "in one copy of memory and without mmap, and says what is wrong with a bad file."
 

@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from .kernel import Activation, Block, Conv, Kernel, Layer
-from .workspace import Workspace
+from ..workspace import Workspace
+from .description import Activation, Block, Conv, Kernel, Layer
 
 
 def gathered(prepare: Callable[[Workspace, Conv], Kernel], ws: Workspace, layer: Layer) -> Block:

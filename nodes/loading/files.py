@@ -12,14 +12,14 @@ import comfy.utils
 import folder_paths
 from torch import Tensor
 
-from ..rocm_ninodes.errors import UnsupportedError
-from ..rocm_ninodes.loading.header import Header, read_header
-from ..rocm_ninodes.loading.identity import HEAD_BYTES, bad_file, container_of, kind_of, wrong_kind
-from ..rocm_ninodes.loading.lazy import lazy_state_dict
-from ..rocm_ninodes.loading.reader import Reader
-from ..rocm_ninodes.log import size_text
-from . import host
-from .run import Run
+from ...rocm_ninodes.errors import UnsupportedError
+from ...rocm_ninodes.loading.header import Header, read_header
+from ...rocm_ninodes.loading.identity import HEAD_BYTES, bad_file, container_of, kind_of, wrong_kind
+from ...rocm_ninodes.loading.lazy import lazy_state_dict
+from ...rocm_ninodes.loading.reader import Reader
+from ...rocm_ninodes.log import size_text
+from .. import host
+from ..run import Run
 
 _REFUSED = {
     "a checkpoint": ("a LoRA", "a VAE"),

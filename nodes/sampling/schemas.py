@@ -6,10 +6,10 @@ import comfy.samplers
 import nodes as stock
 from comfy_api.latest import io
 
-from ..rocm_ninodes.policy import dtype_name
-from .model_tuning import check_start, compute_dtype, tune_model
-from .run import Run, perform
-from .schema import node_schema, precision_input
+from ...rocm_ninodes.policy import dtype_name
+from ..run import Run, perform
+from ..schema import node_schema, precision_input
+from .tuning import check_start, compute_dtype, tune_model
 
 _PRECISION = (
     "The dtype that the model computes in; its stored weights stay as they are. auto keeps ComfyUI's choice, and "

@@ -7,7 +7,7 @@ from contextvars import ContextVar
 from functools import wraps
 from typing import Any, ParamSpec, TypeVar
 
-from ..errors import NinodesError
+from .errors import NinodesError
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")

@@ -16,8 +16,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ..errors import NinodesError
-from ..layout import FOLDER_NAME, PACK, copies_in, copy_pack
+from .errors import NinodesError
+from .layout import FOLDER_NAME, PACK, copies_in, copy_pack
 
 Workflow = dict[str, dict[str, Any]]
 """In ComfyUI's API format."""

@@ -10,15 +10,15 @@ import comfy.model_management as management
 import torch
 from torch import Tensor
 
-from ..rocm_ninodes.errors import NonFiniteError
-from ..rocm_ninodes.flags import strict_math
-from ..rocm_ninodes.latents import is_finite
-from ..rocm_ninodes.log import size_text
-from ..rocm_ninodes.policy import MEMORY_SHARE, dtype_name
-from ..rocm_ninodes.vae.blending import blend_arguments, stock_tile
-from . import host
-from .run import Run
-from .vae_structure import is_customised
+from ...rocm_ninodes.errors import NonFiniteError
+from ...rocm_ninodes.flags import strict_math
+from ...rocm_ninodes.latents import is_finite
+from ...rocm_ninodes.log import size_text
+from ...rocm_ninodes.policy import MEMORY_SHARE, dtype_name
+from ...rocm_ninodes.vae.blending import blend_arguments, stock_tile
+from .. import host
+from ..run import Run
+from .structure import is_customised
 
 
 @dataclass(frozen=True)

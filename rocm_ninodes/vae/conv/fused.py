@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ..kernels.variants import ALIGNMENT, Variant
-from . import products
-from .kernel import STEP, Block, Conv, Layer
+from ...kernels.variants import ALIGNMENT, Variant
+from .. import products
+from ..workspace import Workspace
+from .description import STEP, Block, Conv, Layer
 from .winograd import prepare_product, transforms
-from .workspace import Workspace
 
 _TRANSFORMS = ("winograd_input", "winograd_output")
 

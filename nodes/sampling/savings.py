@@ -10,10 +10,10 @@ import torch
 from comfy.ldm.wan import model as wan
 from torch import nn
 
-from ..rocm_ninodes.sampling.attention import AttentionOverride
-from ..rocm_ninodes.sampling.prompt import PromptMemo, shared_pass
-from ..rocm_ninodes.store import store_for
-from .run import Run
+from ...rocm_ninodes.sampling.attention import AttentionOverride
+from ...rocm_ninodes.sampling.prompt import PromptMemo, shared_pass
+from ...rocm_ninodes.store import store_for
+from ..run import Run
 
 _OVERRIDE = "optimized_attention_override"
 _MEMO_SHARE = 0.05

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from .workspace import Workspace
+from ..workspace import Workspace
 
 STEP = 6
 """A block's edges are multiples of this many pixels, which suits every algorithm."""

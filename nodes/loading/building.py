@@ -15,16 +15,16 @@ import nodes as stock
 import torch
 from torch import Tensor
 
-from ..rocm_ninodes.errors import NinodesError, UnsupportedError
-from ..rocm_ninodes.loading.completeness import check_complete, listing
-from ..rocm_ninodes.loading.identity import bad_file, wrong_kind
-from ..rocm_ninodes.policy import dtype_name, requested_dtype
-from ..rocm_ninodes.vae.networks import NETWORKS, find_network
-from . import host
-from .model_files import ModelFile, model_files
-from .run import Run, perform
-from .vae_structure import is_customised, recognise
-from .vae_tuned import TunedVAE
+from ...rocm_ninodes.errors import NinodesError, UnsupportedError
+from ...rocm_ninodes.loading.completeness import check_complete, listing
+from ...rocm_ninodes.loading.identity import bad_file, wrong_kind
+from ...rocm_ninodes.policy import dtype_name, requested_dtype
+from ...rocm_ninodes.vae.networks import NETWORKS, find_network
+from .. import host
+from ..run import Run, perform
+from ..vae.structure import is_customised, recognise
+from ..vae.tuned import TunedVAE
+from .files import ModelFile, model_files
 
 WEIGHT_DTYPES: dict[str, dict[str, Any]] = {
     "default": {},

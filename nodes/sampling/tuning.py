@@ -10,16 +10,16 @@ import torch
 from comfy.patcher_extension import WrappersMP
 from torch import Tensor
 
-from ..rocm_ninodes.errors import NinodesError, NonFiniteError
-from ..rocm_ninodes.flags import strict_math
-from ..rocm_ninodes.latents import check_values, diagnosed
-from ..rocm_ninodes.log import size_text
-from ..rocm_ninodes.policy import dtype_name, requested_dtype
-from ..rocm_ninodes.sampling.headroom import batch_factor
-from ..rocm_ninodes.sampling.watch import StepWatch
-from . import host
-from .model_savings import savings_attached
-from .run import Run, current_run, perform
+from ...rocm_ninodes.errors import NinodesError, NonFiniteError
+from ...rocm_ninodes.flags import strict_math
+from ...rocm_ninodes.latents import check_values, diagnosed
+from ...rocm_ninodes.log import size_text
+from ...rocm_ninodes.policy import dtype_name, requested_dtype
+from ...rocm_ninodes.sampling.headroom import batch_factor
+from ...rocm_ninodes.sampling.watch import StepWatch
+from .. import host
+from ..run import Run, current_run, perform
+from .savings import savings_attached
 
 KEY = "rocm_ninodes"
 _PRECISION = "rocm_ninodes_precision"

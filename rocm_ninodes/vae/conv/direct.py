@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from .kernel import Conv, Kernel
-from .workspace import Workspace
+from ..workspace import Workspace
+from .description import Conv, Kernel
 
 
 def direct(ws: Workspace, conv: Conv) -> Kernel:

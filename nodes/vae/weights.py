@@ -7,7 +7,7 @@ import comfy.ops
 import torch
 from torch import Tensor
 
-from ..rocm_ninodes.vae.networks import NETWORKS
+from ...rocm_ninodes.vae.networks import NETWORKS
 
 
 class BorrowedWeights(Mapping[str, Tensor]):

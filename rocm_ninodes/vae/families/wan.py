@@ -7,10 +7,10 @@ from itertools import product
 import torch
 from torch import Tensor
 
-from .convolution import conv3x3
-from .layers import activate, add_projection, attend, conv1x1, rms_norm
-from .stream import Stream
-from .workspace import Workspace
+from ..conv.blocks import conv3x3
+from ..layers import activate, add_projection, attend, conv1x1, rms_norm
+from ..stream import Stream
+from ..workspace import Workspace
 
 _FRAMES_PER_LATENT = 4
 

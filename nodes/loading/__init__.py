@@ -1,0 +1,1 @@
+"""The nodes that load files, and their adapters."""

@@ -1,0 +1,1 @@
+"""The nodes that take a MODEL, and their adapters."""

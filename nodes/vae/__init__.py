@@ -1,0 +1,1 @@
+"""The nodes that take a VAE, and their adapters."""

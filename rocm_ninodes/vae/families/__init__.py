@@ -1,0 +1,1 @@
+"""One file for each architecture: its maths, and the record by which it is known."""
