@@ -14,9 +14,11 @@ import safetensors.torch
 import torch
 from torch import Tensor
 from torch.nn import functional
+from torch.utils._python_dispatch import _get_current_dispatch_mode
 
 from rocm_ninodes.bench.gauges import unfolding
 from rocm_ninodes.hardware import describe
+from rocm_ninodes.ledger.tracer import Tracer
 from rocm_ninodes.loading.header import read_header
 from rocm_ninodes.loading.lazy import lazy_state_dict
 from rocm_ninodes.loading.reader import Reader
@@ -124,11 +126,16 @@ def _loading() -> Iterator[Pair]:
     shape, names = (4096, 4096), [f"layer{index}" for index in range(12)]
 
     def fill(tensors: dict[str, Tensor]) -> Tensor:
-        return [torch.empty(shape).copy_(tensors[name]) for name in names][-1]
+        weights = [torch.empty(shape).copy_(tensors[name]) for name in names]
+        return torch.stack([each.diagonal() for each in weights])
+
+    def on_read(count: int) -> None:
+        if isinstance(tracer := _get_current_dispatch_mode(), Tracer):  # torch does not see a read from a file
+            tracer.as_one("read", count, lambda: None)
 
     def optimized() -> Tensor:
         with path.open("rb", buffering=0) as file:
-            reader = Reader(path.name, file, lambda count: None)
+            reader = Reader(path.name, file, on_read)
             with lazy_state_dict(reader, read_header(path.name, file, path.stat().st_size).entries) as tensors:
                 result = fill(tensors)
             reader.close()
@@ -141,7 +148,7 @@ def _loading() -> Iterator[Pair]:
 
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) / "model.safetensors"
-        safetensors.torch.save_file({name: _noise(*shape) for name in names}, path)
+        safetensors.torch.save_file({name: _noise(*shape) + index for index, name in enumerate(names)}, path)
         text = "768 MB of fp32 weights from a cold file into fresh tensors: mapped and copied, and read in place."
         yield Pair(text, lambda: fill(safetensors.torch.load_file(path)), optimized, before_each=drop_pages)
 

@@ -14,9 +14,9 @@ from .schema import node_schema
 
 def _report(run: Run) -> str:
     dynamic_vram = comfy.memory_management.aimdo_enabled
-    recent = [line for line in RECENT if not line.startswith(run.node)]
+    recent = [each.line for each in RECENT if each.node != run.node]
     findings = examine(run.device, comfyui=surrounding_comfyui(), recent=recent, dynamic_vram=dynamic_vram)
-    run.summary = f"{len(findings['advice'])} pieces of advice"
+    run.outcome.work = f"{len(findings['advice'])} pieces of advice"
     return as_text(findings)
 
 

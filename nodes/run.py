@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from contextvars import ContextVar
+from dataclasses import asdict
 from typing import Any, TypeVar
 
 import comfy.model_management as management
@@ -13,8 +14,9 @@ from torch import Tensor
 from ..rocm_ninodes.capture.writer import is_capturing, write_capture
 from ..rocm_ninodes.hardware import Hardware, describe
 from ..rocm_ninodes.journal import journal
-from ..rocm_ninodes.log import logger, size_text
+from ..rocm_ninodes.log import logger
 from ..rocm_ninodes.meter import Reading, measure
+from ..rocm_ninodes.outcome import RunOutcome
 from ..rocm_ninodes.policy import Policy, policy_for
 from .recording import describe_object, host_version, model_sources
 
@@ -22,8 +24,8 @@ _Result = TypeVar("_Result")
 Computation = Callable[[], tuple[dict[str, Any], Mapping[str, Tensor]] | None]
 """Gives what a replay needs to repeat the engine's work, and the weights, if it can be repeated."""
 
-RECENT: deque[str] = deque(maxlen=12)
-"""The latest log lines of finished runs."""
+RECENT: deque[RunOutcome] = deque(maxlen=12)
+"""Of the latest runs that ended well."""
 
 
 class Run:
@@ -34,8 +36,7 @@ class Run:
 
     def __init__(self, node: str, device: torch.device) -> None:
         self.node, self.device = node, device
-        self.summary = ""
-        """What ran, for the log line."""
+        self.outcome = RunOutcome(node)
         self.samples = False
         """Whether this is a sampler node, which speaks for the tuned model that it runs."""
         self.plan: object = None
@@ -45,9 +46,11 @@ class Run:
         """Read the device, at the start and again after ComfyUI has loaded or evicted models."""
         self.hardware = describe(self.device)
         self.policy = policy_for(self.hardware)
+        self.outcome.profile = self.policy.profile
 
     def warn(self, message: str) -> None:
         """Tell the user that the result is not made in the usual way."""
+        self.outcome.warnings.append(message)
         logger.warning("%s: %s", self.node, message)
 
 
@@ -73,24 +76,26 @@ def perform(node: str, device: torch.device | None, work: Callable[..., _Result]
                 raise
             except Exception as error:
                 failure = {"type": type(error).__name__, "message": str(error)}
-                _capture(run, reading, decisions, inputs=inputs, output=None, error=failure)
+                _conclude(run, reading, decisions, inputs=inputs, output=None, error=failure)
                 raise
-            _capture(run, reading, decisions, inputs=inputs, output=result, error=None)
+            _conclude(run, reading, decisions, inputs=inputs, output=result, error=None)
     finally:
         _current.reset(token)
         run.computation = None
         management.soft_empty_cache()
 
-    costs = f"{reading.seconds:.2f} s; peak memory +{size_text(reading.peak_bytes)}"
-    RECENT.append(f"{node}: {run.summary}; {run.policy.profile} policy; {costs}")
-    logger.info("%s", RECENT[-1])
+    RECENT.append(run.outcome)
+    logger.info("%s", run.outcome.line)
     return result
 
 
-def _capture(run: Run, reading: Reading, decisions: list[dict[str, Any]] | None, **fields: Any) -> None:
+def _conclude(run: Run, reading: Reading, decisions: list[dict[str, Any]] | None, **fields: Any) -> None:
+    run.outcome.seconds, run.outcome.peak_bytes = reading.seconds, reading.peak_bytes
+
     def collect() -> tuple[dict[str, Any], Mapping[str, Tensor] | None]:
         computation, weights = (run.computation and run.computation()) or (None, None)
-        context = {name: getattr(run, name, None) for name in ("node", "summary", "hardware", "policy", "plan")}
+        context = {name: getattr(run, name, None) for name in ("node", "hardware", "policy", "plan")}
+        context |= {"summary": run.outcome.summary, "outcome": asdict(run.outcome)}
         costs = {"seconds": reading.seconds, "peak_bytes": reading.peak_bytes}
         host = {"versions": {"comfyui": host_version()}, "sources": model_sources()}
         return {**context, **fields, **costs, **host, "decisions": decisions, "computation": computation}, weights

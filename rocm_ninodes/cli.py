@@ -60,6 +60,18 @@ def _parser() -> argparse.ArgumentParser:
     doctor.add_argument("--comfyui", type=Path, metavar="DIR", help="also check this install")
     doctor.add_argument("--json", action="store_true", help="print JSON, for a bug report")
 
+    selftest = command("selftest", _selftest)
+    selftest.add_argument(
+        "--json",
+        type=Path,
+        nargs="?",
+        const=Path("ninodes-selftest.json"),
+        metavar="FILE",
+        help="also write a file, for a bug report",
+    )
+    selftest.add_argument("--device", default="auto", help="a torch device; auto is the first GPU, or else the CPU")
+    selftest.add_argument("--size", choices=("auto", "full", "small"), default="auto", help="auto is small on a CPU")
+
     bench = command("bench", _bench)
     bench.add_argument(
         "cases", nargs="*", metavar="CASE", help="built-in cases (default: all), or API-format workflows"
@@ -85,7 +97,7 @@ def _parser() -> argparse.ArgumentParser:
     replay.add_argument("paths", type=Path, nargs="+", metavar="PATH", help="captures, or folders of them")
     replay.add_argument("--tile-size", type=int, help="in place of the recorded tile; 0 is automatic")
     replay.add_argument(
-        "--precision", choices=("auto", "fp32", "bf16", "fp16"), default="auto", help="auto is as recorded"
+        "--precision", choices=("auto", "fp32", "bf16", "fp16", "mixed"), default="auto", help="auto is as recorded"
     )
     replay.add_argument("--device", default="cpu", help="a torch device, such as cuda")
     add_host_options(replay)
@@ -139,6 +151,13 @@ def _doctor(arguments: Arguments) -> int:
     findings = examine(comfyui=_own_comfyui(arguments))
     print(json.dumps(findings, indent=1) if arguments.json else as_text(findings))
     return 0
+
+
+def _selftest(arguments: Arguments) -> int:
+    """check and time every path on this device, and say which precision to use"""
+    from .selftest.session import selftest
+
+    return selftest(arguments.device, arguments.size, arguments.json)
 
 
 def _bench(arguments: Arguments) -> int:

@@ -17,5 +17,13 @@ class NonFiniteError(NinodesError):
     """A computation gave NaN or infinity."""
 
 
+class KernelError(NinodesError):
+    """One of our kernels could not be launched."""
+
+
+class CrashError(NinodesError):
+    """A process of ours died or hung."""
+
+
 class CaptureError(NinodesError):
     """A capture that cannot be used. The message is one line, and follows the file's name."""

@@ -15,6 +15,9 @@ from .log import GB, size_text
 PROFILES = ("auto", "gfx1151", "generic")
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 PRECISIONS = ("auto", *DTYPES)
+MIXED = "mixed"
+"""fp16 operands, fp32 sums and an fp32 residual stream. Only the engine computes in it."""
+VAE_PRECISIONS = (*PRECISIONS, MIXED)
 AUTO_TILES = (1024, 896, 768)
 ATTENTION_MARGIN = 1.5
 MEMORY_SHARE = 0.8
@@ -54,8 +57,8 @@ class Policy:
         return self.budget - output_bytes if self.shared else self.budget
 
     def vae_dtype(self, precision: str, host_dtype: torch.dtype) -> torch.dtype:
-        """The dtype for a VAE that the engine runs."""
-        return requested_dtype(precision) or (torch.float32 if self.tuned else host_dtype)
+        """The dtype of the activations in a VAE that the engine runs."""
+        return requested_vae_dtype(precision) or (torch.float32 if self.tuned else host_dtype)
 
 
 def policy_for(hardware: Hardware, environ: Mapping[str, str] = os.environ) -> Policy:
@@ -96,6 +99,13 @@ def requested_dtype(precision: str) -> torch.dtype | None:
     if precision not in PRECISIONS:
         raise NinodesError(f"precision is {precision!r}. Choose one of {', '.join(PRECISIONS)}.")
     return DTYPES.get(precision)
+
+
+def requested_vae_dtype(precision: str) -> torch.dtype | None:
+    """As `requested_dtype`, for a VAE. That may be `mixed`, whose weights and activations are fp32."""
+    if precision not in VAE_PRECISIONS:
+        raise NinodesError(f"precision is {precision!r}. Choose one of {', '.join(VAE_PRECISIONS)}.")
+    return torch.float32 if precision == MIXED else DTYPES.get(precision)
 
 
 def dtype_name(dtype: torch.dtype) -> str:

@@ -1,12 +1,13 @@
 """Timing alternatives against each other, once."""
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
+from .errors import KernelError
 from .hardware import synchronize
 from .latents import is_finite
 from .log import logger
@@ -29,15 +30,17 @@ def fastest(
     samples: float,
     device: torch.device,
     checkpoint: Callable[[], None] = lambda: None,
+    coarse: Collection[str] = (),
 ) -> str:
     """The entrant that is quickest for a job the size of `samples` samples, preparation included.
 
     The first entrant is the reference: another that fails or disagrees with it is never chosen. Times are
-    stored, not winners, so one race serves every size. `checkpoint` may raise to cancel.
+    stored, not winners, so one race serves every size. `checkpoint` may raise to cancel. The entrants in
+    `coarse` round their operands to fp16.
     """
     times = store.get(key)
     if not _is_complete(times, entrants):
-        times = _race(key, entrants, samples, device, checkpoint)
+        times = _race(key, entrants, samples, device, checkpoint, coarse)
         if times is None:
             return next(iter(entrants))
         store.put(key, times)
@@ -52,8 +55,25 @@ def agrees(result: Tensor, reference: Tensor, tolerance: float) -> bool:
     return bool((result.float() - reference).abs().max() <= tolerance * reference.abs().max())
 
 
+def is_close(result: Tensor, reference: Tensor, rounding: torch.dtype) -> bool:
+    """Whether one operation's result differs from its reference by no more than rounding to a dtype explains.
+
+    The largest difference shows one wrong value. The root mean square shows a small error in all of them.
+    """
+    epsilon = torch.finfo(rounding).eps
+    if not agrees(result, reference, max(1e-4, 3 * epsilon)):
+        return False
+    reference = reference.float()
+    return bool((result.float() - reference).norm() <= max(2e-5, 1.5 * epsilon) * reference.norm())
+
+
 def _race(
-    key: str, entrants: Mapping[str, Entrant], samples: float, device: torch.device, checkpoint: Callable[[], None]
+    key: str,
+    entrants: Mapping[str, Entrant],
+    samples: float,
+    device: torch.device,
+    checkpoint: Callable[[], None],
+    coarse: Collection[str],
 ) -> Times | None:
     """None if the sample is not finite, and so can judge nothing."""
 
@@ -80,10 +100,10 @@ def _race(
     for name in others:
         try:
             result, times[name] = heat(name, 1)
-            if not agrees(result, reference, max(1e-4, 8 * torch.finfo(result.dtype).eps)):
+            if not is_close(result, reference, torch.float16 if name in coarse else result.dtype):
                 raise ArithmeticError("its result differs from the reference")
-        except torch.cuda.OutOfMemoryError:
-            raise  # says nothing about the entrant, so it must not be stored
+        except (torch.cuda.OutOfMemoryError, KernelError):
+            raise  # says nothing about this entrant alone, so it must not be stored
         except (RuntimeError, AttributeError, ArithmeticError, TypeError, ValueError) as error:
             logger.warning("ROCm Ninodes will not use %s for %s on this device: %s", name, key, error)
             times[name] = None

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 from hypothesis import settings
+from places import SIMULATED
 
 # Last on the path: this folder's `nodes` must never hide ComfyUI's.
 sys.path.append(str(Path(__file__).parents[1]))
@@ -32,3 +33,17 @@ def cli(capsys):
         return status, "".join(capsys.readouterr())
 
     return run
+
+
+def pytest_generate_tests(metafunc):
+    """A test that takes `device` runs on the CPU and on a GPU if there is one, or on the simulated GPU alone."""
+    if "device" in metafunc.fixturenames:
+        import torch
+
+        names = ["cpu"] * (not SIMULATED) + ["cuda"] * torch.cuda.is_available()
+        marks = {"cpu": (), "cuda": pytest.mark.gpu}
+        devices = [
+            pytest.param(torch.device(name, 0) if name == "cuda" else torch.device(name), id=name, marks=marks[name])
+            for name in names
+        ]
+        metafunc.parametrize("device", devices, scope="session")

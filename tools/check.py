@@ -1,4 +1,7 @@
-"""Run ruff, mypy and every test, on both ComfyUI versions. Extra arguments go to pytest, which then runs alone."""
+"""Run ruff, mypy and every test, on both ComfyUI versions.
+
+Extra arguments go to pytest, which then runs alone: on the simulated gfx1151, if the first is --simulated.
+"""
 
 import os
 import subprocess
@@ -12,6 +15,9 @@ from . import environment
 from .environment import HOSTS, NEWEST, ROOT, WORK
 
 MIN_COVERAGE = 90
+SIMULATION = {"PYTHONPATH": str(ROOT / "tests" / "support" / "gpu_site"), "SIMULATED_REFERENCES": "1"}
+ON_THE_GPU = ["tests/simulated", "tests/unit", "-m", "gpu"]
+STANDALONE = ("unit", "replay", "packaging", "released")
 Step = tuple[str, list[str], dict[str, str]]
 
 
@@ -20,8 +26,13 @@ def main() -> int:
     python, own = str(environment.python(development=True)), os.environ.get("COMFYUI_PATH")
     hosts = {"your own": own} if own else {version: str(environment.host(version)) for version in HOSTS}
     newest, pytest = {"COMFYUI_PATH": own or hosts[NEWEST]}, [python, "-m", "pytest", "-q"]
-    if sys.argv[1:]:
-        return subprocess.call([*pytest, *sys.argv[1:]], cwd=ROOT, env={**os.environ, **newest})
+    if arguments := sys.argv[1:]:
+        if arguments[0] == "--simulated":
+            arguments, newest = arguments[1:] or ON_THE_GPU, {**newest, **SIMULATION}
+        return subprocess.call([*pytest, *arguments], cwd=ROOT, env={**os.environ, **newest})
+    can_simulate = subprocess.call([python, "-c", "import sys, torch; sys.exit(not torch.version.cuda)"]) == 0
+    if not can_simulate and not os.environ.get("CI"):
+        print("The simulated gfx1151 needs torch's CUDA build, so its tests are left out.")
 
     def covered(name: str, tests: list[str], settings: dict[str, str]) -> Step:
         data = str(Path(scratch) / f".coverage.{uuid.uuid4().hex}")
@@ -36,13 +47,15 @@ def main() -> int:
             ("mypy", [python, "-m", "tools.typecheck"], {}),
             ("seeded models", [python, "-c", seeded], {**newest, "PYTHONPATH": str(ROOT / "tests" / "support")}),
         ]
+        simulated = covered("tests on the simulated gfx1151", ON_THE_GPU, {**newest, **SIMULATION})
         second = [  # the longest first
             covered("tests of the commands and the UI", ["tests/commands"], newest),
+            *[simulated] * (can_simulate or "CI" in os.environ),
             *(
                 covered(f"tests in ComfyUI {name}", ["tests/comfyui"], {"COMFYUI_PATH": path})
                 for name, path in hosts.items()
             ),
-            covered("tests of the engine and the tree", ["tests/unit", "tests/replay", "tests/packaging"], newest),
+            covered("tests of the engine and the tree", [f"tests/{name}" for name in STANDALONE], newest),
             ("replay in a venv without ComfyUI", [python, "-m", "tools.bare_replay", scratch], {}),
         ]
         data = {"COVERAGE_FILE": str(Path(scratch) / ".coverage")}

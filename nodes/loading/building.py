@@ -18,7 +18,8 @@ from torch import Tensor
 from ...rocm_ninodes.errors import NinodesError, UnsupportedError
 from ...rocm_ninodes.loading.completeness import check_complete, listing
 from ...rocm_ninodes.loading.identity import bad_file, wrong_kind
-from ...rocm_ninodes.policy import dtype_name, requested_dtype
+from ...rocm_ninodes.outcome import STOCK
+from ...rocm_ninodes.policy import MIXED, dtype_name, requested_vae_dtype
 from ...rocm_ninodes.vae.networks import NETWORKS, find_network
 from .. import host
 from ..run import Run, perform
@@ -39,7 +40,7 @@ def load_checkpoint(
     run: Run, ckpt_name: str, precision: str, only: int | None = None, **flags: bool
 ) -> tuple[Any, ...]:
     """The model, the CLIP and the VAE. With `only`, just the one at that index is built."""
-    dtype = requested_dtype(precision)
+    dtype = _stored_dtype(precision)
     with model_files(run, "checkpoints", [ckpt_name], "a checkpoint") as (file,), _explained(file, "a checkpoint"):
         shapes, vae_tensors = _shapes(file.tensors), dict(file.tensors)
         built = comfy.sd.load_state_dict_guess_config(
@@ -99,10 +100,11 @@ def load_text_encoder(run: Run, type: str, device: str, disable_dynamic: bool = 
 
 def load_vae(run: Run, vae_name: str, precision: str, **flags: bool) -> tuple[Any]:
     """A tuned VAE. Stock builds the preview VAEs, which are no single file in the VAE folder."""
-    requested_dtype(precision)
+    _stored_dtype(precision)
     loader = stock.VAELoader
     if vae_name in ("pixel_space", *loader.image_taes) or os.path.splitext(vae_name)[0] in loader.video_taes:
-        run.summary = f"{vae_name} by stock's loader, because it is a built-in VAE"
+        run.outcome.work = f"{vae_name} by stock's loader"
+        run.outcome.route, run.outcome.reason = STOCK, "it is a built-in VAE"
         return (_tuned(loader().load_vae(vae_name)[0], precision),)
     with model_files(run, "vae", [vae_name], "a VAE") as (file,), _explained(file, "a VAE"):
         vae, problem = _build_vae(run, file.tensors, file, precision)
@@ -120,20 +122,26 @@ def _build_vae(run: Run, tensors: Mapping[str, Tensor], file: ModelFile, precisi
     if _DIFFUSERS_VAE in names:
         names = comfy.diffusers_convert.convert_vae_state_dict(names)
     build = partial(comfy.sd.VAE, metadata=file.metadata)
-    dtype, vae = requested_dtype(precision), None
+    dtype, vae = _stored_dtype(precision), None
+    exact_dtype = dtype or (torch.float32 if run.policy.tuned or precision == MIXED else None)
     try:
         find_network(names, "decode")
-        vae = build(dict(tensors), dtype=dtype or (torch.float32 if run.policy.tuned else None))
+        vae = build(dict(tensors), dtype=exact_dtype)
         needed = NETWORKS[recognise(vae, "decode")].select(vae.get_sd())
     except UnsupportedError:
         needed = []
-        if vae is None or (run.policy.tuned and dtype is None):  # it only looked like one that the engine runs
+        if vae is None or exact_dtype != dtype:  # it only looked like one that the engine runs
             vae = build(dict(tensors), dtype=dtype)
     if vae.first_stage_model is None:
         return vae, None
-    run.summary += f", VAE in {dtype_name(vae.vae_dtype)}"
+    run.outcome.details.append(f"VAE in {dtype_name(vae.vae_dtype)}")
     missing = [name for name in needed if name.startswith("decoder.") and name not in names]
     return _tuned(vae, precision), f"lacks the weights {listing(missing)}" if missing else None
+
+
+def _stored_dtype(precision: str) -> torch.dtype | None:
+    """For whatever ComfyUI's own code runs. `mixed` is the engine's alone, so it leaves that to ComfyUI."""
+    return None if precision == MIXED else requested_vae_dtype(precision)
 
 
 def _tuned(vae: Any, precision: str) -> Any:

@@ -18,6 +18,7 @@ from ...rocm_ninodes.loading.identity import HEAD_BYTES, bad_file, container_of,
 from ...rocm_ninodes.loading.lazy import lazy_state_dict
 from ...rocm_ninodes.loading.reader import Reader
 from ...rocm_ninodes.log import size_text
+from ...rocm_ninodes.outcome import STOCK
 from .. import host
 from ..run import Run
 
@@ -68,14 +69,16 @@ def model_files(run: Run, folder: str, names: Sequence[str], wanted: str) -> Ite
             if isinstance(header, str):
                 tensors, metadata = comfy.utils.load_torch_file(path, return_metadata=True)
                 _check_kind(name, kind_of(tensors), wanted)
-                routes.append(f"{name} ({size_text(size)}) by stock's reader, because {header}")
+                routes.append(f"{name} ({size_text(size)}) by stock's reader")
             else:
                 reader = Reader(name, file, on_read, evict=size > _CACHE_SHARE * run.hardware.host_available)
                 stack.callback(reader.close)
                 tensors, metadata = stack.enter_context(lazy_state_dict(reader, header.entries)), header.metadata
                 routes.append(f"{name} ({size_text(size)}) read in one copy")
             opened.append(ModelFile(name, kind_of(tensors), tensors, metadata))
-        run.summary = ", ".join(routes)
+        run.outcome.work = ", ".join(routes)
+        if reasons := dict.fromkeys(header for header in headers if isinstance(header, str)):
+            run.outcome.route, run.outcome.reason = STOCK, " and ".join(reasons)
         yield opened
 
 

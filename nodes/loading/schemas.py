@@ -6,7 +6,7 @@ import nodes as stock
 from comfy_api.latest import io
 
 from ..run import perform
-from ..schema import node_schema, precision_input
+from ..schema import node_schema, vae_precision_input
 from . import building
 from .files import file_state
 
@@ -46,7 +46,10 @@ class NinodesCheckpointLoaderSimple(io.ComfyNode):
             "CheckpointLoaderSimple",
             "Load Checkpoint",
             f"Loads a checkpoint {_BENEFIT}",
-            [_choice(stock.CheckpointLoaderSimple, "ckpt_name", "The checkpoint file."), precision_input(precision)],
+            [
+                _choice(stock.CheckpointLoaderSimple, "ckpt_name", "The checkpoint file."),
+                vae_precision_input(precision),
+            ],
             [io.Model.Output(tooltip="The denoising model."), _clip_output(), io.Vae.Output(tooltip="A tuned VAE.")],
             ["load model", "checkpoint", "ckpt"],
         )
@@ -146,7 +149,7 @@ class NinodesVAELoader(io.ComfyNode):
             "VAELoader",
             "Load VAE",
             "Loads a VAE that decodes and encodes with the exact engine in any node, and explains a bad file.",
-            [_choice(stock.VAELoader, "vae_name", "The VAE file."), precision_input(precision)],
+            [_choice(stock.VAELoader, "vae_name", "The VAE file."), vae_precision_input(precision)],
             [io.Vae.Output(tooltip="A tuned VAE.")],
             ["vae loader"],
         )

@@ -1,8 +1,7 @@
-"""Attaching the exact work savings to one sampling run, where nothing else in the graph makes them unsafe."""
+"""The exact work savings. Each stands aside where something else in the graph makes it unsafe."""
 
-from collections import Counter
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import comfy.model_management as management
@@ -14,50 +13,86 @@ from ...rocm_ninodes.sampling.attention import AttentionOverride
 from ...rocm_ninodes.sampling.prompt import PromptMemo, shared_pass
 from ...rocm_ninodes.store import store_for
 from ..run import Run
+from .feature import Feature
 
 _OVERRIDE = "optimized_attention_override"
 _MEMO_SHARE = 0.05
 """Of the memory budget, for a prompt's projections."""
 
 
-@contextmanager
-def savings_attached(run: Run, guider: Any, notes: list[str]) -> Iterator[None]:
-    """For the length of a block. `notes` gets what was saved, and why anything stood aside."""
-    if reason := _untouchable(guider):
-        notes.append(f"no savings, because {reason}")
-        yield
-        return
-
-    savings: Counter[str] = Counter()
-    options = guider.model_options["transformer_options"]  # the run's own copy
-    denoiser, previous = guider.model_patcher.model.diffusion_model, options.get(_OVERRIDE)
-    override = AttentionOverride(
-        store_for(run.hardware), savings, previous, checkpoint=management.throw_exception_if_processing_interrupted
-    )
-    with ExitStack() as undo:
-        if isinstance(denoiser, wan.WanModel):
-            if reason := _changes_prompt_work(guider):
-                notes.append(f"prompt work is not reused, because {reason}")
-            else:
-                override.memo = PromptMemo(int(_MEMO_SHARE * run.policy.budget), savings)
-                undo.enter_context(override.memo.attached(_prompt_layers(denoiser)))
-                first = denoiser.blocks[0].self_attn
-                if type(first) is wan.WanSelfAttention and previous is None and not _has_patches(guider):
-                    undo.enter_context(shared_pass(first, savings))
-
-        if any(getattr(getattr(part, "comfy_attention", None), "function", None) for part in _modules(denoiser)):
-            notes.append("the checkpoint's own attention is kept")  # an override would bypass it
-        else:
-            options[_OVERRIDE] = override
-            undo.callback(_restore_override, options, previous)
-        yield
-    notes.extend(f"{name} x{count}" for name, count in sorted(savings.items()))
+def savings(run: Run, guider: Any) -> list[Feature]:
+    """For one run."""
+    prompts = PromptReuse(run, guider)
+    return [prompts, SharedPass(run, guider), AttentionRewrites(run, guider, prompts.memo)]
 
 
-def _restore_override(options: dict[str, Any], previous: object) -> None:
-    options.pop(_OVERRIDE)
-    if previous is not None:
-        options[_OVERRIDE] = previous
+class PromptReuse(Feature):
+    """WAN's prompt keys and values, made once."""
+
+    absence = "prompt work is not reused"
+
+    def __init__(self, run: Run, guider: Any) -> None:
+        super().__init__(run, guider)
+        self.memo = PromptMemo(int(_MEMO_SHARE * run.policy.budget), self.counts)
+
+    def concerns_model(self) -> bool:
+        return isinstance(self.denoiser, wan.WanModel)
+
+    def objection(self) -> str | None:
+        return _untouchable(self.guider) or _changes_prompt_work(self.guider)
+
+    def attached(self) -> AbstractContextManager[object]:
+        return self.memo.attached(_prompt_layers(self.denoiser))
+
+
+class SharedPass(Feature):
+    """WAN's first self-attention, once for the positive and the negative pass."""
+
+    absence = "the first attention is not shared"
+
+    def concerns_model(self) -> bool:
+        return (
+            isinstance(self.denoiser, wan.WanModel) and type(self.denoiser.blocks[0].self_attn) is wan.WanSelfAttention
+        )
+
+    def objection(self) -> str | None:
+        options = self.guider.model_options["transformer_options"]
+        in_conds = any("gligen" in cond for conds in self.guider.conds.values() for cond in conds)
+        if in_conds or options.get("patches") or options.get(_OVERRIDE):
+            return "a patch might treat the two passes differently"
+        return _untouchable(self.guider) or _changes_prompt_work(self.guider)
+
+    def attached(self) -> AbstractContextManager[object]:
+        return shared_pass(self.denoiser.blocks[0].self_attn, self.counts)
+
+
+class AttentionRewrites(Feature):
+    """The raced forms of an attention call, behind any override that is there already."""
+
+    absence = "attention is left as it is"
+
+    def __init__(self, run: Run, guider: Any, memo: PromptMemo) -> None:
+        super().__init__(run, guider)
+        self._memo = memo
+
+    def objection(self) -> str | None:
+        if any(getattr(getattr(part, "comfy_attention", None), "function", None) for part in _modules(self.denoiser)):
+            return "the checkpoint chooses its own"  # an override would bypass it
+        return _untouchable(self.guider)
+
+    @contextmanager
+    def attached(self) -> Iterator[None]:
+        options = self.guider.model_options["transformer_options"]  # the run's own copy
+        previous, checkpoint = options.get(_OVERRIDE), management.throw_exception_if_processing_interrupted
+        options[_OVERRIDE] = AttentionOverride(
+            store_for(self.run.hardware), self.counts, previous, self._memo, checkpoint
+        )
+        try:
+            yield
+        finally:
+            options.pop(_OVERRIDE)
+            if previous is not None:
+                options[_OVERRIDE] = previous
 
 
 def _untouchable(guider: Any) -> str | None:
@@ -84,12 +119,6 @@ def _changes_prompt_work(guider: Any) -> str | None:
         if replaced or module._forward_hooks or module._forward_pre_hooks:
             return "another pack has patched the model's layers"
     return None
-
-
-def _has_patches(guider: Any) -> bool:
-    """Whether a patch might treat the positive and the negative pass differently inside attention."""
-    in_conds = any("gligen" in cond for conds in guider.conds.values() for cond in conds)
-    return in_conds or bool(guider.model_options["transformer_options"].get("patches"))
 
 
 def _prompt_layers(denoiser: nn.Module) -> list[nn.Module]:

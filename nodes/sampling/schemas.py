@@ -49,7 +49,7 @@ def _latent_output() -> io.Latent.Output:
 def _sample(run: Run, model: Any, precision: str, latent_image: dict[str, Any], **settings: Any) -> dict[str, Any]:
     """Stock's KSampler, or its KSamplerAdvanced if the settings are that node's, on a tuned clone of the model."""
     check_start(latent_image["samples"])
-    run.samples, run.summary = True, "no steps to run"
+    run.samples, run.outcome.work = True, "no steps to run"
     node = stock.KSamplerAdvanced() if "add_noise" in settings else stock.KSampler()
     latent: dict[str, Any] = node.sample(model=tune_model(model, precision), latent_image=latent_image, **settings)[0]
     return latent
@@ -57,7 +57,7 @@ def _sample(run: Run, model: Any, precision: str, latent_image: dict[str, Any], 
 
 def _tune(run: Run, model: Any, precision: str) -> Any:
     tuned = tune_model(model, precision)
-    run.summary = f"{type(model.model).__name__} set to sample in {dtype_name(compute_dtype(tuned))}"
+    run.outcome.work = f"{type(model.model).__name__} set to sample in {dtype_name(compute_dtype(tuned))}"
     return tuned
 
 

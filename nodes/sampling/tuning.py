@@ -19,7 +19,8 @@ from ...rocm_ninodes.sampling.headroom import batch_factor
 from ...rocm_ninodes.sampling.watch import StepWatch
 from .. import host
 from ..run import Run, current_run, perform
-from .savings import savings_attached
+from .feature import attached
+from .savings import savings
 
 KEY = "rocm_ninodes"
 _PRECISION = "rocm_ninodes_precision"
@@ -114,14 +115,14 @@ def _guarded(
     precision, dtype, unbatched = model.model_options.get(_PRECISION, "auto"), compute_dtype(model), False
     devices = [run.device] if run.device.type == "cuda" else []
     random_states = torch.get_rng_state(), [torch.cuda.get_rng_state(device) for device in devices]
-    notes: list[str] = []
+    features = savings(run, guider)
     while True:
         guider.conds = {name: [cond.copy() for cond in listed] for name, listed in conds.items()}
         try:
             with (
                 _variant(guider, dtype, unbatched),
                 strict_math() if run.policy.tuned else nullcontext(),
-                nullcontext() if unbatched else savings_attached(run, guider, notes),
+                attached(run, [] if unbatched else features),
             ):
                 result = _watched(attempt, callback, steps)
             break
@@ -146,10 +147,11 @@ def _guarded(
         torch.set_rng_state(random_states[0])
         for device, state in zip(devices, random_states[1], strict=True):
             torch.cuda.set_rng_state(state, device)
-        notes.clear()
+        for feature in features:
+            feature.reset()
 
-    details = ", ".join(notes + ["conditions unbatched"] * unbatched)
-    run.summary = f"{steps} steps on {list(latent.shape)} in {dtype_name(dtype)}" + (f" ({details})" if details else "")
+    run.outcome.work, run.outcome.precision = f"{steps} steps on {list(latent.shape)}", dtype_name(dtype)
+    run.outcome.details += ["conditions unbatched"] * unbatched
     return result
 
 

@@ -11,9 +11,10 @@ from ...rocm_ninodes.errors import BudgetError, NonFiniteError, UnsupportedError
 from ...rocm_ninodes.flags import strict_math
 from ...rocm_ninodes.kernels.launch import kernels_for
 from ...rocm_ninodes.latents import is_finite
-from ...rocm_ninodes.policy import MEMORY_SHARE, dtype_name
+from ...rocm_ninodes.policy import MEMORY_SHARE
 from ...rocm_ninodes.store import store_for
-from ...rocm_ninodes.vae.engine import run_plan
+from ...rocm_ninodes.vae.engine import Outcome, run_plan
+from ...rocm_ninodes.vae.networks import family_of
 from ...rocm_ninodes.vae.plan import Job, best_plan, make_plan
 from .. import host
 from ..run import Run
@@ -22,6 +23,8 @@ from .weights import BorrowedWeights
 
 _PROBE_EDGES = (3, 4)
 """In latent pixels. Unequal, so that swapped axes show."""
+_MIXED_SHARE = 0.25
+"""With less of the work on fp16 operands, what `mixed` saves is lost in the noise."""
 _verdicts: dict[Hashable, str | None] = {}
 """By structure: why the engine must not run it, or None."""
 
@@ -36,11 +39,13 @@ def from_clip(vae: Any, clip: Tensor) -> Tensor:
     return (clip if vae.latent_dim == 3 else clip.squeeze(1)).movedim(-1, 1)
 
 
-def run_exact(run: Run, vae: Any, network: str, clip: Tensor, dtype: torch.dtype, tile_size: int) -> Tensor:
+def run_exact(
+    run: Run, vae: Any, network: str, clip: Tensor, dtype: torch.dtype, tile_size: int, mixed: bool
+) -> Tensor:
     """The clip through a network, with the host's pixel scaling. May raise UnsupportedError or BudgetError."""
     weights = BorrowedWeights(vae, network, dtype)
     output_dtype = vae.vae_output_dtype() if hasattr(vae, "vae_output_dtype") else torch.float32
-    job = Job(network, weights.shapes, tuple(clip.shape), dtype, output_dtype, vae.device.type)
+    job = Job(network, weights.shapes, tuple(clip.shape), dtype, output_dtype, vae.device.type, mixed)
 
     # Ask for the room of the best plan, so that ComfyUI evicts other models before we settle for less.
     best = best_plan(job, run.policy, tile_size)
@@ -58,12 +63,14 @@ def run_exact(run: Run, vae: Any, network: str, clip: Tensor, dtype: torch.dtype
         usual = ((ramp + 1) / 2).clamp(0, 1) if network.endswith("decode") else ramp * 2 - 1
         if not torch.equal(scaled(ramp.clone()), usual):
             return None  # a replay knows only the usual scaling
-        fields = {"network": network, "clip": clip, "dtype": dtype, "tile": plan.tiling.tile}
+        fields = {"network": network, "clip": clip, "dtype": dtype, "mixed": mixed, "tile": plan.tiling.tile}
         return fields, BorrowedWeights(vae, network, torch.float32)
 
     with host.on_device(vae.device):
         _verify(run, vae, network)
-        kernels = kernels_for(run.hardware, vae.device, dtype, management.throw_exception_if_processing_interrupted)
+        kernels = kernels_for(
+            run.hardware, vae.device, dtype, management.throw_exception_if_processing_interrupted, mixed
+        )
         run.plan, run.computation = plan, computation
         try:
             outcome = run_plan(
@@ -83,13 +90,21 @@ def run_exact(run: Run, vae: Any, network: str, clip: Tensor, dtype: torch.dtype
                 raise
             raise BudgetError(f"the device ran out of memory during an exact {network}") from None
 
-    batch, frames, height, width, _ = outcome.output.shape
-    algorithms = ", ".join(f"{name} x{count}" for name, count in sorted(outcome.algorithms.items()))
-    run.summary = (
-        f"exact {network} to {batch * frames} x {width}x{height} in {dtype_name(dtype)}, "
-        f"tile {plan.tiling.tile} ({algorithms})"
-    )
+    _report(run, job, plan.tiling.tile, outcome)
     return outcome.output
+
+
+def _report(run: Run, job: Job, tile: int, outcome: Outcome) -> None:
+    batch, frames, height, width, _ = outcome.output.shape
+    told = run.outcome
+    told.work = f"{'' if job.mixed else 'exact '}{job.network} to {batch * frames} x {width}x{height}"
+    told.precision, told.details, told.choices = job.precision, [f"tile {tile}"], dict(outcome.algorithms)
+    told.candidates = {layer: dict(reasons) for layer, reasons in outcome.aside.items()}
+    if job.mixed and outcome.coarse_share < _MIXED_SHARE:
+        why = "fp32 won most races, or the picture is too small to gain"
+        if job.device_kind == "cpu":
+            why = "it gains only on a GPU's 16-bit matrix units"
+        run.warn(f"precision mixed is not faster than fp32 here, because {why}. Use fp32 for the exact picture.")
 
 
 def _verify(run: Run, vae: Any, network: str) -> None:
@@ -109,13 +124,10 @@ def _verify(run: Run, vae: Any, network: str) -> None:
 
 
 def _difference(run: Run, vae: Any, network: str) -> str | None:
-    decoding, video = network.endswith("decode"), vae.latent_dim == 3
-    shape: tuple[int, ...]
-    if decoding:
-        shape = (1, 2 if video else 1, *_PROBE_EDGES, vae.latent_channels)
-    else:
-        edges = (edge * vae.spacial_compression_encode() for edge in _PROBE_EDGES)
-        shape = (1, 5 if video else 1, *edges, vae.output_channels)
+    decoding, scales = network.endswith("decode"), family_of(network).scales(vae.first_stage_model.state_dict())
+    shape: tuple[int, ...] = (1, 2 if scales.frames else 1, *_PROBE_EDGES, vae.latent_channels)
+    if not decoding:
+        shape = (1, 1 + scales.frames, *(edge * scales.pixels for edge in _PROBE_EDGES), vae.output_channels)
     clip = torch.randn(shape, generator=torch.Generator().manual_seed(0)).to(vae.vae_dtype)
 
     weights = BorrowedWeights(vae, network, torch.float32)

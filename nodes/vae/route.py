@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ...rocm_ninodes.errors import BudgetError, NinodesError, NonFiniteError, UnsupportedError
 from ...rocm_ninodes.latents import check_layout, check_values, diagnosed
-from ...rocm_ninodes.policy import dtype_name, requested_dtype
+from ...rocm_ninodes.policy import DTYPES, MIXED, dtype_name, requested_vae_dtype
 from ..run import Run
 from .exact import from_clip, run_exact, to_clip
 from .stock import Tiles, decode_with_stock, encode_with_stock
@@ -36,9 +36,9 @@ def decode(run: Run, vae: Any, latent: Tensor, precision: str, tiles: Tiles) -> 
             run.warn(f"the latent has {latent.shape[2]} frames, and this image VAE decodes only the first.")
         latent = latent[:, :, 0]
 
-    def exact(network: str, dtype: torch.dtype) -> Tensor:
+    def exact(network: str, dtype: torch.dtype, mixed: bool) -> Tensor:
         check_layout(latent.shape, channels, dimensions, "VAE")
-        return from_clip(vae, run_exact(run, vae, network, to_clip(latent), dtype, tiles.size)).movedim(1, -1)
+        return from_clip(vae, run_exact(run, vae, network, to_clip(latent), dtype, tiles.size, mixed)).movedim(1, -1)
 
     with diagnosed(latent.shape, channels, dimensions, "VAE"):
         return _route(run, vae, "decode", precision, exact, partial(decode_with_stock, run, vae, latent, tiles=tiles))
@@ -49,7 +49,7 @@ def encode(run: Run, vae: Any, pixels: Tensor, precision: str, tiles: Tiles) -> 
     require_vae(vae)
     check_values(pixels, "image", "Check the node that made it.")
 
-    def exact(network: str, dtype: torch.dtype) -> Tensor:
+    def exact(network: str, dtype: torch.dtype, mixed: bool) -> Tensor:
         clip = vae.vae_encode_crop_pixels(pixels)
         if clip.ndim not in (4, vae.latent_dim + 2) or clip.shape[-1] != vae.output_channels or clip.numel() == 0:
             raise NinodesError(
@@ -58,7 +58,7 @@ def encode(run: Run, vae: Any, pixels: Tensor, precision: str, tiles: Tiles) -> 
             )
         if clip.ndim == 4:
             clip = clip.unsqueeze(0 if vae.latent_dim == 3 and not vae.not_video else 1)
-        latent = from_clip(vae, run_exact(run, vae, network, clip, dtype, tiles.size)).contiguous()
+        latent = from_clip(vae, run_exact(run, vae, network, clip, dtype, tiles.size, mixed)).contiguous()
         reformat = getattr(vae, "format_encoded", None)
         return reformat(latent) if reformat else latent
 
@@ -70,23 +70,25 @@ def _route(
     vae: Any,
     direction: str,
     precision: str,
-    exact: Callable[[str, torch.dtype], Tensor],
+    exact: Callable[[str, torch.dtype, bool], Tensor],
     stock: Callable[..., Tensor],
 ) -> Tensor:
-    dtype = requested_dtype(precision)
+    dtype = requested_vae_dtype(precision)
     try:
         try:
             network = recognise(vae, direction)
             dtype = run.policy.vae_dtype(precision, vae.vae_dtype)
-            return exact(network, dtype)
+            return exact(network, dtype, precision == MIXED)
         except (UnsupportedError, BudgetError) as error:
             reason, short = str(error), isinstance(error, BudgetError)
         # Outside the handler, so that the failed attempt's tensors are gone.
         if short:
             run.warn(f"{reason}, so it uses stock's blended tiles. Colours may shift between them.")
-        dtype, run.plan, run.computation = requested_dtype(precision), None, None
+        if precision == MIXED:
+            run.warn("precision mixed needs our own engine, so stock's code runs in the precision that the VAE has.")
+        dtype, run.plan, run.computation = DTYPES.get(precision), None, None
         result = stock(dtype=dtype, short=short)
-        run.summary += f", because {reason}"
+        run.outcome.reason = reason
         return result
     except NonFiniteError:
         dtype = dtype or getattr(vae, "vae_dtype", torch.float32)

@@ -6,10 +6,11 @@ from comfy_api.latest import io
 from torch import Tensor
 
 from ...rocm_ninodes.errors import UnsupportedError
-from ...rocm_ninodes.policy import AUTO_TILES, requested_dtype
+from ...rocm_ninodes.outcome import STOCK
+from ...rocm_ninodes.policy import AUTO_TILES, requested_vae_dtype
 from ...rocm_ninodes.vae.plan import check_tile_size
 from ..run import Run, perform
-from ..schema import node_schema, precision_input
+from ..schema import node_schema, vae_precision_input
 from . import route
 from .stock import Tiles
 from .structure import is_customised, recognise
@@ -55,12 +56,12 @@ def _decode(run: Run, samples: dict[str, Any], vae: Any, precision: str, tile_si
 
 def _tune(run: Run, vae: Any, precision: str, tile_size: int) -> Any:
     route.require_vae(vae)
-    requested_dtype(precision)
+    requested_vae_dtype(precision)
     check_tile_size(tile_size)
     plain, precision, tile_size = untune(vae, precision, tile_size)
     if is_customised(plain):
         run.warn("this VAE comes from another pack, whose own decode and encode stay in use.")
-        run.summary = "VAE passed on unchanged"
+        run.outcome.route, run.outcome.work = STOCK, "VAE passed on unchanged"
         return vae
     routes = []
     for direction in ("decode", "encode"):
@@ -68,7 +69,7 @@ def _tune(run: Run, vae: Any, precision: str, tile_size: int) -> Any:
             routes.append(f"exact {recognise(plain, direction)}")
         except UnsupportedError as reason:
             routes.append(f"stock {direction}, because {reason}")
-    run.summary = " and ".join(routes)
+    run.outcome.work = " and ".join(routes)
     return TunedVAE(plain, precision, tile_size)
 
 
@@ -81,7 +82,7 @@ class NinodesVAEDecode(io.ComfyNode):
             "VAEDecode",
             "VAE Decode",
             "Decodes a latent to the same picture as VAE Decode, sooner and in less memory.",
-            [*_decode_inputs(), precision_input(_PRECISION), _tile_size_input()],
+            [*_decode_inputs(), vae_precision_input(_PRECISION), _tile_size_input()],
             [_image_output()],
             ["decode latent", "latent to image"],
         )
@@ -111,7 +112,7 @@ class NinodesVAEDecodeTiled(io.ComfyNode):
             "VAEDecodeTiled",
             "VAE Decode (Tiled)",
             "Decodes in tiles that cannot show: the result equals the untiled decode, with no seams or flicker.",
-            [*_decode_inputs(), *widgets, precision_input(_PRECISION)],
+            [*_decode_inputs(), *widgets, vae_precision_input(_PRECISION)],
             [_image_output()],
             ["tiled decode", "decode video"],
         )
@@ -133,7 +134,7 @@ class NinodesTuneVAE(io.ComfyNode):
             "Returns a VAE that decodes and encodes with the exact engine in any node, stock or third-party.",
             [
                 io.Vae.Input("vae", tooltip="The VAE to tune. It stays as it is."),
-                precision_input(_PRECISION),
+                vae_precision_input(_PRECISION),
                 _tile_size_input(),
             ],
             [io.Vae.Output(tooltip="The tuned VAE. It shares the original's weights.")],

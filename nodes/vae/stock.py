@@ -14,6 +14,7 @@ from ...rocm_ninodes.errors import NonFiniteError
 from ...rocm_ninodes.flags import strict_math
 from ...rocm_ninodes.latents import is_finite
 from ...rocm_ninodes.log import size_text
+from ...rocm_ninodes.outcome import BLENDED, STOCK
 from ...rocm_ninodes.policy import MEMORY_SHARE, dtype_name
 from ...rocm_ninodes.vae.blending import blend_arguments, stock_tile
 from .. import host
@@ -111,5 +112,6 @@ def _call(run: Run, vae: Any, method: str, tensor: Tensor, tile: int = 0, **argu
             f"Stock's {direction} gave NaN or infinity in {dtype}. "
             "The VAE file may be damaged or the input far out of range: try another VAE file."
         )
-    run.summary = f"stock {direction} in {dtype}" + (f", blended tiles of {tile}" if tile else "")
+    run.outcome.route, run.outcome.work, run.outcome.precision = BLENDED if tile else STOCK, f"stock {direction}", dtype
+    run.outcome.details = [f"blended tiles of {tile}"] * bool(tile)
     return result

@@ -1,6 +1,6 @@
 """Whether a VAE's modules are the ones whose arithmetic the engine repeats. Other packs alter VAEs."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from types import FunctionType
 from typing import Any
 
@@ -9,18 +9,8 @@ from torch import nn
 
 from ...rocm_ninodes.errors import UnsupportedError
 from ...rocm_ninodes.vae.layers import GROUP_EPSILON
-from ...rocm_ninodes.vae.networks import NETWORKS, find_network
+from ...rocm_ninodes.vae.networks import NETWORKS, family_of, find_network
 
-_WAN = ("WanVAE", "Encoder3d", "Decoder3d", "ResidualBlock", "Resample")
-_KNOWN_CLASSES = {
-    "comfy.ldm.models.autoencoder": ("AutoencoderKL", "AutoencodingEngine", "DiagonalGaussianRegularizer"),
-    "comfy.ldm.modules.diffusionmodules.model": (
-        *("Encoder", "Decoder", "ResnetBlock", "AttnBlock", "Upsample", "Downsample"),
-    ),
-    "comfy.ldm.wan.vae": (*_WAN, "AttentionBlock", "CausalConv3d", "RMS_norm"),
-    "comfy.ldm.wan.vae2_2": (*_WAN, "Up_ResidualBlock", "DupUp3D"),
-    "comfy.ops": ("Conv2d", "GroupNorm"),
-}
 _KNOWN_TORCH = (nn.Module, nn.ModuleList, nn.Sequential, nn.Identity, nn.Dropout, nn.SiLU, nn.Upsample, nn.ZeroPad2d)
 _METHODS = ("decode", "decode_tiled", "encode", "encode_tiled")
 
@@ -42,10 +32,10 @@ def is_customised(vae: Any) -> bool:
 
 def fingerprint(vae: Any, network: str) -> Hashable:
     """A value that changes whenever the network's structure does. Raises UnsupportedError on a foreign part."""
-    parts = []
+    parts, classes = [], family_of(network).classes
     for name, module in vae.first_stage_model.named_modules():
         if name in ("", "regularization") or f"{name}.".startswith(NETWORKS[network].prefixes):
-            _check(name or "the model", module)
+            _check(name or "the model", module, classes)
             # ComfyUI's bookkeeping is left out: it changes as models load and unload.
             settings = ((key, _setting(value)) for key, value in vars(module).items() if "comfy" not in key)
             settings = (setting for setting in settings if setting[1] is not None)
@@ -55,9 +45,9 @@ def fingerprint(vae: Any, network: str) -> Hashable:
     return tuple(parts)
 
 
-def _check(name: str, module: nn.Module) -> None:
+def _check(name: str, module: nn.Module, classes: Mapping[str, tuple[str, ...]]) -> None:
     kind = type(module)
-    if kind not in _KNOWN_TORCH and kind.__name__ not in _KNOWN_CLASSES.get(kind.__module__, ()):
+    if kind not in _KNOWN_TORCH and kind.__name__ not in classes.get(kind.__module__, ()):
         raise UnsupportedError(f"{name} is a {kind.__name__}")
     if module._forward_hooks or module._forward_pre_hooks:
         raise UnsupportedError(f"{name} has a hook")

@@ -46,9 +46,9 @@ class BorrowedWeights(Mapping[str, Tensor]):
             module, dtype=self._dtype, device=self._device, bias_dtype=self._dtype, offloadable=True
         )
         try:
-            # A cast weight may lie in a buffer that ComfyUI reuses as soon as it is given back.
+            # A weight that was brought to the device may lie in a buffer that ComfyUI reuses once it is given back.
             return {
-                f"{path}.{part}": (cast if cast is getattr(module, part) else cast.clone()).detach()
+                f"{path}.{part}": (cast if getattr(module, part).device == cast.device else cast.clone()).detach()
                 for part, cast in (("weight", weight), ("bias", bias))
                 if cast is not None
             }

@@ -2,10 +2,13 @@
 
 import os
 import pickletools
+import re
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from ..errors import CaptureError
+from ..outcome import RunOutcome
 from .values import from_plain
 
 FORMAT = 1
@@ -42,7 +45,17 @@ def load_capture(path: str | os.PathLike[str]) -> dict[str, Any]:
     for key, kind in _FIELDS.items():
         if not isinstance(capture.get(key), kind):
             raise CaptureError(f"its {key} field is missing or damaged")
-    return capture
+    return {"outcome": _first_outcome(capture), **capture}
+
+
+def _first_outcome(capture: dict[str, Any]) -> dict[str, Any]:
+    """A capture of 0.1.0 has no outcome. It kept its precision only in its summary, so this migration reads that."""
+    summary = str(capture.get("summary") or "")
+    work, found, rest = summary, "", ""
+    if match := re.fullmatch(r"(.*?) in (fp32|bf16|fp16)\b,? ?(.*)", summary, re.DOTALL):
+        work, found, rest = match.groups()
+    costs = {name: capture[name] for name in ("seconds", "peak_bytes")}
+    return asdict(RunOutcome(capture["node"], "", work, found, [rest] * bool(rest), **costs))
 
 
 def _unpickle(data: bytes) -> Any:

@@ -18,7 +18,7 @@ from ..latents import check_layout, check_values
 from ..loading import header
 from ..loading.completeness import check_complete
 from ..loading.identity import container_of
-from ..policy import Policy, choose_policy, policy_for, requested_dtype
+from ..policy import MIXED, Policy, choose_policy, policy_for, requested_vae_dtype
 from ..sampling.headroom import batch_factor
 from ..store import store_for
 from ..vae.blending import stock_tile
@@ -30,6 +30,8 @@ from .weights import load_weights
 
 TOLERANCE = 1e-4
 """For fp32: the largest difference, in pixels of 0 to 1 or relative to a latent's largest value."""
+MIXED_TOLERANCE = 1.5e-3
+"""The same for `mixed`."""
 DECISIONS: dict[str, Callable[..., object]] = {
     "policy": choose_policy,
     "values": check_values,
@@ -90,14 +92,15 @@ def coherent() -> Iterator[None]:
         raise CaptureError(f"its contents do not fit together ({type(error).__name__}: {error})") from error
 
 
-def difference(result: Tensor, expected: Tensor, *dtypes: torch.dtype) -> tuple[float, str | None]:
-    """The largest difference, and what is wrong with it for results that were computed in `dtypes`."""
+def difference(result: Tensor, expected: Tensor, *dtypes: torch.dtype, mixed: bool = False) -> tuple[float, str | None]:
+    """The largest difference, and what is wrong with it for results that were computed in `dtypes`, or `mixed`."""
     if result.shape != expected.shape:
         return math.inf, f"the shape is {list(result.shape)}, and {list(expected.shape)} was recorded"
     errors = (result.float().cpu() - expected.float()).abs() / max(1.0, float(expected.abs().max()))
     epsilon = max(torch.finfo(dtype).eps for dtype in (*dtypes, expected.dtype))
     if epsilon < TOLERANCE:
-        wrong = None if errors.max() <= TOLERANCE else f"the largest difference is above {TOLERANCE}"
+        bound = MIXED_TOLERANCE if mixed else TOLERANCE
+        wrong = None if errors.max() <= bound else f"the largest difference is above {bound}"
     else:  # single values stray far in 16 bits, so the mean decides
         wrong = None if errors.mean() <= 2 * epsilon else f"the mean difference is above {2 * epsilon:.2g}"
     return float(errors.max()), wrong
@@ -139,12 +142,15 @@ def _recompute(capture: dict[str, Any], folder: Path, settings: Settings) -> tup
         torch.device(settings.device),
     )
     dtype, decoding = (
-        requested_dtype(settings.precision) or computation["dtype"],
+        requested_vae_dtype(settings.precision) or computation["dtype"],
         computation["network"].endswith("decode"),
     )
-    hardware = describe(device)
+    was_mixed = bool(computation.get("mixed"))
+    hardware, mixed = describe(device), was_mixed if settings.precision == "auto" else settings.precision == MIXED
     policy = replace(policy_for(hardware), profile=capture["policy"]["fields"]["profile"])
-    job = Job(computation["network"], weight_shapes(weights), tuple(clip.shape), dtype, torch.float32, device.type)
+    job = Job(
+        computation["network"], weight_shapes(weights), tuple(clip.shape), dtype, torch.float32, device.type, mixed
+    )
     plan = make_plan(job, policy, computation["tile"] if settings.tile_size is None else settings.tile_size)
     failure = (capture.get("error") or {}).get("type")
     try:
@@ -154,7 +160,7 @@ def _recompute(capture: dict[str, Any], folder: Path, settings: Settings) -> tup
             clip,
             device,
             store=store_for(hardware),
-            kernels=kernels_for(hardware, device, dtype),
+            kernels=kernels_for(hardware, device, dtype, mixed=mixed),
             prepare=None if decoding else lambda frames: frames * 2 - 1,
             finish=(lambda frames: ((frames + 1) / 2).clamp(0, 1)) if decoding else None,
         ).output
@@ -166,4 +172,4 @@ def _recompute(capture: dict[str, Any], folder: Path, settings: Settings) -> tup
     expected = capture["output"] if decoding else capture["output"].movedim(1, -1)
     if result.numel() == expected.numel() and result.shape[2:] == expected.shape[-3:]:
         result = result.view(expected.shape)  # nodes join batch and frames in different ways
-    return difference(result, expected, dtype, computation["dtype"])
+    return difference(result, expected, dtype, computation["dtype"], mixed=mixed or was_mixed)

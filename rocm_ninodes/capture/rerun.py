@@ -4,13 +4,14 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from ..errors import CaptureError
+from ..policy import DTYPES, MIXED
 from ..server import Host, Server, Workflow, serve
 from ..workflows.building import instrument, node
 from ..workflows.twins import PASS_THROUGH, PREFIX, WIDGETS, is_link
@@ -71,7 +72,7 @@ def _workflow(capture: dict[str, Any], path: Path, settings: Settings) -> Workfl
     if method:  # a tuned VAE's method, called by any node: a stock node calls it again
         given = {"vae": given["vae"], **{name: given[name] for name in ("latent", "pixels") if name in given}}
         kind = "VAEDecode" if method == "decode" else "VAEEncode"
-    elif settings.precision != "auto" and "precision" in given:
+    elif settings.precision != "auto" and "precision" in given and (settings.precision != MIXED or "vae" in given):
         given["precision"] = settings.precision
     if settings.tile_size is not None and "tile_size" in given:
         given["tile_size"] = settings.tile_size
@@ -109,10 +110,8 @@ def _compare(new: dict[str, Any], old: dict[str, Any]) -> tuple[float | None, st
     ]
     if len(tensors[0]) != len(tensors[1]):
         return None, "it has other outputs than were recorded"
-    narrow = [
-        dtype
-        for name, dtype in (("bf16", torch.bfloat16), ("fp16", torch.float16))
-        if name in new["summary"] + old["summary"]
-    ]
-    found = [difference(a, b, *narrow) for a, b in zip(*tensors, strict=True) if b is not None and b.numel()]
+    precisions = {each["outcome"]["precision"] for each in (new, old)}
+    compare = partial(difference, mixed=MIXED in precisions)
+    dtypes = [DTYPES[name] for name in precisions & DTYPES.keys()]
+    found = [compare(a, b, *dtypes) for a, b in zip(*tensors, strict=True) if b is not None and b.numel()]
     return max((error for error, _ in found), default=None), next((wrong for _, wrong in found if wrong), None)

@@ -1,6 +1,5 @@
 """The findings of `doctor` and of the report node."""
 
-import importlib.util
 import os
 import platform
 from collections.abc import Iterator, Sequence
@@ -19,16 +18,20 @@ from ..capture.writer import capture_dir
 from ..errors import NinodesError
 from ..hardware import Hardware, describe
 from ..install import version_in
+from ..kernels.toolchain import missing_tool
 from ..layout import PACK, copies_in
 from ..ledger.entries import MEASURED, condition_text, holds, read_ledger
 from ..ledger.metrics import MACHINE
 from ..log import size_text
 from ..policy import AUTO_TILES, policy_for
 from ..store import store_for
+from ..vae import gemm, statistics
+from ..vae.conv import choice
 from .traps import TRAPS
 
 FORMAT = 1
 _VARIABLES = ("ROCM_NINODES_", "HSA_OVERRIDE_", "COMFYUI_ENABLE_MIOPEN", "TORCH_ROCM_", "PYTORCH_")
+_ON_KERNELS = {each.name for kind in (choice, gemm, statistics) for each in kind.CANDIDATES if each.kernel}
 Findings = dict[str, Any]
 
 
@@ -62,6 +65,8 @@ def examine(
         "kernels": kernel_gains(store_for(hardware).items()),
         "recent": list(_captured() if recent is None else recent),
     }
+    if hardware.kind == "cuda" and (missing := missing_tool()):
+        advice.append(_advice(f"The VAE runs without its fused kernels, because {missing}.", "docs/kernels.md"))
     advice += _installs(comfyui) if comfyui else []
     advice += [_advice(trap.advice, trap.source) for trap in TRAPS if trap.applies(findings)]
     return {**findings, "advice": [*advice, *_from_ledger(machine_metrics(hardware))]}
@@ -77,7 +82,7 @@ def machine_metrics(hardware: Hardware) -> dict[str, float]:
         "shares_host_memory": int(hardware.shares_host_memory),
         "convolution_unfolds": int(miopen_off or not library.enabled),
         "vae_in_fp32": int(strix or not gpu),
-        "has_kernels": int(gpu and importlib.util.find_spec("triton") is not None),
+        "has_kernels": int(gpu and missing_tool() is None),
     }
 
 
@@ -86,8 +91,8 @@ def kernel_gains(races: Sequence[tuple[str, Any]]) -> dict[str, Any] | None:
     gains = {}
     for key, times in races:
         finished = {name: pair[1] for name, pair in times.items() if pair} if isinstance(times, dict) else {}
-        if fused := [finished.pop(name) for name in list(finished) if name.startswith("fused")]:
-            gains[key.partition(" with ")[0]] = min(finished.values()) / fused[0]
+        if fused := [finished.pop(name) for name in list(finished) if name in _ON_KERNELS]:
+            gains[key] = min(finished.values()) / min(fused)
     if not gains:
         return None
     worst = min(gains, key=gains.__getitem__)

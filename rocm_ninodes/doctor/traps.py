@@ -1,5 +1,6 @@
 """The known traps of gfx1151, each with its source. None of this was measured by us."""
 
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -20,9 +21,9 @@ def _strix(facts: Facts) -> bool:
     return bool(facts["device"]["arch"] == "gfx1151")
 
 
-def _rocm_before(facts: Facts, major: int) -> bool:
-    first = facts["versions"]["rocm"].partition(".")[0]
-    return first.isdigit() and int(first) < major
+def _rocm_before(facts: Facts, *version: int) -> bool:
+    found = tuple(map(int, re.findall(r"\d+", facts["versions"]["rocm"])))
+    return bool(found) and found < version
 
 
 TRAPS = (
@@ -48,8 +49,14 @@ TRAPS = (
     ),
     Trap(
         lambda facts: _strix(facts) and _rocm_before(facts, 7),
-        "Owners report far slower fp32 products on ROCm 6 than on ROCm 7. Update, or decode with precision bf16.",
+        "Owners report far slower fp32 products on ROCm 6 than on ROCm 7. Update, or decode with precision mixed.",
         "github.com/ROCm/legacy-rocm-build issues 4499, 4566 and 5807",
+    ),
+    Trap(
+        lambda facts: _strix(facts) and _rocm_before(facts, 7, 12) and not _rocm_before(facts, 7),
+        "Before ROCm 7.12, owners report fp32 products in hipBLASLt at only 0.8 to 1.4 TFLOPS. Our VAE nodes race it "
+        "against rocBLAS, but other fp32 work may be slow. `rocm-ninodes selftest` measures both. Update if you can.",
+        "github.com/ROCm/rocm-libraries pull request 5946, github.com/ROCm/legacy-rocm-build issue 5643",
     ),
     Trap(
         lambda facts: _strix(facts) and facts["environment"].get("COMFYUI_ENABLE_MIOPEN") == "1",

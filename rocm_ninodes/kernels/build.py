@@ -32,9 +32,11 @@ def build_all(target: str, out: Path | None, warm: bool) -> str:
                 if out is not None:
                     write_atomically(out / f"{name}.hsaco", binary)
             counts = (each.resources.get(key, "") for key in ("vgpr_count", "shared_bytes", "wmma"))
-            rows.append([name, f"{each.seconds:.2f} s", *map(str, counts), each.fault or "ok"])
+            length = each.resources.get("instructions_per_100_wmma")
+            loop = f"{length / 100:.1f}" if length else ""
+            rows.append([name, f"{each.seconds:.2f} s", *map(str, counts), loop, each.fault or "ok"])
     if out is not None:
         write_atomically(
             out / "manifest.json", (json.dumps({**manifest, "kernels": kernels}, indent=1) + "\n").encode()
         )
-    return table(("variant", "compiled in", "registers", "shared bytes", "WMMA", "verdict"), rows)
+    return table(("variant", "compiled in", "registers", "shared bytes", "WMMA", "loop per WMMA", "verdict"), rows)

@@ -2,18 +2,14 @@
 
 import hashlib
 import json
-import os
-import subprocess
-import sys
 import tempfile
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
+from ..apart import run_main
 from ..errors import NinodesError
-from ..layout import ENGINE
 from ..text import write_atomically
 from .variants import Variant
 
@@ -61,7 +57,9 @@ def compiler_version() -> str:
 @cache
 def source_digest() -> str:
     """Of all the code that decides what a code object holds."""
-    texts = (Path(__file__).with_name(name).read_text("utf-8") for name in ("sources.py", "variants.py", "worker.py"))
+    folder = Path(__file__).parent
+    files = (*sorted(folder.glob("sources/*.py")), folder / "variants.py", folder / "worker.py")
+    texts = (file.read_text("utf-8") for file in files)
     return hashlib.sha256("".join(texts).encode()).hexdigest()
 
 
@@ -82,22 +80,7 @@ def compiled(
 
 def run_apart(module: str, arguments: Sequence[str], settings: dict[str, str], checkpoint: Callable[[], None]) -> None:
     """Run `main` of a module of this package in another process. Raises NinodesError if it fails, crashes or hangs."""
-    # The engine's folder goes on the path of that process only, because an embedded Python ignores PYTHONPATH.
-    start = f"import sys; sys.path.insert(0, sys.argv.pop(1)); from {ENGINE.name}.kernels.{module} import main; main()"
-    command = [sys.executable, "-B", "-c", start, str(ENGINE.parent), *arguments]
-    with tempfile.TemporaryFile() as log:
-        process = subprocess.Popen(command, env={**os.environ, **settings}, stdout=log, stderr=log)
-        try:
-            deadline = time.monotonic() + _TIMEOUT_SECONDS
-            while process.poll() is None and time.monotonic() < deadline:
-                checkpoint()
-                time.sleep(0.05)
-        finally:
-            process.kill()
-        if status := process.wait():
-            log.seek(0)
-            last = log.read().decode(errors="replace").strip().rpartition("\n")[2]
-            raise NinodesError(f"the kernel {module} ended with status {status}: {last[:300]}")
+    run_main(f"kernels.{module}", f"the kernel {module}", arguments, settings, checkpoint, _TIMEOUT_SECONDS)
 
 
 def _paths(variant: Variant, target: str, folder: Path) -> tuple[Path, Path, Path]:

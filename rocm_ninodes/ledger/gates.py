@@ -50,6 +50,8 @@ def _preconditions(proof: Proof) -> None:
 def _physics(proof: Proof) -> None:
     for side, trace in zip(("baseline", "optimized"), proof.traces, strict=True):
         metrics, peaks = trace.metrics(), trace.metadata.get("peaks", {})
+        if not trace.operations:
+            raise NinodesError(f"the {side} trace has no operations to judge")
         for work in ("flops", "bytes_moved"):
             if metrics[work] > metrics["seconds"] * peaks.get(work, 0):
                 rate = f"{metrics[work] / metrics['seconds']:.3g} {work} a second"

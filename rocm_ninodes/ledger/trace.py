@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 
 from ..errors import NinodesError
 
-FORMAT = 1
+FORMAT = 2
+"""The tables are those of format 1, which could lack operations."""
 MAX_BYTES = 1_000_000
 _TABLES = """
 CREATE TABLE rocpd_metadata (id INTEGER PRIMARY KEY, tag TEXT NOT NULL, value TEXT NOT NULL);
@@ -100,7 +101,7 @@ def read_trace(path: Path) -> Trace:
             metadata = {
                 tag: json.loads(value) for tag, value in database.execute("SELECT tag, value FROM rocpd_metadata")
             }
-            if metadata.pop("format") > FORMAT:
+            if (version := metadata.pop("format")) > FORMAT:
                 raise NinodesError(f"{path.name} has a newer format than this release reads")
             trace = Trace(
                 metadata,
@@ -110,6 +111,8 @@ def read_trace(path: Path) -> Trace:
             )
         if len(trace.runs) < 3 or not trace.output or trace.metrics()["seconds"] <= 0:
             raise NinodesError(f"{path.name} lacks an output or three runs")
+        if version > 1 and not trace.operations:
+            raise NinodesError(f"{path.name} has no operations")
     except (OSError, sqlite3.Error, KeyError, TypeError, ValueError) as error:
         raise NinodesError(f"{path.name} does not load: {error}") from error
     return trace

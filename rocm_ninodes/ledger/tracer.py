@@ -46,14 +46,14 @@ class Tracer(TorchDispatchMode):
             overwrites = name in _WRITE_ONLY or given.get("beta") == 0
             touched = (each for each in tree_leaves((args[overwrites:], given, result)) if isinstance(each, Tensor))
             flops = formula(*args, **given, out_val=result) if formula else 0
-            self.operations.append(Operation(name, start, end, flops, sum(map(_stored_bytes, touched))))
+            self.operations.append(Operation(name, start, end, flops, sum(map(stored_bytes, touched))))
         return result
 
     def _now(self) -> int:
         return time.perf_counter_ns() - self._origin
 
 
-def _stored_bytes(tensor: Tensor) -> int:
+def stored_bytes(tensor: Tensor) -> int:
     """Without the repeats of a broadcast or of overlapping windows."""
     if tensor.layout != torch.strided or tensor.numel() == 0:
         return tensor.numel() * tensor.element_size()

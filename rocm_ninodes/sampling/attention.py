@@ -9,13 +9,13 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from ..candidates import Candidate, Race, choose
 from ..policy import dtype_name
-from ..race import fastest
 from ..store import Store
 from .prompt import PromptMemo
 
@@ -47,6 +47,62 @@ def collapsed_padding(
     return attention(q, k[:, :count].contiguous(), v[:, :count].contiguous(), heads, **{**options, "mask": bias})
 
 
+class Call(NamedTuple):
+    """One attention call, which is the case of every candidate."""
+
+    attention: Attention
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    heads: int
+    options: dict[str, Any]
+    distinct: int | None = None
+    """The keys up to the first of a prompt's padding, if the rest is known to repeat that one."""
+
+    def through(self, rewrite: Attention) -> Tensor:
+        """Its result by a function that takes the attention function first."""
+        return rewrite(self.attention, self.q, self.k, self.v, self.heads, **self.options)
+
+
+@dataclass(frozen=True)
+class Rewrite(Candidate[Callable[[Call], Tensor]]):
+    """A candidate for an attention call."""
+
+    keys: Callable[[Call], str] = lambda call: str(_bucket(call.k.shape[-2]))
+    """The keys that it sees, for the name of its race."""
+
+
+def _no_padding(call: Call) -> str | None:
+    if not call.distinct or call.distinct >= call.k.shape[1] or call.options.get("mask") is not None:
+        return "no keys are known to repeat, or there is a mask"
+    # log(n) is near 6, where bf16 has steps of 1/32: an error of up to 1.6% in the padding's weight.
+    return "bf16 rounds its bias too coarsely" if call.q.dtype == torch.bfloat16 else None
+
+
+def _no_scatter(call: Call) -> str | None:
+    _, q, k, v, heads, options, _ = call
+    if min(q.shape[-2], k.shape[-2]) < LAYOUT_TOKENS:
+        return f"it has under {LAYOUT_TOKENS} tokens"
+    if options.get("skip_reshape"):
+        scattered = not all(tensor.is_contiguous() for tensor in (q, k, v))
+    else:
+        scattered = heads > 1 and k.shape[2] == v.shape[2]
+    return None if scattered else "its heads are contiguous already, or cannot be told apart"
+
+
+STOCK = Rewrite("stock", lambda call: call.attention(call.q, call.k, call.v, call.heads, **call.options), "stock")
+REWRITES = [
+    Rewrite(
+        "collapsed padding",
+        lambda call: call.through(partial(collapsed_padding, call.distinct or 0)),
+        "stock",
+        _no_padding,
+        keys=lambda call: f"{_bucket(call.distinct or 1)} of {_bucket(call.k.shape[1])}",
+    ),
+    Rewrite("contiguous heads", lambda call: call.through(contiguous_heads), "stock", _no_scatter),
+]
+
+
 @dataclass
 class AttentionOverride:
     """A value for ComfyUI's `optimized_attention_override`."""
@@ -66,38 +122,23 @@ class AttentionOverride:
     def _attend(self, attention: Attention, *args: Any, **options: Any) -> Tensor:
         options.update(zip(("q", "k", "v", "heads", *_OPTIONS), args, strict=False))
         q, k, v, heads = (options.pop(name) for name in ("q", "k", "v", "heads"))
-        plain = partial(attention, q, k, v, heads, **options)
-        if not isinstance(q, Tensor) or (candidate := self._candidate(q, k, v, heads, options)) is None:
-            return plain()
-
-        name, size, rewrite = candidate
-        rewritten = partial(rewrite, attention, q, k, v, heads, **options)
-        mask = options.get("mask")
-        key = (
-            f"{name}, {getattr(attention, '__name__', 'attention')} {dtype_name(q.dtype)}, {heads} heads, "
-            f"widths {q.shape[-1]} {k.shape[-1]} {v.shape[-1]}, key heads {k.shape[1] if k.ndim == 4 else 'joined'}, "
-            f"{_bucket(q.shape[-2])} x {size} tokens, mask {getattr(mask, 'ndim', 'none')}"
-        )
-        entrants = {"stock": lambda: plain, name: lambda: rewritten}
-        if fastest(self.store, key, entrants, _CALLS_PER_RUN, q.device, self.checkpoint) != name:
-            return plain()
-        self.savings[name] += 1
-        return rewritten()
-
-    def _candidate(
-        self, q: Tensor, k: Tensor, v: Tensor, heads: int, options: dict[str, Any]
-    ) -> tuple[str, str, Attention] | None:
         count = self.memo.distinct_rows(v) if self.memo and self.previous is None else None
-        # log(n) is near 6, where bf16 has steps of 1/32: an error of up to 1.6% in the padding's weight.
-        if count and count < k.shape[1] and q.dtype != torch.bfloat16 and options.get("mask") is None:
-            return "collapsed padding", f"{_bucket(count)} of {_bucket(k.shape[1])}", partial(collapsed_padding, count)
-        if min(q.shape[-2], k.shape[-2]) < LAYOUT_TOKENS:
-            return None
-        if options.get("skip_reshape"):
-            scattered = not all(tensor.is_contiguous() for tensor in (q, k, v))
-        else:
-            scattered = heads > 1 and k.shape[2] == v.shape[2]
-        return ("contiguous heads", str(_bucket(k.shape[-2])), contiguous_heads) if scattered else None
+        call = Call(attention, q, k, v, heads, options, count)
+        rewrites = [each for each in REWRITES if isinstance(q, Tensor) and each.objection(call) is None]
+        if not rewrites:
+            return STOCK.run(call)
+
+        first, mask = rewrites[0], options.get("mask")
+        key = (
+            f"{first.name}, {getattr(attention, '__name__', 'attention')} {dtype_name(q.dtype)}, {heads} heads, "
+            f"widths {q.shape[-1]} {k.shape[-1]} {v.shape[-1]}, key heads {k.shape[1] if k.ndim == 4 else 'joined'}, "
+            f"{_bucket(q.shape[-2])} x {first.keys(call)} tokens, mask {getattr(mask, 'ndim', 'none')}"
+        )
+        race = Race(self.store, key, lambda run: partial(run, call), _CALLS_PER_RUN, q.device, self.checkpoint)
+        winner = choose([STOCK, *rewrites], [call], race).winner
+        if winner is not STOCK:
+            self.savings[winner.name] += 1
+        return winner.run(call)
 
 
 def _bucket(tokens: int) -> int:

@@ -1,19 +1,19 @@
 """Running a plan."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
-from ..errors import NonFiniteError
+from ..errors import KernelError, NonFiniteError
 from ..flags import strict_math
-from ..kernels.launch import Kernels
+from ..kernels.launch import Kernels, warn_of_eager
 from ..latents import is_finite
-from ..policy import dtype_name
 from ..store import Store
+from .delivery import downloaded, uploaded
 from .networks import NETWORKS
-from .plan import Plan
+from .plan import Job, Plan
 from .workspace import Workspace
 
 
@@ -26,6 +26,12 @@ class Outcome:
     algorithms: Mapping[str, int]
     """How many convolutions each algorithm ran."""
     names_read: frozenset[str]
+    products: Mapping[str, int] = field(default_factory=dict)
+    """How often each candidate for a matrix product was chosen."""
+    aside: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
+    """By the kind and shape of a layer: why each other candidate did not run it."""
+    coarse_share: float = 0.0
+    """Of the work, what the matrix units did with fp16 operands. Only that makes `mixed` faster than fp32."""
 
 
 @torch.no_grad()
@@ -42,30 +48,50 @@ def run_plan(
     prepare: Callable[[Tensor], Tensor] | None = None,
     finish: Callable[[Tensor], Tensor] | None = None,
     on_progress: Callable[[float], None] = lambda share: None,
+    product: str | None = None,
 ) -> Outcome:
     """`[B, T, H, W, C] -> [B, T', H', W', K]`, one batch item at a time, into an output allocated once.
 
     `prepare` maps frames of the input and `finish` frames of the output. `on_progress` gets the share of the work
     that is done, many times a second, and may raise to cancel. Raises NonFiniteError on a NaN or an infinity.
+    `algorithm` and `product` name candidates to use in place of the races' winners. If a kernel fails to launch, the
+    run starts again without kernels.
     """
     job = plan.job
-    ws = Workspace(weights, device, job.dtype, plan.tiling, store, algorithm, kernels, prepare=prepare)
-    ws.on_work = lambda done: on_progress(min(1.0, done / plan.work))
     output = torch.empty(plan.output_shape, dtype=job.output_dtype, device=output_device)
+
+    def attempt(kernels: Kernels | None) -> Outcome:
+        ws = Workspace(weights, device, job.dtype, plan.tiling, store, algorithm, kernels, prepare=prepare)
+        ws.mixed, ws.product = job.mixed, product
+        ws.on_work = lambda done: on_progress(min(1.0, done / plan.work))
+        try:
+            with strict_math(), torch.autocast(device.type, enabled=False):
+                _fill(output, ws, job, uploaded(x, device), finish)
+        finally:
+            ws.release()
+        aside = {key: choice.aside for key, choice in ws.choices.items()}
+        counts = dict(ws.algorithms), frozenset(ws.names_read), dict(ws.products)
+        return Outcome(output, *counts, aside, ws.coarse_work / plan.work)
+
     try:
-        with strict_math(), torch.autocast(device.type, enabled=False):
-            for index, (item, result) in enumerate(zip(x, output, strict=True)):
-                done = 0
-                for chunk in NETWORKS[job.network].run(ws, item):
-                    if not is_finite(chunk):  # before `finish`, whose clamp would hide an infinity
-                        raise NonFiniteError(
-                            f"The {job.network} of batch item {index} gave NaN or infinity in {dtype_name(job.dtype)}. "
-                            "The VAE file may be damaged or the input far out of range: try another VAE file."
-                        )
-                    frames = result[done : done + len(chunk)].copy_(chunk)
-                    if finish is not None:
-                        frames.copy_(finish(frames))
-                    done += len(chunk)
-    finally:
-        ws.release()
-    return Outcome(output, dict(ws.algorithms), frozenset(ws.names_read))
+        return attempt(kernels)
+    except KernelError as error:
+        warn_of_eager(error)
+    return attempt(None)
+
+
+def _fill(output: Tensor, ws: Workspace, job: Job, x: Tensor, finish: Callable[[Tensor], Tensor] | None) -> None:
+    frames, done = output.flatten(0, 1), 0
+    chunks = (chunk for item in x for chunk in NETWORKS[job.network].run(ws, item))
+    for chunk in downloaded(chunks, len(frames), output.device):
+        if not is_finite(chunk):  # before `finish`, whose clamp would hide an infinity
+            index = next(index for index, frame in enumerate(chunk, done) if not is_finite(frame)) // output.shape[1]
+            raise NonFiniteError(
+                f"The {job.network} of batch item {index} gave NaN or infinity in {job.precision}. "
+                "The VAE file may be damaged or the input far out of range: try another VAE file."
+            )
+        target = frames[done : done + len(chunk)].copy_(chunk)
+        if finish is not None:
+            for frame in target.split(1):  # to the host, several frames of a picture would be a clip
+                frame.copy_(finish(frame))
+        done += len(chunk)

@@ -2,16 +2,17 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from ..errors import UnsupportedError
-from .conv.choice import choose_backend
 from .conv.description import Activation
-from .workspace import Workspace
+from .gemm import Shape, bound, choose_backend
+from .statistics import GROUPS, choose_statistics
+from .workspace import Cost, Workspace
 
-GROUPS = 32
 GROUP_EPSILON = 1e-6
 
 
@@ -21,21 +22,12 @@ def group_norm(ws: Workspace, name: str, x: Tensor, *, silu: bool = True) -> Act
     gain, bias = (ws.weight(f"{name}.{part}", torch.float32) for part in ("weight", "bias"))
     if gain.shape != (channels,) or channels % GROUPS:
         raise UnsupportedError(f"{name} has shape {list(gain.shape)}, not {channels} channels in {GROUPS} groups")
-    if ws.dry:
-        return Activation(gain, bias, silu)
 
-    # Means and variances of parts combine without the cancellation of a sum of squares.
-    parts = x.view(-1, channels).split(ws.tiling.pixels(channels))
-    moments = []
-    for part in parts:
-        moments.append(torch.stack(torch.batch_norm_update_stats(part.float(), None, None, 0.0)))
-        ws.advance(0)
-    means, variances = torch.stack(moments).double().view(len(parts), 2, GROUPS, -1).unbind(1)
-    shares = means.new_tensor([len(part) * GROUPS / x.numel() for part in parts])[:, None, None]
-    mean = (shares * means).sum((0, 2), keepdim=True)
-    variance = (shares * (variances + (means - mean) ** 2)).sum((0, 2), keepdim=True)
-    exact = gain.view(GROUPS, -1) * torch.rsqrt(variance + GROUP_EPSILON)
-    return Activation(exact.flatten().float(), (bias.view(GROUPS, -1) - mean * exact).flatten().float(), silu)
+    def measure() -> Activation:
+        rows = x.view(-1, channels)
+        return choose_statistics(ws, *rows.shape)(ws, rows, gain, bias, GROUP_EPSILON)
+
+    return replace(ws.perform(measure) or Activation(gain, bias), silu=silu)
 
 
 def rms_norm(ws: Workspace, name: str, x: Tensor, *, silu: bool = True) -> Activation:
@@ -59,35 +51,68 @@ def conv1x1(ws: Workspace, name: str, x: Tensor, out: Tensor | None = None, keep
         out = x.view(-1)[: math.prod(shape)].view(shape) if outputs <= inputs else ws.spare(shape, x, *keep)
     if out.shape != shape:
         raise UnsupportedError(f"{name} gives {outputs} channels, not {out.shape[3]}")
-
     sources, targets = x.view(-1, inputs), out.view(-1, outputs)
-    size = min(len(sources), ws.tiling.pixels(max(inputs, outputs)))
-    ws.buffer("ping", (size, outputs))
-    if ws.dry:
-        ws.reserve(size * outputs)
-        ws.advance(2 * weight.numel() * len(sources))
-        return out
-    product = choose_backend(ws, len(sources))(weight.reshape(1, outputs, inputs, 1))
-    for source, target in zip(sources.split(size), targets.split(size), strict=True):
-        result = product(source[None, :, None], ws.buffer("ping", (1, len(source), 1, outputs)))
-        torch.add(result.view(target.shape), bias, out=target)
-        ws.advance(2 * weight.numel() * len(source))
+    size = max(1, min(len(sources), ws.tiling.pixels(max(inputs, outputs))))
+
+    def multiply() -> None:
+        product = choose_backend(ws, len(sources), Shape(1, outputs, inputs))(weight.reshape(1, outputs, inputs, 1))
+        for source, target in zip(sources.split(size), targets.split(size), strict=True):
+            result = product(source[None, :, None], ws.buffer("ping", (1, len(source), 1, outputs)))
+            torch.add(result.view(target.shape), bias, out=target)
+            ws.advance(2 * weight.numel() * len(source))
+
+    if len(sources):
+        loose = size * (outputs + ws.halves * inputs)
+        ws.perform(multiply, Cost(2 * weight.numel() * len(sources), {"ping": size * outputs}, loose))
     return out
+
+
+def conv_in_time(ws: Workspace, name: str, windows: Sequence[Sequence[Tensor | None]], out: Tensor) -> None:
+    """Each window of three frames (None is zeros) into its frames of `out`, `[windows, parts, H, W, C]`."""
+    weight, bias = ws.weight(f"{name}.weight"), ws.weight(f"{name}.bias")
+    _, parts, height, width, channels = out.shape
+    if weight.shape != (parts * channels, channels, 3, 1, 1):
+        raise UnsupportedError(f"{name} has shape {list(weight.shape)}, not 3x1x1 over {channels} channels")
+    pixels, shape = height * width, Shape(1, len(weight), 3 * channels)
+    size = min(pixels, ws.tiling.pixels(shape.inputs))
+
+    def multiply() -> None:
+        product = choose_backend(ws, pixels * len(windows), shape)(weight.transpose(1, 2).reshape(shape))
+        for window, frames in zip(windows, out.flatten(2, 3), strict=True):
+            for start in range(0, pixels, size):
+                target = frames[:, start : start + size].transpose(0, 1)
+                rows = ws.buffer("ping", (len(target), 3, channels))
+                for part, frame in zip(rows.unbind(1), window, strict=True):
+                    if frame is None:
+                        part.zero_()
+                    else:
+                        part.copy_(frame.view(pixels, channels)[start : start + size])
+                result = product(rows.view(1, len(rows), 1, -1), ws.buffer("pong", (1, len(rows), 1, len(weight))))
+                torch.add(result.view(target.shape), bias.view(parts, channels), out=target)
+                ws.advance(2 * weight.numel() * len(rows))
+
+    slots = {"ping": size * shape.inputs, "pong": size * shape.outputs}
+    loose = size * (shape.outputs + ws.halves * shape.inputs) + (2 + ws.halves) * weight.numel()
+    ws.perform(multiply, Cost(2 * weight.numel() * pixels * len(windows), slots, loose))
 
 
 def add_projection(ws: Workspace, name: str, h: Tensor, x: Tensor) -> Tensor:
     """`x += conv1x1(h)`, which ends an attention block. It overwrites `h`."""
     h = conv1x1(ws, name, h, h)
-    return x if ws.dry else x.add_(h)
+    ws.perform(lambda: x.add_(h))
+    return x
 
 
 def activate(ws: Workspace, activation: Activation, x: Tensor) -> Tensor:
     """Apply an activation to all of `x`, into the other activation slot."""
     out, channels = ws.spare(x.shape, x), x.shape[3]
-    if not ws.dry:
+
+    def apply() -> None:
         size = ws.tiling.pixels(channels)
         for source, target in zip(x.view(-1, channels).split(size), out.view(-1, channels).split(size), strict=True):
             activation(source, target)
+
+    ws.perform(apply)
     return out
 
 
@@ -98,17 +123,17 @@ def attend(ws: Workspace, q: Tensor, k: Tensor, v: Tensor, out: Tensor) -> None:
     """
     tokens, channels = q.shape
     size = max(1, min(tokens, ws.tiling.attention_values // tokens, ws.tiling.tile**2))
-    ws.buffer("ping", (size, tokens))
-    ws.buffer("pong", (size, channels))
-    if ws.dry:
-        ws.reserve(size * tokens + 4 * tokens * channels)
-        ws.advance(4 * tokens**2 * channels)
-        return
-    backend = choose_backend(ws, tokens)
-    with_keys, with_values = backend(k[None, :, :, None]), backend(v.T[None, :, :, None])
-    for queries, target in zip(q.split(size), out.split(size), strict=True):
-        scaled = (queries * channels**-0.5)[None, :, None]
-        scores = with_keys(scaled, ws.buffer("ping", (1, len(queries), 1, tokens)))
-        torch.softmax(scores, -1, out=scores)
-        target.copy_(with_values(scores, ws.buffer("pong", scaled.shape)).view(target.shape))
-        ws.advance(4 * len(queries) * tokens * channels)
+
+    def multiply() -> None:
+        with_keys = choose_backend(ws, tokens, Shape(1, tokens, channels))(k[None, :, :, None])
+        with_values = choose_backend(ws, tokens, Shape(1, channels, tokens))(v.T[None, :, :, None])
+        share = bound(1, q)
+        for queries, target in zip(q.split(size), out.split(size), strict=True):
+            scaled = (queries * channels**-0.5)[None, :, None]
+            scores = with_keys(scaled, ws.buffer("ping", (1, len(queries), 1, tokens)))
+            torch.softmax(scores, -1, out=scores)
+            target.copy_(with_values(scores, ws.buffer("pong", scaled.shape), share).view(target.shape))
+            ws.advance(4 * len(queries) * tokens * channels)
+
+    loose = max(1, ws.halves) * size * tokens + 4 * tokens * channels
+    ws.perform(multiply, Cost(4 * tokens**2 * channels, {"ping": size * tokens, "pong": size * channels}, loose))

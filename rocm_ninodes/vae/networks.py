@@ -1,38 +1,15 @@
-"""The networks that the engine computes, and how their weight names tell them apart."""
+"""The families that the engine computes, and how their weight names tell them apart."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator
-from dataclasses import dataclass
-
-from torch import Tensor
+from collections.abc import Collection
 
 from ..errors import UnsupportedError
 from .families import kl, wan
-from .workspace import Workspace
+from .families.record import Family, Network
 
+__all__ = ["FAMILIES", "NETWORKS", "Network", "family_of", "find_network"]
 
-@dataclass(frozen=True)
-class Network:
-    """One direction of one autoencoder."""
-
-    run: Callable[[Workspace, Tensor], Iterator[Tensor]]
-    """One batch item, `[T, H, W, C]`, to its result in chunks of frames. A chunk lasts until the next is made."""
-    marker: str
-    """A weight that tells it from the networks listed after it."""
-    prefixes: tuple[str, ...]
-    """It reads every weight whose name starts with one of these."""
-
-    def select(self, names: Iterable[str]) -> list[str]:
-        """The names that belong to this network."""
-        return [name for name in names if name.startswith(self.prefixes)]
-
-
-NETWORKS = {
-    "KL decode": Network(kl.decode, "decoder.mid.attn_1.q.weight", ("decoder.", "post_quant_conv.", "bn.running_")),
-    "KL encode": Network(kl.encode, "encoder.mid.attn_1.q.weight", ("encoder.", "quant_conv.", "bn.running_")),
-    "WAN 2.2 decode": Network(wan.decode, "decoder.upsamples.0.upsamples.0.residual.0.gamma", ("decoder.", "conv2.")),
-    "WAN 2.1 decode": Network(wan.decode, "decoder.upsamples.0.residual.0.gamma", ("decoder.", "conv2.")),
-    "WAN 2.1 encode": Network(wan.encode, "encoder.downsamples.0.residual.0.gamma", ("encoder.", "conv1.")),
-}
+FAMILIES = [kl.KL, wan.WAN_22, wan.WAN_21]
+NETWORKS = {f"{family.name} {way}": network for family in FAMILIES for way, network in family.networks.items()}
 
 
 def find_network(names: Collection[str], direction: str) -> str:
@@ -41,3 +18,8 @@ def find_network(names: Collection[str], direction: str) -> str:
         if key.endswith(direction) and network.marker in names:
             return key
     raise UnsupportedError(f"the engine has no {direction}r of this architecture")
+
+
+def family_of(network: str) -> Family:
+    """For a key in NETWORKS."""
+    return next(family for family in FAMILIES if family.name == network.rpartition(" ")[0])

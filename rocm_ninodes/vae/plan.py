@@ -10,7 +10,8 @@ import torch
 from ..errors import BudgetError, NinodesError
 from ..journal import decision
 from ..log import size_text
-from ..policy import AUTO_TILES, Policy
+from ..policy import AUTO_TILES, MIXED, Policy, dtype_name
+from .delivery import transfer_bytes
 from .networks import NETWORKS
 from .workspace import META, Tiling, Workspace
 
@@ -30,6 +31,13 @@ class Job:
     dtype: torch.dtype
     output_dtype: torch.dtype
     device_kind: str
+    mixed: bool = False
+    """Whether operands may be rounded to fp16. `dtype` is then fp32."""
+
+    @property
+    def precision(self) -> str:
+        """As the `precision` input spells it."""
+        return MIXED if self.mixed else dtype_name(self.dtype)
 
 
 @dataclass(frozen=True)
@@ -97,7 +105,9 @@ def _tilings(job: Job, policy: Policy, tile_size: int) -> Iterator[Tiling]:
 def _cost(job: Job, tiling: Tiling) -> Plan:
     """Run one batch item on the meta device, where the layers only count."""
     weights = {name: torch.empty(shape, device=META, dtype=job.dtype) for name, shape in job.weights}
-    ws = Workspace(weights, META, job.dtype, tiling)
+    ws = Workspace(weights, META, job.dtype, tiling, mixed=job.mixed, planned_for=job.device_kind)
     chunks = [chunk.shape for chunk in NETWORKS[job.network].run(ws, torch.empty(job.shape[1:], device=META))]
     shape = (job.shape[0], sum(chunk[0] for chunk in chunks), *chunks[0][1:])
-    return Plan(job, tiling, shape, ws.peak_bytes, ws.work * job.shape[0])
+    sizes = (math.prod(each) * 4 for each in (job.shape, shape, max(chunks)))
+    transfers = 0 if job.device_kind == "cpu" else transfer_bytes(*sizes)
+    return Plan(job, tiling, shape, ws.peak_bytes + transfers, ws.work * job.shape[0])

@@ -5,11 +5,20 @@ matrix, summed over `taps` neighbouring frames. The function may use its second 
 """
 
 from collections.abc import Callable
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
-Product = Callable[[Tensor, Tensor], Tensor]
+from ..halves import Peak
+
+
+class Product(Protocol):
+    """`peak` bounds the values, for a product that would otherwise have to find their largest."""
+
+    def __call__(self, values: Tensor, out: Tensor, peak: Peak | None = None) -> Tensor: ...
+
+
 Backend = Callable[[Tensor], Product]
 
 
@@ -17,7 +26,7 @@ def blas(weights: Tensor) -> Product:
     """Batched GEMMs, on any device."""
     matrices = [matrix.transpose(1, 2) for matrix in weights.unbind(3)]
 
-    def product(values: Tensor, out: Tensor) -> Tensor:
+    def product(values: Tensor, out: Tensor, peak: Peak | None = None) -> Tensor:
         frames = len(out)
         result = out.flatten(0, 1).transpose(0, 1)
         for tap, matrix in enumerate(matrices):
@@ -31,7 +40,7 @@ def onednn(weights: Tensor) -> Product:
     """One oneDNN GEMM for each group. MKL, behind torch's own GEMM, runs at half this speed on Zen 5."""
     matrices = [[matrix.contiguous() for matrix in group.unbind(2)] for group in weights]
 
-    def product(values: Tensor, out: Tensor) -> Tensor:
+    def product(values: Tensor, out: Tensor, peak: Peak | None = None) -> Tensor:
         frames = len(out)
         for taps, source, target in zip(matrices, values.unbind(2), out.unbind(2), strict=True):
             rows = source.contiguous()
@@ -55,7 +64,7 @@ def grouped(weights: Tensor) -> Product:
     geometry = ([0, 0], [1, 1], [1, 1], groups)  # padding, stride, dilation
     packed = None
 
-    def product(values: Tensor, out: Tensor) -> Tensor:
+    def product(values: Tensor, out: Tensor, peak: Peak | None = None) -> Tensor:
         nonlocal packed
         image = values.flatten(2).unsqueeze(0).permute(0, 3, 1, 2)
         if packed is None:

@@ -4,18 +4,36 @@ import math
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
+from ..candidates import Choice
 from ..errors import UnsupportedError
 from ..kernels.launch import Kernels
+from ..policy import MIXED, dtype_name
 from ..store import Store
+from .pace import Pace
 
 META = torch.device("meta")
 _ACTIVATIONS = ("first", "second", "third")
-_SYNC_FLOPS = 2e11
-"""A GPU gets about this much work ahead of us, so that Cancel does not wait for a long queue."""
+_MOST_VALUES = 1 << 29
+"""In one block, so that offsets within it fit 32 bits."""
+_Result = TypeVar("_Result")
+
+
+class Cost(NamedTuple):
+    """What one piece of work takes. Sizes count values of the run's dtype."""
+
+    flops: float = 0
+    slots: Mapping[str, int] = {}
+    """The buffers that it asks for."""
+    loose: float = 0
+    """The most that it allocates besides."""
+
+
+_FREE = Cost()
 
 
 @dataclass(frozen=True)
@@ -34,9 +52,9 @@ class Tiling:
     MIN_PIXELS = 56 * 56
     """Below this a block does too little arithmetic for each weight that it reads."""
 
-    def pixels(self, channels: int) -> int:
-        """The pixels in one block of a layer."""
-        return min(self.tile**2, max(self.MIN_PIXELS, self.block_values // channels))
+    def pixels(self, channels: int, reach: int = 1) -> int:
+        """The pixels in one block of a layer, for an algorithm that takes `reach` times the usual values."""
+        return min(self.tile**2, max(self.MIN_PIXELS, min(reach * self.block_values, _MOST_VALUES) // channels))
 
 
 @dataclass
@@ -65,12 +83,51 @@ class Workspace:
     _buffers: dict[str, Tensor] = field(default_factory=dict)
     peak_bytes: int = 0
     """The most that the buffers, and one layer's own tensors, have taken together."""
-    _synced: float = 0.0
+    _pace: Pace | None = None
+
+    mixed: bool = False
+    """Whether operands may be rounded to fp16. The dtype is then fp32."""
+    product: str | None = None
+    """As `algorithm`, for matrix products."""
+    planned_for: str = "cpu"
+    """On the meta device, the kind of device that the run is planned for."""
+    products: Counter[str] = field(default_factory=Counter)
+    """How often each candidate for a matrix product was chosen."""
+    choices: dict[str, Choice[Any]] = field(default_factory=dict)
+    """By the kind and shape of a layer."""
+    coarse_work: float = 0.0
+    """The part of `work` that convolutions have done with fp16 operands."""
+
+    @property
+    def precision(self) -> str:
+        """As the `precision` input spells it."""
+        return MIXED if self.mixed else dtype_name(self.dtype)
+
+    @property
+    def rounds(self) -> bool:
+        """A CPU has no fp16 product with fp32 sums, so there `mixed` rounds operands and multiplies in fp32."""
+        return self.mixed and self.device.type == "cpu"
+
+    @property
+    def halves(self) -> float:
+        """The memory that the fp16 halves of one value may take, in values."""
+        on_gpu = (self.planned_for if self.dry else self.device.type) != "cpu"
+        return 1.5 if self.mixed or (on_gpu and self.dtype == torch.float32) else 0
 
     @property
     def dry(self) -> bool:
         """Whether this run only counts."""
         return self.device == META
+
+    def perform(self, work: Callable[[], _Result], cost: Cost = _FREE) -> _Result | None:
+        """Do a piece of work, which reports its own progress. On the meta device, count its cost in its place."""
+        if not self.dry:
+            return work()
+        for slot, count in cost.slots.items():
+            self.buffer(slot, (count,))
+        self.reserve(cost.loose)
+        self.advance(cost.flops)
+        return None
 
     def weight(self, name: str, dtype: torch.dtype | None = None) -> Tensor:
         """A weight on the run's device, in the run's dtype unless another is given."""
@@ -82,11 +139,12 @@ class Workspace:
     def buffer(self, slot: str, shape: Sequence[int], *, shrink: bool = False) -> Tensor:
         """An uninitialised tensor in a named slot. It takes the place of what the slot held.
 
-        Fresh memory costs page faults on every layer, so a slot is kept. It only grows, unless it may `shrink`.
+        Fresh memory costs page faults on every layer, so a slot is kept. It only grows, unless it may `shrink`,
+        as that of the transformed filters always may.
         """
         count = math.prod(shape)
         held = self._buffers[slot].numel() if slot in self._buffers else -1
-        if held < count or (shrink and held > 2 * count):
+        if held < count or ((shrink or slot == "filters") and held > 2 * count):
             self._buffers.pop(slot, None)
             self._buffers[slot] = torch.empty(count, dtype=self.dtype, device=self.device)
             self.reserve(0)
@@ -107,11 +165,13 @@ class Workspace:
     def admit(self, frames: Tensor) -> Tensor:
         """Frames of the run's input, `[T, H, W, C]`, prepared and copied into an activation slot."""
         out = self.spare(frames.shape)
-        return out if self.dry else out.copy_(self.prepare(frames) if self.prepare else frames)
+        self.perform(lambda: out.copy_(self.prepare(frames) if self.prepare else frames))
+        return out
 
     def compact(self, x: Tensor) -> Tensor:
         """`x` in a slot of its own size. Every other buffer is dropped, for a network whose layers get smaller."""
-        out = torch.empty(x.shape, dtype=x.dtype, device=META) if self.dry else x.clone()
+        out = x.new_empty(x.shape)
+        self.perform(lambda: out.copy_(x))
         self.reserve(out.numel())
         self._buffers = {_ACTIVATIONS[0]: out.view(-1)}
         return out
@@ -124,9 +184,12 @@ class Workspace:
     def advance(self, flops: float) -> None:
         """Record finished work, and give the caller a chance to cancel."""
         self.work += flops
-        if self.device.type == "cuda" and self.work - self._synced > _SYNC_FLOPS:
-            torch.cuda.synchronize(self.device)
-            self._synced = self.work
+        self._pace = self._pace or Pace(self.device)
+        self._pace.queued(self.work)
+        self.checkpoint()
+
+    def checkpoint(self) -> None:
+        """Give the caller a chance to cancel."""
         self.on_work(self.work)
 
     def release(self, *slots: str) -> None:

@@ -1,9 +1,10 @@
 import json
 import pickle
 
+import interface
 import pytest
 from comfy_host import NinodesError, call, error_between, latent, nodes, pack, prompt
-from places import ROOT
+from places import CAPTURES, ROOT
 
 from rocm_ninodes.capture.reader import load_capture
 from rocm_ninodes.capture.replay import replay
@@ -138,3 +139,32 @@ def test_old_prompts_are_left_to_the_earlier_pack_where_it_is_installed(monkeypa
     assert upgrade(json.loads(json.dumps(request)))["prompt"]["1"]["class_type"] == "NinodesUNETLoader"
     monkeypatch.setitem(nodes.NODE_CLASS_MAPPINGS, "ROCmDiffusionLoader", object)
     assert upgrade(json.loads(json.dumps(request))) == request
+
+
+def test_the_released_nodes_keep_their_inputs_in_order():
+    now = interface.node_inputs(OURS)
+    for name, old in json.loads((ROOT / "tests" / "released" / "0.1.0.json").read_bytes())["nodes"].items():
+        assert now[name]["outputs"][: len(old["outputs"])] == old["outputs"]
+        for (*before, choices), (*after, offered) in zip(old["inputs"], now[name]["inputs"], strict=False):
+            assert (after, offered[: len(choices)]) == (before, choices)
+        assert len(now[name]["inputs"]) >= len(old["inputs"])
+        assert all(each[1] for each in now[name]["inputs"][len(old["inputs"]) :]), "a new input is optional"
+
+
+@pytest.mark.parametrize("path", sorted((CAPTURES / "seeded").glob("*KSampler.pkl")), ids=lambda path: path.stem)
+def test_a_sampler_capture_samples_to_its_recorded_latent(path, flux, sd15, wan, gfx1151):
+    capture = load_capture(path)
+    model = {"flux": flux, "sd15": sd15[0], "wan": wan}[path.name.partition("-")[0]]
+    assert error_between(call("NinodesKSampler", **{**capture["inputs"], "model": model}), capture["output"]) < 1e-4
+
+
+def test_an_outcome_is_data_and_a_capture_holds_it(captures, wan_vae, monkeypatch):
+    call("NinodesVAEDecode", samples=latent(1, 16, 1, 2, 2), vae=wan_vae, precision="bf16")
+    monkeypatch.setenv("ROCM_NINODES_MEMORY_GB", "0.0002")
+    call("NinodesVAEDecode", samples=latent(1, 16, 1, 2, 2), vae=wan_vae)
+    ours, blended = (load_capture(path)["outcome"] for path in captures())
+    assert (ours["route"], ours["precision"], ours["reason"], ours["warnings"]) == ("ours", "bf16", None, [])
+    assert ours["choices"]["direct"] > 0 < ours["seconds"]
+    assert ours["candidates"]["conv 96x96x1 scale 1"]["winograd"] == "it needs fp32"
+    assert (blended["route"], blended["choices"]) == ("blended", {})
+    assert blended["reason"] in blended["warnings"][0]

@@ -201,3 +201,22 @@ def test_a_vae_of_another_pack_is_handed_on(vae, said):
     theirs.encode = lambda pixels: pixels
     assert call("NinodesTuneVAE", vae=theirs) is theirs
     assert "another pack" in said()
+
+
+def test_mixed_works_on_a_cpu_within_its_bound_and_says_that_it_is_not_faster(vae, wan_vae, said):
+    for each, samples in ((vae, latent(1, 16, 8, 8)), (wan_vae, latent(1, 16, 2, 6, 6))):
+        assert 1e-4 < error_between(*both(each, samples, precision="mixed")) < 1.5e-3
+        text = said()
+        assert "precision mixed is not faster than fp32 here" in text
+        assert "in mixed" in text
+        assert ": exact" not in text
+
+
+def test_a_loaders_mixed_reaches_the_vae_alone(flux, said):
+    model, _, vae = call("NinodesCheckpointLoaderSimple", ckpt_name="seeded_flux.safetensors", precision="mixed")
+    assert (model.model_dtype(), vae.vae_dtype) == (flux.model_dtype(), torch.float32)
+    for each in (vae, call("NinodesVAELoader", vae_name="seeded_flux_vae.safetensors", precision="mixed")):
+        call("VAEDecode", samples=latent(1, 16, 1, 1), vae=each)
+        assert "decode to 1 x 8x8 in mixed" in said()
+    with pytest.raises(NinodesError, match="Choose one of auto, fp32, bf16, fp16\\."):
+        call("NinodesTuneModel", model=model, precision="mixed")

@@ -32,13 +32,13 @@ def custom_sample(inputs):
 @pytest.fixture
 def rewrites_win(monkeypatch):
     """The real race runs and checks the results. A rewrite that passes is then taken, however long it took."""
-    attention = pack("rocm_ninodes.sampling.attention")
+    candidates = pack("rocm_ninodes.candidates")
 
-    def last(store, key, entrants, *others, race=attention.fastest):
+    def last(store, key, entrants, *others, race=candidates.fastest):
         race(store, key, entrants, *others)
-        return [name for name in entrants if store.get(key)[name]][-1]
+        return next(name for name in entrants if store.get(key)[name] and name != "stock")
 
-    monkeypatch.setattr(attention, "fastest", last)
+    monkeypatch.setattr(candidates, "fastest", last)
 
 
 @pytest.mark.parametrize(
@@ -294,3 +294,20 @@ def test_the_layout_rewrite_works_with_the_hosts_backends_behind_another_overrid
     model.model_options["transformer_options"]["optimized_attention_override"] = lambda call, *a, **k: 2 * call(*a, **k)
     assert against_stock(video_inputs(model)) < 1e-4
     assert "contiguous heads x16" in said()
+
+
+def test_a_retry_starts_the_features_afresh_and_they_do_not_object_to_each_other(wan, said, rewrites_win):
+    steps = []
+
+    def poison(executor, *arguments, **options):
+        steps.append(1)
+        return executor(*arguments, **options) * (torch.nan if len(steps) == 3 else 1)
+
+    model = wan.clone()
+    model.add_object_patch("manual_cast_dtype", torch.bfloat16)
+    model.force_cast_weights = True
+    model.add_wrapper("predict_noise", poison)
+    call("NinodesKSampler", **video_inputs(model))
+    outcome = pack("nodes.run").RECENT[-1]
+    assert outcome.choices == {"collapsed padding": 8, "first attentions shared": 4, REUSED: 15}
+    assert (outcome.aside, outcome.precision, len(outcome.warnings)) == ({}, "fp32", 1)

@@ -123,6 +123,9 @@ def test_a_vae_left_to_stock_follows_precision_and_the_budget(other, said, monke
     assert seen.dtypes == {torch.bfloat16}
     assert error_between(call("VAEDecode", samples=samples, vae=other), expected) == 0
 
+    assert error_between(call("NinodesVAEDecode", samples=samples, vae=other, precision="mixed"), expected) == 0
+    assert "mixed needs our own engine" in said()
+
     monkeypatch.setattr(other, "memory_used_decode", lambda shape, dtype: 2**30)
     monkeypatch.setenv("ROCM_NINODES_MEMORY_GB", "0.5")
     call("NinodesVAEDecode", samples=latent(1, 16, 1, 1, 2), vae=other)

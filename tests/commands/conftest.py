@@ -1,9 +1,9 @@
 import pytest
-from places import COMFYUI, MODELS, SEEDED
+from places import COMFYUI, MODELS, SEEDED, lacks
 
 from rocm_ninodes.server import Host
 
-if not (COMFYUI / "main.py").is_file():
+if lacks("ComfyUI", (COMFYUI / "main.py").is_file()):
     collect_ignore_glob = ["*"]
 
 

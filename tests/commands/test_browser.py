@@ -4,13 +4,13 @@ import json
 import shutil
 
 import pytest
-from places import COMFYUI, MODELS, ROOT, WORK
+from places import COMFYUI, MODELS, ROOT, WORK, lacks
+from playwright import sync_api as playwright
 
 from rocm_ninodes.server import Host, serve
 
-playwright = pytest.importorskip("playwright.sync_api")
 CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
-pytestmark = pytest.mark.skipif(CHROMIUM is None, reason="needs Chromium")
+pytestmark = pytest.mark.skipif(lacks("Chromium", CHROMIUM), reason="needs Chromium")
 EXAMPLES = sorted((ROOT / "example_workflows").glob("*.json"))
 NODES = """app.graph.nodes.map(n => ({
     id: n.id, type: n.type, known: !!n.constructor.nodeData, widgets: (n.widgets ?? []).map(w => [w.name, w.value])

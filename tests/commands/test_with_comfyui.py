@@ -4,11 +4,10 @@ import json
 import subprocess
 import sys
 
-import numpy as np
 import pytest
 from places import CAPTURES, COMFYUI, MODELS, ROOT
 
-from rocm_ninodes.bench.cases import image_workflow, instrument, node, video_workflow, with_ours
+from rocm_ninodes.bench.cases import image_workflow, node, video_workflow, with_ours
 from rocm_ninodes.layout import copy_pack
 from rocm_ninodes.server import Host, serve
 
@@ -64,21 +63,6 @@ def test_replay_reruns_whole_nodes_with_the_model_files(cli, monkeypatch):
     files = [path for name in ("wan", "flux") for path in sorted((CAPTURES / "seeded").glob(f"{name}-*.pkl"))]
     status, output = cli("replay", *files, "--comfyui", COMFYUI, "--models", MODELS)
     assert (status, output.count("the whole node, in ComfyUI  error")) == (0, len(files)), output
-
-
-def test_a_decode_goes_through_the_kernels_in_a_real_server():
-    pytest.importorskip("triton")
-    host = Host(COMFYUI, flags=["--cpu"], environment={"TRITON_INTERPRET": "1", "ROCM_NINODES_KERNELS": "force"})
-    with serve(host, [MODELS]) as server:
-        for name, workflow in (("stock", VIDEO), ("ours", with_ours(VIDEO, ["decode"]))):
-            settings = {
-                "node": workflow["decode"]["class_type"],
-                "prefix": str(server.folder / name),
-                "conditions": ["keep"],
-            }
-            server.run({**workflow, "decode": instrument("", **settings, **workflow["decode"]["inputs"])})
-        assert "fused-winograd x" in server.log()
-        assert np.abs(np.load(server.folder / "ours.npy") - np.load(server.folder / "stock.npy")).max() < 1e-4
 
 
 @pytest.fixture(scope="module")

@@ -7,7 +7,7 @@ import pytest
 from places import CAPTURES, ROOT
 
 from rocm_ninodes.capture.reader import load_capture
-from rocm_ninodes.capture.replay import replay
+from rocm_ninodes.capture.replay import Settings, replay
 from rocm_ninodes.vae import layers
 from rocm_ninodes.vae.conv import gathering
 
@@ -41,8 +41,8 @@ def test_the_first_format_still_opens_whole():
 def test_a_decoder_without_halos_fails(path, monkeypatch):
     gather = gathering._gather
 
-    def without_halo(x, top, left, block, before):
-        gather(x, top, left, block, before)
+    def without_halo(x, top, left, block, *others):
+        gather(x, top, left, block, *others)
         block[:, -1] = block[:, 0] = block[:, 1]
 
     monkeypatch.setattr(gathering, "_gather", without_halo)
@@ -59,3 +59,11 @@ def test_the_command_replays_a_folder_and_never_imports_comfyui():
     result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert (result.returncode, result.stdout.count("ok   ")) == (0, len(SEEDED))
     assert "comfy" not in result.stderr
+
+
+def test_a_capture_replays_in_mixed_within_its_own_bound(cli):
+    for path in DECODES:
+        verdict = replay(path, Settings(precision="mixed"))
+        assert verdict.mismatch is None
+        assert 1e-4 < verdict.error < 1.5e-3
+    assert cli("replay", DECODES[0], "--precision", "mixed")[0] == 0

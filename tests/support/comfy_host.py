@@ -9,14 +9,15 @@ import tempfile
 from pathlib import Path
 
 import torch
-from places import COMFYUI, MODELS, ROOT
+from places import COMFYUI, MODELS, ROOT, SIMULATED
 from torch.utils._python_dispatch import TorchDispatchMode
 
 BASE = Path(tempfile.mkdtemp(prefix="ninodes-tests-"))
 atexit.register(shutil.rmtree, BASE, ignore_errors=True)
 sys.path.insert(0, str(COMFYUI))
 arguments = importlib.import_module("comfy.cli_args").args
-arguments.cpu, arguments.base_directory = True, str(BASE)
+arguments.cpu, arguments.base_directory = not SIMULATED, str(BASE)
+arguments.disable_async_offload = arguments.disable_pinned_memory = SIMULATED
 importlib.import_module("utils.install_util")  # before `nodes` puts another `utils` on the path, as main.py does
 folder_paths, nodes = importlib.import_module("folder_paths"), importlib.import_module("nodes")
 management = importlib.import_module("comfy.model_management")

@@ -1,4 +1,5 @@
 import os
+import sys
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
@@ -16,6 +17,16 @@ SEEDED = [
     "text_encoders/seeded_clip_l.safetensors",
     "vae/seeded_flux_vae.safetensors",
     "vae/seeded_flux2_vae.safetensors",
+    "vae/seeded_wan_vae.safetensors",
     "vae/seeded_wan_vae_narrow.safetensors",
     "vae/seeded_wan_vae_tiny.safetensors",
 ]
+SIMULATED = "simulated_gpu" in sys.modules
+SIMULATION = {"PYTHONPATH": str(Path(__file__).with_name("gpu_site"))}
+"""The environment in which a Python has the simulated gfx1151."""
+
+
+def lacks(what, present):
+    """Whether to skip the tests that need something. In CI that is a failure, so that nothing goes untested unseen."""
+    assert present or not os.environ.get("CI"), f"CI must have {what}"
+    return not present

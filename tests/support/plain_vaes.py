@@ -6,13 +6,26 @@ import zlib
 import torch
 from torch.nn import functional as F
 
-from rocm_ninodes.hardware import Hardware
+from rocm_ninodes.hardware import Hardware, describe
+from rocm_ninodes.kernels.launch import Kernels, kernels_for
+from rocm_ninodes.kernels.reference import reference_of
+from rocm_ninodes.kernels.variants import VARIANTS
 from rocm_ninodes.policy import policy_for
 from rocm_ninodes.vae.engine import run_plan
 from rocm_ninodes.vae.plan import Job, make_plan, weight_shapes
 
 CPU = torch.device("cpu")
 GB = 1 << 30
+EAGER = {each: lambda grid, *arguments, each=each: reference_of(each)(*arguments) for each in VARIANTS}
+
+
+def kernels_on(device, dtype, mixed=False):
+    """The real ones on a GPU, and their references on a CPU."""
+    if device.type == "cpu":
+        return Kernels(EAGER, "references")
+    kernels = kernels_for(describe(device), device, dtype, mixed=mixed)
+    assert kernels, "the log says why there are no kernels"
+    return kernels
 
 
 def hardware(arch="AVX2", kind="cpu", shared=True, device=(64, 64), host=(64, 64)):
@@ -23,13 +36,13 @@ def noise(*shape, seed=0):
     return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
 
 
-def job_for(network, weights, shape, dtype=torch.float32, kind="cpu"):
-    return Job(network, weight_shapes(weights), tuple(shape), dtype, torch.float32, kind)
+def job_for(network, weights, shape, dtype=torch.float32, kind="cpu", mixed=False):
+    return Job(network, weight_shapes(weights), tuple(shape), dtype, torch.float32, kind, mixed)
 
 
-def run_engine(network, weights, clip, tile=0, dtype=torch.float32, **options):
-    plan = make_plan(job_for(network, weights, clip.shape, dtype), policy_for(hardware(), {}), tile)
-    return run_plan(plan, weights, clip, CPU, **options)
+def run_engine(network, weights, clip, tile=0, dtype=torch.float32, device=CPU, mixed=False, **options):
+    plan = make_plan(job_for(network, weights, clip.shape, dtype, device.type, mixed), policy_for(hardware(), {}), tile)
+    return run_plan(plan, weights, clip, device, **options)
 
 
 class Plain:

@@ -1,27 +1,43 @@
 import dataclasses
 import itertools
+import json
+import os
+import subprocess
+import sys
 
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from places import ROOT
 from plain_vaes import CPU, GB, PlainKL, PlainWan, hardware, job_for, noise, run_engine
 
 from rocm_ninodes.bench.gauges import flop_counter, unfolding
 from rocm_ninodes.errors import BudgetError, NinodesError, NonFiniteError, UnsupportedError
 from rocm_ninodes.policy import Policy, policy_for
 from rocm_ninodes.store import Store
+from rocm_ninodes.vae import networks
+from rocm_ninodes.vae.conv.blocks import conv3x3
 from rocm_ninodes.vae.engine import run_plan
+from rocm_ninodes.vae.families.record import Family, Network, Scales
 from rocm_ninodes.vae.layers import group_norm
 from rocm_ninodes.vae.networks import NETWORKS, find_network
 from rocm_ninodes.vae.plan import best_plan, make_plan
+from rocm_ninodes.vae.products import has_onednn
 from rocm_ninodes.vae.workspace import Tiling, Workspace
 
-ALGORITHMS = ["direct", "shifted", "winograd"] + ["winograd-onednn", "winograd-grouped"] * torch.backends.mkldnn.enabled
+ALGORITHMS = ["direct", "shifted", "winograd", "winograd-onednn", "winograd-grouped"]
 KL, WAN = PlainKL(), PlainWan()
 KL.decode(noise(1, 1, 2, 2, 4)), KL.encode(noise(1, 1, 4, 4, 3)), WAN.decode(noise(1, 2, 2, 2, 16))
 GENERIC = policy_for(hardware(), {})
 sizes = st.integers(1, 23)
+
+
+@pytest.fixture(scope="session", params=ALGORITHMS)
+def algorithm(request, device):
+    if "-" in request.param and not has_onednn(device, torch.float32):
+        pytest.skip("it needs oneDNN")
+    return request.param
 
 
 def assert_same(result, expected):
@@ -29,39 +45,39 @@ def assert_same(result, expected):
     assert (result - expected).abs().max() <= 5e-5 * max(1, expected.abs().max())
 
 
-@pytest.mark.parametrize("algorithm", ALGORITHMS)
 @settings(max_examples=6)
 @given(height=sizes, width=sizes, batch=st.integers(1, 2), tile=st.sampled_from([0, 32, 48]))
-def test_every_algorithm_decodes_an_image_of_any_size(algorithm, height, width, batch, tile):
+def test_every_algorithm_decodes_an_image_of_any_size(device, algorithm, height, width, batch, tile):
     latent = noise(batch, 1, height + 1, width, 4)
-    outcome = run_engine("KL decode", KL.weights, latent, tile, algorithm=algorithm)
+    outcome = run_engine("KL decode", KL.weights, latent, tile, device=device, algorithm=algorithm)
     assert outcome.algorithms[algorithm] >= batch
     assert_same(outcome.output, KL.decode(latent))
 
 
-@pytest.mark.parametrize("algorithm", ALGORITHMS)
 @settings(max_examples=4)
 @given(frames=st.integers(1, 8), height=st.integers(1, 9), width=st.integers(1, 9), together=st.sampled_from([1, 2, 4]))
-def test_every_algorithm_streams_a_clip_of_any_size(algorithm, frames, height, width, together):
+def test_every_algorithm_streams_a_clip_of_any_size(device, algorithm, frames, height, width, together):
     latent = noise(2, frames, height, width, 16)
     plan = make_plan(job_for("WAN 2.1 decode", WAN.weights, latent.shape), GENERIC, 48)
     plan = dataclasses.replace(plan, tiling=dataclasses.replace(plan.tiling, frames=together))
-    outcome = run_plan(plan, WAN.weights, latent, CPU, algorithm=algorithm)
+    outcome = run_plan(plan, WAN.weights, latent, device, algorithm=algorithm)
     assert outcome.algorithms[algorithm]
     assert_same(outcome.output, WAN.decode(latent))
 
 
 @settings(max_examples=10)
 @given(height=sizes, width=sizes, tile=st.sampled_from([0, 32]))
-def test_an_image_of_any_size_encodes(height, width, tile):
+def test_an_image_of_any_size_encodes(device, height, width, tile):
     image = noise(1, 1, 2 * height + 4, 2 * width + 6, 3)
-    assert_same(run_engine("KL encode", KL.weights, image, tile, algorithm="winograd").output, KL.encode(image))
+    assert_same(
+        run_engine("KL encode", KL.weights, image, tile, device=device, algorithm="winograd").output, KL.encode(image)
+    )
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_16_bits_never_use_winograd(dtype):
+def test_16_bits_never_use_winograd(device, dtype):
     latent = noise(1, 1, 6, 7, 4)
-    outcome = run_engine("KL decode", KL.weights, latent, dtype=dtype, algorithm="winograd")
+    outcome = run_engine("KL decode", KL.weights, latent, dtype=dtype, device=device, algorithm="winograd")
     assert set(outcome.algorithms) == {"direct"}
     assert 1e-5 < (outcome.output - KL.decode(latent)).abs().mean() < 4 * torch.finfo(dtype).eps
 
@@ -80,20 +96,20 @@ def test_winograd_and_folded_upsampling_save_multiplications():
     assert winograd < 0.55 * direct
 
 
-def test_statistics_survive_a_large_mean():
+def test_statistics_survive_a_large_mean(device):
     x = noise(1, 90, 90, 32) * 0.01 + 1000
-    ws = Workspace({"n.weight": torch.ones(32), "n.bias": torch.zeros(32)}, CPU, torch.float32, Tiling(32, 1, 1))
-    activation = group_norm(ws, "n", x)
+    ws = Workspace({"n.weight": torch.ones(32), "n.bias": torch.zeros(32)}, device, torch.float32, Tiling(32, 1, 1))
+    activation = group_norm(ws, "n", x.to(device))
     assert torch.allclose(
-        activation.scale.double(), (x.double().var((0, 1, 2), correction=0) + 1e-6).rsqrt(), rtol=2e-3
+        activation.scale.cpu().double(), (x.double().var((0, 1, 2), correction=0) + 1e-6).rsqrt(), rtol=2e-3
     )
 
 
-def test_the_race_is_stored_and_later_runs_repeat_bit_for_bit(tmp_path):
+def test_the_race_is_stored_and_later_runs_repeat_bit_for_bit(device, tmp_path):
     latent, state = noise(1, 1, 25, 25, 4), torch.get_rng_state()
-    first = run_engine("KL decode", KL.weights, latent, store=Store(tmp_path / "choices.json"))
+    first = run_engine("KL decode", KL.weights, latent, device=device, store=Store(tmp_path / "choices.json"))
     stored = (tmp_path / "choices.json").read_bytes()
-    second = run_engine("KL decode", KL.weights, latent, store=Store(tmp_path / "choices.json"))
+    second = run_engine("KL decode", KL.weights, latent, device=device, store=Store(tmp_path / "choices.json"))
     assert b"winograd" in stored
     assert b"null" not in stored
     assert stored == (tmp_path / "choices.json").read_bytes()
@@ -109,9 +125,9 @@ def test_without_a_convolution_library_only_portable_algorithms_race(tmp_path):
     assert "onednn" not in (tmp_path / "choices.json").read_text()
 
 
-def test_progress_rises_to_one_in_small_steps_and_may_cancel():
+def test_progress_rises_to_one_in_small_steps_and_may_cancel(device):
     shares = []
-    run_engine("KL decode", KL.weights, noise(2, 1, 40, 40, 4), 32, on_progress=shares.append)
+    run_engine("KL decode", KL.weights, noise(2, 1, 40, 40, 4), 32, device=device, on_progress=shares.append)
     assert shares == sorted(shares)
     assert shares[-1] == pytest.approx(1)
     assert max(b - a for a, b in itertools.pairwise(shares)) < 0.1
@@ -123,11 +139,11 @@ def test_progress_rises_to_one_in_small_steps_and_may_cancel():
         run_engine("KL decode", KL.weights, noise(1, 1, 4, 4, 4), on_progress=cancel)
 
 
-def test_a_non_finite_result_names_its_batch_item():
+def test_a_non_finite_result_names_its_batch_item(device):
     latent = noise(2, 1, 4, 4, 4)
     latent[1] = torch.inf
     with pytest.raises(NonFiniteError, match="batch item 1"):
-        run_engine("KL decode", KL.weights, latent)
+        run_engine("KL decode", KL.weights, latent, device=device)
 
 
 @pytest.mark.parametrize("network", ["KL decode", "WAN 2.1 decode"])
@@ -203,10 +219,24 @@ def test_one_frame_keeps_no_state_and_skips_the_zero_taps():
     assert ours.get_total_flops() < 0.37 * plain.get_total_flops()
 
 
-@pytest.mark.parametrize("algorithm", ["direct", "winograd"])
-def test_the_plan_covers_the_buffers_of_a_real_run(algorithm):
-    latent = noise(1, 6, 14, 14, 16)
-    plan = best_plan(job_for("WAN 2.1 decode", WAN.weights, latent.shape), GENERIC)
-    ws = Workspace(WAN.weights, CPU, torch.float32, plan.tiling, algorithm=algorithm)
-    list(NETWORKS["WAN 2.1 decode"].run(ws, latent[0]))
-    assert 0.4 * plan.scratch_bytes < ws.peak_bytes <= plan.scratch_bytes
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux can reset a process's high-water mark")
+def test_the_plan_covers_the_memory_that_a_run_really_takes():
+    settings = {**os.environ, "MALLOC_MMAP_THRESHOLD_": "65536"}  # so that what is freed goes back to the system
+    output = subprocess.check_output([sys.executable, ROOT / "tests" / "support" / "real_memory.py"], env=settings)
+    shares = json.loads(output)
+    assert len(shares) == 4
+    assert all(0.4 < share <= 1 for share in shares.values()), shares
+
+
+def test_a_family_is_one_record(monkeypatch):
+    def decode(ws, z):
+        yield conv3x3(ws, "up", ws.admit(z), scale=2)
+
+    family = Family("Toy 1.0", {"decode": Network(decode, "up.weight", ("up.",))}, lambda names: Scales(2), {})
+    monkeypatch.setattr(networks, "FAMILIES", [family])
+    monkeypatch.setitem(NETWORKS, "Toy 1.0 decode", family.networks["decode"])
+    plain, latent = PlainKL(), noise(1, 1, 5, 9, 4)
+    expected = plain.conv("up", torch.nn.functional.interpolate(latent[0].movedim(3, 1), scale_factor=2), 3, 3, 3)
+    network = find_network(plain.weights, "decode")
+    assert networks.family_of(network) is family
+    assert_same(run_engine(network, plain.weights, latent).output[0], expected.movedim(1, 3))

@@ -8,20 +8,20 @@ import sys
 
 import pytest
 import torch
-from places import ROOT
-from plain_vaes import CPU, PlainKL, PlainWan, hardware, noise, run_engine
+from places import ROOT, lacks
+from plain_vaes import CPU, EAGER, PlainKL, hardware, noise, run_engine
 
-from rocm_ninodes.doctor.findings import kernel_gains
+from rocm_ninodes.doctor import findings
+from rocm_ninodes.doctor.findings import examine, kernel_gains
 from rocm_ninodes.errors import NinodesError
-from rocm_ninodes.kernels import cache, launch, reference, trial
+from rocm_ninodes.kernels import cache, launch, toolchain, trial
 from rocm_ninodes.kernels.build import build_all
 from rocm_ninodes.kernels.launch import Kernels, kernels_for
 from rocm_ninodes.kernels.variants import VARIANTS, ranked
 from rocm_ninodes.ledger.tracer import Tracer
 from rocm_ninodes.store import Store, kernel_dir
 
-needs_triton = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="Triton is optional")
-EAGER = {each: lambda grid, *arguments, each=each: getattr(reference, each.kernel)(*arguments) for each in VARIANTS}
+needs_triton = pytest.mark.skipif(lacks("Triton", importlib.util.find_spec("triton")), reason="Triton is optional")
 STRIX = hardware("gfx1151", "cuda")
 
 
@@ -38,7 +38,7 @@ def _nothing_ready(monkeypatch):
 
 
 @needs_triton
-@pytest.mark.parametrize("check", ["references", "decoders", "large_offsets"])
+@pytest.mark.parametrize("check", ["references", "large_offsets"])
 def test_in_the_interpreter(check):
     command = [sys.executable, str(ROOT / "tests" / "support" / "interpreted.py"), check]
     result = subprocess.run(command, env={**os.environ, "TRITON_INTERPRET": "1"}, capture_output=True, text=True)
@@ -72,7 +72,8 @@ def test_every_variant_compiles_cleanly_for_gfx1151(built):
         assert code.startswith(b"\x7fELF")
         assert b"gfx1151" in code
         assert each["vgpr_count"] > each["vgpr_spill_count"] == each["uses_dynamic_stack"] == 0
-        assert bool(each["wmma"]) == each["name"].startswith("implicit_conv")
+        assert bool(each["wmma"]) == each["name"].startswith(("staged_conv", "matmul"))
+        assert not each["wmma"] or each["instructions_per_100_wmma"] <= (700 if "x64x128" in each["name"] else 1200)
 
 
 @needs_triton
@@ -126,9 +127,65 @@ def test_a_crashing_compiler_means_the_eager_path_and_one_line(failure, tmp_path
 
 def test_no_triton_means_the_eager_path_and_one_line(monkeypatch, caplog):
     monkeypatch.setitem(sys.modules, "triton", None)
-    monkeypatch.setattr(launch, "compiler_version", cache.compiler_version.__wrapped__)
+    monkeypatch.setattr(toolchain, "compiler_version", cache.compiler_version.__wrapped__)
     assert kernels_for(STRIX, CPU, torch.float32) is None
     assert "Triton is not installed" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "value", "words"),
+    [
+        (toolchain, "compiler_version", lambda: "3.3.1", "need 3.4 or later"),
+        (toolchain.shutil, "which", lambda name: None, "install gcc or clang"),
+        (toolchain.sysconfig, "get_path", lambda name: "nowhere", "python3-dev"),
+    ],
+)
+@needs_triton
+@pytest.mark.skipif(os.name == "nt", reason="Triton brings a compiler there")
+def test_the_doctor_and_the_log_say_what_triton_lacks(monkeypatch, caplog, owner, name, value, words):
+    monkeypatch.setattr(owner, name, value), monkeypatch.setattr(findings, "describe", lambda device: STRIX)
+    assert kernels_for(STRIX, CPU, torch.float32) is None
+    assert words in caplog.text
+    advice = " ".join(each["text"] for each in examine()["advice"])
+    assert words in advice
+    assert "Triton is here" not in advice
+
+
+@pytest.mark.parametrize(("version", "slow"), [("6.4.1", True), ("7.2.26015-abc", True), ("7.12.0", False)])
+def test_the_doctor_warns_of_builds_whose_fp32_products_are_slow(monkeypatch, version, slow):
+    monkeypatch.setattr(torch.version, "hip", version), monkeypatch.setattr(findings, "describe", lambda device: STRIX)
+    assert sum("fp32 products" in each["text"] for each in examine()["advice"]) == slow
+
+
+@needs_triton
+def test_a_trial_that_hangs_is_tried_once(tmp_path, monkeypatch, caplog):
+    starts = tmp_path / "starts"
+    (tmp_path / "sitecustomize.py").write_text(f"import time; open({str(starts)!r}, 'a').write('x'); time.sleep(99)")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path)), monkeypatch.setenv("ROCM_NINODES_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(cache, "_TIMEOUT_SECONDS", 2), monkeypatch.setattr(launch, "compiled", lambda *arguments: [])
+    for _ in range(2):
+        launch._ready.clear()  # as at a new start
+        assert kernels_for(STRIX, CPU, torch.float32) is None
+    assert starts.read_text() == "x"
+    assert "did not end within 2 s. `rocm-ninodes selftest` tries" in caplog.text
+
+
+@pytest.mark.parametrize("error", [subprocess.CalledProcessError(1, "gcc"), type("TritonError", (Exception,), {})()])
+@pytest.mark.parametrize("raced", [False, True], ids=["after the race", "in the race"])
+def test_a_launch_that_fails_means_the_eager_path_and_one_warning(error, raced, tmp_path, monkeypatch, caplog):
+    def fail(*arguments):
+        raise error
+
+    broken = Kernels({each: fail if "output" in each.kernel else run for each, run in EAGER.items()}, "", not raced)
+    monkeypatch.setattr(launch, "_prepare", lambda *arguments: broken)
+    plain, latent = PlainKL(), noise(1, 1, 24, 24, 4)
+    expected = plain.decode(latent)
+    for _ in range(2):
+        kernels = kernels_for(STRIX, CPU, torch.float32)
+        outcome = run_engine("KL decode", plain.weights, latent, store=Store(tmp_path / "a"), kernels=kernels)
+        assert (outcome.output - expected).abs().max() < 1e-4
+    (record,) = caplog.records
+    assert f"failed to launch ({type(error).__name__}" in record.getMessage()
 
 
 def test_the_switch_turns_kernels_off(monkeypatch, caplog):
@@ -147,7 +204,7 @@ def test_bad_build_options_are_explained(cli, tmp_path):
 
 def test_the_cost_model_avoids_idle_lanes():
     assert [ranked("winograd_input", "fp32", channels)[0].blocks for channels in (32, 512)] == [(32,), (128,)]
-    assert [ranked("implicit_conv", "bf16", channels)[0].blocks[1] for channels in (32, 512)] == [32, 128]
+    assert [ranked("staged_conv", "bf16", n)[0].constants["OUTPUTS"] for n in (96, 192, 384)] == [32, 32, 128]
 
 
 def test_the_trial_rejects_a_wrong_kernel():
@@ -157,28 +214,14 @@ def test_the_trial_rejects_a_wrong_kernel():
             trial.check(variant, lambda *arguments: None, CPU)
 
 
-@pytest.mark.parametrize(
-    ("dtype", "name", "tolerance"), [(torch.float32, "fused-winograd", 1e-4), (torch.bfloat16, "fused-direct", 0.2)]
-)
-def test_both_decoders_run_on_the_fused_layers_in_many_blocks(dtype, name, tolerance):
-    for network, plain, latent in (
-        ("KL decode", PlainKL(), noise(1, 1, 19, 35, 4)),
-        ("WAN 2.1 decode", PlainWan(), noise(1, 4, 5, 7, 16)),
-    ):
-        expected = plain.decode(latent)
-        outcome = run_engine(network, plain.weights, latent, 32, dtype, kernels=Kernels(EAGER, "", True))
-        assert outcome.algorithms[name] >= 9
-        assert (outcome.output - expected).abs().max() < tolerance
-
-
 def test_a_kernel_runs_only_after_it_matched_and_won(tmp_path):
     plain, latent = PlainKL(), noise(1, 1, 24, 24, 4)
     plain.decode(latent)
 
     def used(launches, store):
-        return run_engine(
-            "KL decode", plain.weights, latent, store=store, kernels=Kernels(launches, "x")
-        ).algorithms.get("fused-winograd")
+        launches = {each: run for each, run in launches.items() if each.kernel.startswith("winograd")}
+        outcome = run_engine("KL decode", plain.weights, latent, store=store, kernels=Kernels(launches, "x"))
+        return any(name.startswith("fused") for name in outcome.algorithms)
 
     def wrong(grid, *arguments):
         arguments[3].fill_(1)

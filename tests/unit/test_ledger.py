@@ -19,7 +19,7 @@ ENTRIES = read_ledger(LEDGER)
 def test_every_entry_is_proven_or_claims_nothing(cli):
     status, output = cli("prove")
     assert status == 0, output
-    assert (output.count("proven  "), output.count("schema only")) == (len(ENTRIES) - 2, 2)
+    assert (output.count("proven  "), output.count("schema only")) == (9, len(ENTRIES) - 9)
 
 
 def test_every_cited_file_and_test_exists_and_every_metric_is_documented():
@@ -46,6 +46,7 @@ def prove(cli, tmp_path):
     return run
 
 
+EMPTY_IN_FORMAT_1 = ROOT / "tests" / "released" / "stored" / "trace-without-operations.db"
 CLAIM, PAIR = ENTRIES[0]["measured_speedup_range"], ENTRIES[0]["fixture_pair"]
 
 
@@ -57,6 +58,8 @@ CLAIM, PAIR = ENTRIES[0]["measured_speedup_range"], ENTRIES[0]["fixture_pair"]
         ({"measured_speedup_range": CLAIM | {"device": "gfx1151"}}, None, "gate 1"),
         ({"preconditions": [{"metric": "is_gfx1151", "op": "==", "threshold": 1}]}, None, "gate 1"),
         (None, lambda each: {"runs": each.runs[:2]}, "gate 1"),
+        (None, lambda each: {"operations": []}, "has no operations"),
+        ({"fixture_pair": PAIR | {"optimized_db": str(EMPTY_IN_FORMAT_1)}}, None, "gate 2"),
         (None, lambda each: {"runs": [(seconds / 1000, peak) for seconds, peak in each.runs]}, "gate 2"),
         (None, lambda each: {"output": [value + 0.01 for value in each.output]}, "gate 3"),
         (None, lambda each: {"output": each.output[1:]}, "gate 3"),
@@ -122,3 +125,17 @@ def test_advice_follows_the_machine(monkeypatch):
     ):
         assert words in strix
         assert words not in other
+
+
+def test_the_load_pair_notices_a_reader_that_mixes_up_its_tensors(monkeypatch):
+    from benchmarks import pairs
+
+    def same_place(*arguments, read=pairs.read_header):
+        header = read(*arguments)
+        return dataclasses.replace(header, entries=dict.fromkeys(header.entries, header.entries["layer11"]))
+
+    with pairs.PAIRS["one-copy-load"]() as pair:
+        expected = pair.baseline()
+        assert pair.optimized().equal(expected)
+        monkeypatch.setattr(pairs, "read_header", same_place)
+        assert not pair.optimized().equal(expected)

@@ -1,16 +1,18 @@
 """A 3x3 convolution over a whole layer, one block at a time. Each block reads a halo, so blocks cannot show."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from itertools import product
 
 from torch import Tensor
 
 from ...errors import UnsupportedError
-from ..workspace import Workspace
-from .choice import ALGORITHMS, candidates, choose_algorithm
-from .description import STEP, Activation, Conv, Layer
+from ..workspace import Cost, Workspace
+from .choice import choose_convolution
+from .description import CAUSAL, STEP, Activation, Conv, Layer, Padding
+from .staged import REACH
+from .winograd import no_winograd
 
 
 def conv3x3(
@@ -21,44 +23,58 @@ def conv3x3(
     before: Activation | None = None,
     scale: float = 1,
     add_to: Tensor | None = None,
-    history: Sequence[Tensor] = (),
+    history: Sequence[Tensor | None] = (),
+    future: Sequence[Tensor | None] = (),
+    padding: Padding = CAUSAL,
 ) -> Tensor:
-    """`[T, H, W, C] -> [T, H * scale, W * scale, K]`, with zero padding.
+    """`[T, H, W, C] -> [T, H * scale, W * scale, K]`.
 
     `before` is applied to each block as it is gathered, so the activated layer never exists whole. The result
-    is added to `add_to` in place, or else goes into the activation slot that does not hold `x`. A causal layer
-    reads the frames in `history`, each `[H, W, C]`, before those of `x`, and zeros before that.
+    is added to `add_to` in place, or else goes into the activation slot that does not hold `x`. A layer with taps in
+    time reads `history`, `x` and `future` in a row. A causal one reads zeros before that; one that looks ahead gives
+    only the frames whose input is all there.
     """
-    count, height, width, _ = x.shape
-    conv = _load(ws, name, x, scale, len(history) + count)
+    _, height, width, _ = x.shape
+    frames = len(history) + len(x) + len(future)
+    conv = _load(ws, name, x, scale, padding, frames)
+    count = max(0, frames - conv.taps + 1) if padding.ahead else len(x)
     shape = (count, int(height * scale), int(width * scale), conv.outputs)
     if add_to is not None and add_to.shape != shape:
         raise UnsupportedError(f"{name} gives {conv.outputs} channels to a residual of {add_to.shape[3]}")
     out = ws.spare(shape, x) if add_to is None else add_to
-
-    pixels = ws.tiling.pixels(max(conv.inputs, conv.outputs)) / count
-    rows, columns = _block_shape(height, width, pixels / max(scale, 1) ** 2)
-    flops = 2 * conv.weight.numel()
-    if ws.dry:
-        _reserve(ws, conv, count + conv.taps - 1, rows, columns)
-        ws.advance(flops * math.prod(shape[:3]))
+    if not count:
         return out
 
-    algorithm = choose_algorithm(ws, conv, math.prod(shape[:3]))
-    ws.algorithms[algorithm] += 1
-    block = ALGORITHMS[algorithm](ws, Layer(conv, x, out, before, add_to is not None, history))
-    for top, left in product(range(0, height, rows), range(0, width, columns)):
-        block(top, left, rows, columns)
-        ws.advance(flops * count * min(rows, height - top) * min(columns, width - left) * scale**2)
+    def blocks(reach: int) -> tuple[int, int]:
+        pixels = ws.tiling.pixels(max(conv.inputs, conv.outputs), reach) / count
+        return _block_shape(height, width, pixels / max(scale, 1) ** 2)
+
+    def convolve() -> None:
+        algorithm = choose_convolution(ws, conv, math.prod(shape[:3]))
+        ws.algorithms[algorithm.name] += 1
+        ws.coarse_work += algorithm.coarse * flops * math.prod(shape[:3])
+        block = algorithm.run(ws, Layer(conv, x, out, before, add_to is not None, history, future))
+        rows, columns = blocks(algorithm.reach)
+        for top, left in product(range(0, height, rows), range(0, width, columns)):
+            block(top, left, rows, columns)
+            ws.advance(flops * count * min(rows, height - top) * min(columns, width - left) * scale**2)
+
+    flops = 2 * conv.weight.numel()
+    ws.perform(convolve, _cost(ws, conv, flops * math.prod(shape[:3]), count + conv.taps - 1, blocks))
     return out
 
 
-def _load(ws: Workspace, name: str, x: Tensor, scale: float, frames: int) -> Conv:
+def _load(ws: Workspace, name: str, x: Tensor, scale: float, padding: Padding, frames: int) -> Conv:
     weight = ws.weight(f"{name}.weight")
     if weight.ndim not in (4, 5) or weight.shape[-2:] != (3, 3) or weight.shape[1] != x.shape[3]:
         raise UnsupportedError(f"{name} has shape {list(weight.shape)}, not 3x3 over {x.shape[3]} channels")
-    # Taps that would only ever meet the zeros before the first frame are left out.
-    return Conv(weight.unsqueeze(2) if weight.ndim == 4 else weight[:, :, -frames:], ws.weight(f"{name}.bias"), scale)
+    if padding.space == "reflect" and (min(x.shape[1:3]) < 2 or scale == 2):
+        raise UnsupportedError(f"{name} reflects an edge of one pixel, or an upsampled one")
+    if weight.ndim == 4:
+        weight = weight.unsqueeze(2)
+    elif not padding.ahead:  # taps that would only ever meet the zeros before the first frame are left out
+        weight = weight[:, :, -frames:]
+    return Conv(weight, ws.weight(f"{name}.bias"), scale, padding)
 
 
 @lru_cache(maxsize=256)
@@ -78,15 +94,17 @@ def _block_shape(height: int, width: int, pixels: float) -> tuple[int, int]:
     return min((s for s in shapes if (s[0] + 2) * (s[1] + 2) <= pixels), key=work, default=(STEP, STEP))
 
 
-def _reserve(ws: Workspace, conv: Conv, frames: int, rows: int, columns: int) -> None:
-    """Count the memory of whichever candidate needs the most."""
-    source, growth = frames * (rows + 2) * (columns + 2), max(conv.scale, 1) ** 2
+def _cost(ws: Workspace, conv: Conv, flops: float, frames: int, blocks: Callable[[int], tuple[int, int]]) -> Cost:
+    """With the memory of whichever candidate needs the most."""
+    source, far = (frames * math.prod(edge + 2 for edge in blocks(reach)) for reach in (1, REACH))
+    growth, weights = max(conv.scale, 1) ** 2, conv.weight.numel()
     widest = source * growth * max(conv.inputs, conv.outputs)
-    unfolded = source / frames * 9 * conv.inputs + 3 * source * growth * conv.outputs
-    filters = conv.weight.numel()
-    if "winograd" in candidates(conv, ws.device, ws.dtype):
+    unfolded = source / frames * 9 * conv.inputs + (3 + ws.halves) * source * growth * conv.outputs
+    filters, slots = weights, {}
+    if no_winograd(ws, conv) is None:
         filters, widest = filters * 64 // 9, widest * 64 / 36
-        ws.buffer("filters", (filters,), shrink=True)
-    for slot in ("ping", "pong"):
-        ws.buffer(slot, (math.ceil(widest),))
-    ws.reserve(max(unfolded + 6 * conv.weight.numel(), widest + 2 * conv.weight.numel() + filters))
+        slots["filters"] = filters
+    transformed = (1 + ws.halves) * (widest + filters) + 2 * weights
+    staged = (far * conv.inputs + 2 * weights) * bool(ws.halves or ws.dtype.itemsize == 2)
+    slots |= dict.fromkeys(("ping", "pong"), math.ceil(widest))
+    return Cost(flops, slots, max(unfolded + 6 * weights, transformed, staged))

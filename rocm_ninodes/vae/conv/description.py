@@ -7,11 +7,16 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from ...candidates import Candidate
+from ...halves import Peak
 from ..workspace import Workspace
 
 STEP = 6
 """A block's edges are multiples of this many pixels, which suits every algorithm."""
+EDGES = ("zeros", "replicate", "reflect")
 _MIN_LENGTH = 1e-12
+_NARROW = 16
+"""With this many channels or fewer, moving a layer's data costs more than multiplying it."""
 
 
 @dataclass(frozen=True)
@@ -23,6 +28,8 @@ class Activation:
     shift: Tensor | None
     """[C]. None makes it an RMS norm, which first scales each pixel by `factors`."""
     silu: bool = True
+    peak: Peak | None = None
+    """A bound on its results, if the statistics gave one."""
 
     def __call__(self, source: Tensor, out: Tensor) -> None:
         if self.shift is None:
@@ -40,6 +47,29 @@ class Activation:
 
 
 @dataclass(frozen=True)
+class Padding:
+    """What a convolution reads beyond its input."""
+
+    space: str = "zeros"
+    """One of EDGES."""
+    time: str = "zeros"
+    """Or "replicate"."""
+    ahead: int = 0
+    """The frames after its own that an output frame reads. With 0 it is causal."""
+
+    def around(self, past: list[Tensor], x: Tensor, last: bool) -> tuple[list[Tensor | None], list[Tensor | None]]:
+        """The frames that three taps read before and after a chunk `x`, given the clip's last two. None is zeros."""
+        frames = [*past, *x]
+        if not frames or (self.time == "zeros" and not self.ahead):  # a causal layer knows of its zeros
+            return [*past], []
+        start, end = (frames[0], frames[-1]) if self.time == "replicate" else (None, None)
+        return [*[start] * (2 - self.ahead), *past][-2:], [end] * self.ahead * last
+
+
+CAUSAL = Padding()
+
+
+@dataclass(frozen=True)
 class Conv:
     """A convolution that is 3x3 in space and covers `taps` frames."""
 
@@ -48,6 +78,7 @@ class Conv:
     bias: Tensor
     scale: float = 1
     """2 follows a nearest-neighbour upsampling. 0.5 has stride 2, and pads only below and to the right."""
+    padding: Padding = CAUSAL
 
     @property
     def outputs(self) -> int:
@@ -75,13 +106,23 @@ class Layer:
     before: Activation | None = None
     add: bool = False
     """Whether the result is added to what `out` holds."""
-    history: Sequence[Tensor] = ()
-    """The frames before those of `x`, each `[H, W, C]`."""
+    history: Sequence[Tensor | None] = ()
+    """The frames before those of `x`, each `[H, W, C]`, or None for zeros."""
+    future: Sequence[Tensor | None] = ()
+    """Those after them."""
 
     @property
     def blank(self) -> int:
         """The frames of zeros before the history."""
-        return self.conv.taps - 1 - len(self.history)
+        return len(self.out) + self.conv.taps - 1 - len(self.history) - len(self.x) - len(self.future)
+
+    @property
+    def clips(self) -> list[Tensor | None]:
+        """All that the layer reads, in order, each `[T, H, W, C]`. None is one frame of zeros."""
+        history, future = (
+            [None if each is None else each[None] for each in side] for side in (self.history, self.future)
+        )
+        return [*[None] * self.blank, *history, *[self.x] * bool(len(self.x)), *future]
 
 
 Block = Callable[[int, int, int, int], None]
@@ -94,3 +135,21 @@ Kernel = Callable[[Tensor], Tensor]
 
 The block lies in the slot "ping". A kernel may overwrite "ping" and "pong", and return a view of either.
 """
+
+
+@dataclass(frozen=True)
+class Convolution(Candidate[Algorithm]):
+    """A candidate whose case is a Workspace and a Conv."""
+
+    reach: int = 1
+    """Its blocks may hold this many times the usual values."""
+
+
+def too_narrow(conv: Conv) -> str | None:
+    """An objection, from a candidate that saves only multiplications."""
+    return "it has too few channels" if min(conv.inputs, conv.outputs) <= _NARROW else None
+
+
+def has_few_outputs(conv: Conv) -> bool:
+    """Whether a layer makes a few channels of many, as a decoder's last one does."""
+    return conv.outputs <= _NARROW < conv.inputs

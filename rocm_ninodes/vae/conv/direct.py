@@ -1,21 +1,46 @@
 """Convolution algorithms that do every multiplication, and so suit any dtype."""
 
+from functools import partial
+
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from ...constants import on_device
+from ...libraries import in_each_library
 from ..workspace import Workspace
-from .description import Conv, Kernel
+from .description import Conv, Convolution, Kernel, has_few_outputs
+from .gathering import gathered
+
+
+def folding() -> np.ndarray:
+    """`[4, 4, 9]`. Each of the four pixels that a source pixel is upsampled to sees only 2x2 source pixels."""
+    merge = np.array([[[1, 0, 0], [0, 1, 1]], [[1, 1, 0], [0, 0, 1]]])
+    return np.asarray(np.einsum("pay,qbx->pqabyx", merge, merge)).reshape(4, 4, 9)
+
+
+def folded(conv: Conv) -> tuple[Tensor, Tensor]:
+    """A layer's weight and bias. After an upsampling they are those of its source: `[4K, C, taps, 2, 2]` and `[4K]`."""
+    if conv.scale != 2:
+        return conv.weight, conv.bias
+    weight = torch.einsum("pan,kctn->pkcta", on_device(conv.weight.device, folding), conv.weight.float().flatten(3))
+    return weight.flatten(0, 1).unflatten(3, (2, 2)).to(conv.weight.dtype), conv.bias.repeat(4)
+
+
+def interleaved(ws: Workspace, result: Tensor) -> Tensor:
+    """What `folded` filters give, `[T, h + 1, w + 1, 4K]`, as the upsampled block, `[T, 2h, 2w, K]`."""
+    count, height, width = len(result), result.shape[1] - 1, result.shape[2] - 1
+    out = ws.buffer("pong", (count, 2 * height, 2 * width, result.shape[3] // 4))
+    for phase, part in enumerate(result.chunk(4, dim=3)):
+        y, x = divmod(phase, 2)
+        out[:, y::2, x::2] = part[:, y : y + height, x : x + width]
+    return out
 
 
 def direct(ws: Workspace, conv: Conv) -> Kernel:
     """Torch's own 2D convolution. Where that unfolds its input, it unfolds one block."""
-    weight, bias, k = conv.weight, conv.bias, conv.outputs
-    if conv.scale == 2:
-        # Each of the four pixels that a source pixel becomes sees only 2x2 source pixels.
-        merge = torch.tensor([[[1, 0, 0], [0, 1, 1]], [[1, 1, 0], [0, 0, 1]]], dtype=torch.float32, device=ws.device)
-        weight = torch.einsum("pay,qbx,kctyx->pqkctab", merge, merge, weight.float()).flatten(0, 2).to(ws.dtype)
-        bias = bias.repeat(4)
+    weight, bias = folded(conv)
     filters = [tap.contiguous(memory_format=torch.channels_last) for tap in weight.unbind(2)]
     stride = 2 if conv.scale < 1 else 1
 
@@ -26,15 +51,7 @@ def direct(ws: Workspace, conv: Conv) -> Kernel:
         for tap in range(1, conv.taps):
             result += functional.conv2d(images[tap : tap + count], filters[tap], None, stride)
         result = result.permute(0, 2, 3, 1)
-        if conv.scale != 2:
-            return result
-
-        height, width = block.shape[1] - 2, block.shape[2] - 2
-        out = ws.buffer("pong", (count, 2 * height, 2 * width, k))
-        for phase, part in enumerate(result.split(k, dim=3)):
-            y, x = divmod(phase, 2)
-            out[:, y::2, x::2] = part[:, y : y + height, x : x + width]
-        return out
+        return interleaved(ws, result) if conv.scale == 2 else result
 
     return kernel
 
@@ -56,3 +73,13 @@ def shifted(ws: Workspace, conv: Conv) -> Kernel:
         return window.sum((0, 1, 2)).permute(1, 2, 3, 0) + conv.bias
 
     return kernel
+
+
+def _no_shifting(ws: Workspace, conv: Conv) -> str | None:
+    return None if conv.scale == 1 and has_few_outputs(conv) else "it is for a layer with few outputs"
+
+
+CANDIDATES = [
+    *in_each_library(Convolution("direct", partial(gathered, direct), "direct")),
+    *in_each_library(Convolution("shifted", partial(gathered, shifted), "direct", _no_shifting)),
+]

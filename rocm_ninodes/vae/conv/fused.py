@@ -1,106 +1,138 @@
-"""Convolution algorithms whose kernels read the layer's input and write its output themselves.
+"""Winograd with one kernel before the products and one after them.
 
 Norm and SiLU happen as a value is read, and bias and residual as it is written, so no block is gathered.
 """
 
 import math
+from collections.abc import Iterator
+from itertools import product as pairs
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional
 
-from ...kernels.variants import ALIGNMENT, Variant
-from .. import products
+from ...candidates import applicable
+from ...constants import on_device
+from ...halves import Peak
+from .. import racing
 from ..workspace import Workspace
-from .description import STEP, Block, Conv, Layer
-from .winograd import prepare_product, transforms
+from . import staged
+from .description import STEP, Block, Conv, Convolution, Layer
+from .reading import input_peak, sources, unreadable
+from .staged import fused_direct
+from .winograd import backend_for, no_winograd, prepare_product, transforms
 
-_TRANSFORMS = ("winograd_input", "winograd_output")
+__all__ = ["CACHE_BYTES", "CANDIDATES", "fused_candidates", "fused_direct", "fused_winograd"]
 
-
-def fused_candidates(ws: Workspace, conv: Conv) -> list[str]:
-    """The fused algorithm that can run a layer, if there is one."""
-    sizes = conv.inputs, conv.outputs
-    if ws.kernels is None or conv.scale < 1 or any(size <= ALIGNMENT or size % ALIGNMENT for size in sizes):
-        return []
-    name, kernels = (
-        ("fused-winograd", _TRANSFORMS) if ws.dtype == torch.float32 else ("fused-direct", ("implicit_conv",))
-    )
-    return [name] if all(ws.kernels.best(kernel, ws.dtype, conv.outputs) for kernel in kernels) else []
+CACHE_BYTES = 32 << 20
+"""The last-level cache of gfx1151."""
+_GAP = 32
+"""Values between tiles. Rows that lie a multiple of 2,048 bytes apart collide in that chip's caches."""
 
 
 def fused_winograd(ws: Workspace, layer: Layer) -> Block:
-    """Winograd with one kernel before the products and one after them."""
-    conv, (count, height, width, _) = layer.conv, layer.x.shape
-    b, _, a = (torch.tensor(matrix, dtype=torch.float32) for matrix in transforms(conv.scale == 2))
-    (points, span), scale = b.shape, int(conv.scale)
-    b, a = (
-        functional.pad(matrix, (0, 8 - matrix.shape[1], 0, 8 - len(matrix))).contiguous().to(ws.device)
-        for matrix in (b, a)
-    )
-    product, sources, bias = prepare_product(products.blas, ws, conv), _sources(layer), conv.bias.contiguous()
-    read, write = (_variant(ws, *each) for each in zip(_TRANSFORMS, (conv.inputs, conv.outputs), strict=True))
-
-    def block(top: int, left: int, rows: int, columns: int) -> None:
-        across, tiles = columns * scale // STEP, rows * columns * scale**2 // STEP**2
-        v = ws.buffer("pong", (len(sources), tiles, points**2, conv.inputs))
-        for source, out in zip(sources, v, strict=True):
-            if source is None:
-                out.zero_()
-                continue
-            sizes = (height, width, conv.inputs, top, left, across, span, STEP // scale, points)
-            _launch(ws, read, tiles, conv.inputs, *source[1], b, out, source[0], *sizes)
-        m = product(v, ws.buffer("ping", (count, tiles, points**2, conv.outputs)))
-        for frame, out in zip(m, layer.out, strict=True):
-            place = (top * scale, left * scale, across, points)
-            _launch(ws, write, tiles, conv.outputs, frame, a, bias, out, 1.0, int(layer.add), *out.shape, *place)
-
-    return block
-
-
-def fused_direct(ws: Workspace, layer: Layer) -> Block:
-    """An implicit GEMM in 16 bits, with no unfolded buffer. A causal layer takes one launch for each frame it reads."""
-    conv, (_, height, width, _) = layer.conv, layer.x.shape
-    filters, sources, zoom = conv.weight.permute(2, 3, 4, 1, 0).contiguous(), _sources(layer), int(conv.scale == 2)
-    biases = conv.bias.float().contiguous(), torch.zeros(conv.outputs, device=ws.device)
-    variant = _variant(ws, "implicit_conv", conv.outputs)
-
-    def block(top: int, left: int, rows: int, columns: int) -> None:
-        area = min(rows, height - top) << zoom, min(columns, width - left) << zoom
-        sizes = (height, width, conv.inputs, conv.outputs, top << zoom, left << zoom, *area, zoom)
-        for index, out in enumerate(layer.out):
-            taps = [
-                (taken, source) for taken, source in zip(filters, sources[index:], strict=False) if source is not None
-            ]
-            for order, (taken, (mode, tensors)) in enumerate(taps):
-                arguments = (*tensors, taken, biases[order > 0], out, mode, 1.0, int(layer.add or order > 0), *sizes)
-                _launch(ws, variant, math.ceil(math.prod(area) / variant.blocks[0]), conv.outputs, *arguments)
-
-    return block
-
-
-def _sources(layer: Layer) -> list[tuple[int, tuple[Tensor, ...]] | None]:
-    """For each frame that the layer reads: the kernels' `mode`, and their `x`, `factors`, `scales` and `shifts`."""
-    unused, before = torch.zeros(layer.conv.inputs, device=layer.x.device), layer.before
-    scale = unused if before is None else before.scale.float().contiguous()
-
-    def source(frame: Tensor) -> tuple[int, tuple[Tensor, ...]]:
-        if before is None:
-            return 0, (frame, unused, unused, unused)
-        if before.shift is not None:
-            return 1, (frame, unused, scale, before.shift)
-        return 2, (frame, before.factors(frame), scale, unused)
-
-    return [*[None] * layer.blank, *map(source, (*layer.history, *layer.x))]
-
-
-def _variant(ws: Workspace, kernel: str, channels: int) -> Variant:
-    variant = ws.kernels and ws.kernels.best(kernel, ws.dtype, channels)
-    assert variant, "only a layer with a fused candidate gets here"
-    return variant
-
-
-def _launch(ws: Workspace, variant: Variant, programs: int, channels: int, *arguments: object) -> None:
+    """Three launches for each block of a picture."""
     assert ws.kernels
-    per_program = variant.blocks[1 if variant.kernel == "implicit_conv" else 0]
-    ws.kernels.launches[variant]((programs, math.ceil(channels / per_program), 1), *arguments)
+    conv, run, upsample = layer.conv, ws.kernels.run, layer.conv.scale == 2
+    matrix = transforms(upsample)[0]
+    (points, span), scale = matrix.shape, int(conv.scale)
+    b, a = on_device(ws.device, _padded_transforms, upsample)
+    product = prepare_product(backend_for(ws, conv, layer.out.numel() // conv.outputs), ws, conv)
+    bound, growth = input_peak(layer)
+    peak = Peak(bound, growth * float(np.abs(matrix).sum(1).max()) ** 2)
+    read, write = (
+        ws.kernels.best("winograd_input", ws.dtype, conv.inputs),
+        ws.kernels.best("winograd_output", ws.dtype, conv.outputs),
+    )
+    frames, (count, height, width, _) = list(_frames(layer)), layer.out.shape
+    reading = {"b": b, "span": span, "step": STEP // scale}
+    writing = {"a": a, "biases": conv.bias.contiguous(), "gain": 1.0, "add": int(layer.add), "channels": conv.outputs}
+
+    def grouped(tiles: Tensor) -> Tensor:
+        return torch.unflatten(tiles[..., :-_GAP], 2, (points**2, -1))
+
+    def block(top: int, left: int, rows: int, columns: int) -> None:
+        tiles, grid = (
+            rows * columns * scale**2 // STEP**2,
+            {"across": columns * scale // STEP, "points": points, "gap": _GAP},
+        )
+        v = ws.buffer("pong", (len(frames), tiles, points**2 * conv.inputs + _GAP))
+        m = ws.buffer("ping", (count, tiles, points**2 * conv.outputs + _GAP))
+        for frame, out in zip(frames, v, strict=True):
+            if frame is None:
+                out.zero_()
+            else:
+                run(read, v=out, top=top, left=left, **frame, **reading, **grid)
+        product(grouped(v), grouped(m), peak)  # with several groups, every candidate writes into its second argument
+        for each, out in zip(m, layer.out, strict=True):
+            run(
+                write,
+                m=each,
+                out=out,
+                height=height,
+                width=width,
+                top=top * scale,
+                left=left * scale,
+                **writing,
+                **grid,
+            )
+
+    return block
+
+
+def cached_winograd(ws: Workspace, layer: Layer) -> Block:
+    """The same in pieces whose transformed input, filters and products fit the cache together.
+
+    That spares the memory most of its traffic, at the price of many more launches.
+    """
+    whole, (count, height, width, _) = fused_winograd(ws, layer), layer.x.shape
+    step, tiles = int(STEP / layer.conv.scale), max(1, cached_tiles(layer.conv, max(count, len(layer.out))))
+
+    def block(top: int, left: int, rows: int, columns: int) -> None:
+        down, across = (math.ceil(size / step) for size in (min(rows, height - top), min(columns, width - left)))
+        wide = math.ceil(across / math.ceil(across / math.isqrt(tiles)))
+        high = math.ceil(down / math.ceil(down / (tiles // wide)))
+        for y, x in pairs(range(0, down, high), range(0, across, wide)):
+            whole(top + y * step, left + x * step, min(high, down - y) * step, min(wide, across - x) * step)
+
+    return block
+
+
+def cached_tiles(conv: Conv, frames: int) -> int:
+    """How many tiles of `frames` frames fit seven eighths of the cache beside the transformed filters."""
+    room = CACHE_BYTES * 7 // 8 // (4 * len(transforms(conv.scale == 2)[0]) ** 2) - conv.weight.numel() // 9
+    return room // ((frames + conv.taps - 1) * conv.inputs + frames * conv.outputs + frames + 1)
+
+
+def fused_candidates(ws: Workspace, conv: Conv) -> list[str]:
+    """The algorithms on our kernels that can run a layer."""
+    return [each.name for each in applicable([*CANDIDATES, *staged.CANDIDATES], ws, conv)]
+
+
+def _frames(layer: Layer) -> Iterator[dict[str, Any] | None]:
+    for source in sources(layer):
+        for index in range(len(source["x"]) if source else 1):
+            own = ("x", "factors") if source and source["mode"] == 2 else ("x",)
+            yield source and source | {name: source[name][index] for name in own}
+
+
+def _padded_transforms(upsample: bool) -> np.ndarray:
+    b, _, a = transforms(upsample)
+    return np.stack([np.pad(each, [(0, 8 - size) for size in each.shape]) for each in (b, a)])
+
+
+def _objection(ws: Workspace, conv: Conv) -> str | None:
+    kernels = racing.needs_kernels(ws, "fp32", "winograd_input", "winograd_output")
+    return no_winograd(ws, conv) or unreadable(conv) or kernels
+
+
+def _no_cache(ws: Workspace, conv: Conv) -> str | None:
+    """Below this many tiles a piece cannot fill the device."""
+    return _objection(ws, conv) or (None if cached_tiles(conv, 1) >= 64 else "its filters alone fill the cache")
+
+
+CANDIDATES = [
+    Convolution("fused-winograd", fused_winograd, "direct", _objection, kernel=True),
+    Convolution("fused-winograd-cached", cached_winograd, "direct", _no_cache, kernel=True),
+]

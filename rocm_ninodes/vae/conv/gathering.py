@@ -1,23 +1,31 @@
 """Running an eager kernel on a layer: gather a block with its halo, convolve it, and put the result in place."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 from torch import Tensor
 
+from ...halves import round_in_place
 from ..workspace import Workspace
-from .description import Activation, Block, Conv, Kernel, Layer
+from .description import EDGES, Activation, Block, Conv, Kernel, Layer, too_narrow
 
 
 def gathered(prepare: Callable[[Workspace, Conv], Kernel], ws: Workspace, layer: Layer) -> Block:
     """The algorithm that feeds the kernel which `prepare` makes."""
-    conv, kernel = layer.conv, prepare(ws, layer.conv)
+    conv, clips, rounds = layer.conv, layer.clips, ws.rounds and not too_narrow(layer.conv)
+    kernel = prepare(ws, replace(conv, weight=round_in_place(conv.weight.clone())) if rounds else conv)
 
     def run(top: int, left: int, rows: int, columns: int) -> None:
-        block = ws.buffer("ping", (len(layer.x) + conv.taps - 1, rows + 2, columns + 2, conv.inputs))
-        block[: layer.blank] = 0
-        for index, frame in enumerate(layer.history, layer.blank):
-            _gather(frame[None], top, left, block[index : index + 1], layer.before)
-        _gather(layer.x, top, left, block[conv.taps - 1 :], layer.before)
+        block, done = ws.buffer("ping", (len(layer.out) + conv.taps - 1, rows + 2, columns + 2, conv.inputs)), 0
+        for clip in clips:
+            part = block[done : done + (1 if clip is None else len(clip))]
+            done += len(part)
+            if clip is None:
+                part.zero_()
+            else:
+                _gather(clip, top, left, part, layer.before, conv.padding.space)
+        if rounds:
+            round_in_place(block)
 
         y0, y1, x0, x1 = (int(edge * conv.scale) for edge in (top, top + rows, left, left + columns))
         target = layer.out[:, y0:y1, x0:x1]
@@ -30,8 +38,8 @@ def gathered(prepare: Callable[[Workspace, Conv], Kernel], ws: Workspace, layer:
     return run
 
 
-def _gather(x: Tensor, top: int, left: int, block: Tensor, before: Activation | None) -> None:
-    """Fill a block from the pixel above and to the left of (top, left), with zeros outside the image."""
+def _gather(x: Tensor, top: int, left: int, block: Tensor, before: Activation | None, padding: str) -> None:
+    """Fill a block from the pixel above and to the left of (top, left), with padding outside the image."""
     y0, x0 = int(top == 0), int(left == 0)
     source = x[:, top - 1 + y0 : top - 1 + block.shape[1], left - 1 + x0 : left - 1 + block.shape[2]]
     y1, x1 = y0 + source.shape[1], x0 + source.shape[2]
@@ -40,6 +48,13 @@ def _gather(x: Tensor, top: int, left: int, block: Tensor, before: Activation | 
         inside.copy_(source)
     else:
         before(source, inside)
-    if inside.shape != block.shape:
-        for border in (block[:, :y0], block[:, y1:], block[:, :, :x0], block[:, :, x1:]):
-            border.zero_()
+    for axis, start, end in ((1, y0, y1), (2, x0, x1)):
+        lines, back = block.movedim(axis, 0), EDGES.index(padding)
+        if end < len(lines):
+            lines[end:].zero_()
+            if back:
+                lines[end].copy_(lines[end - back])
+        if start and back:
+            lines[0].copy_(lines[back])
+        elif start:
+            lines[0].zero_()

@@ -4,15 +4,19 @@ With d an 8x8 patch of inputs and g a 3x3 filter, the outputs are A [(G g G') * 
 a GEMM, one for the rows and one for the columns. The rounding error is small enough in fp32 only.
 """
 
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ..products import Backend, Product, grouped
+from ...constants import on_device
+from .. import racing
+from ..gemm import Shape, choose_backend
+from ..products import Backend, Product, blas, grouped, has_onednn, onednn
 from ..workspace import Workspace
-from .description import STEP, Conv, Kernel
+from .description import STEP, Block, Conv, Convolution, Kernel, Layer, too_narrow
+from .gathering import gathered
 
 _POINTS = (1.0, -1.0, 0.0, 2.0, -2.0, 0.5, -0.5)  # and infinity
 
@@ -36,20 +40,27 @@ def transforms(upsample: bool) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     return b, g, a
 
 
+def backend_for(ws: Workspace, conv: Conv, pixels: int) -> Backend:
+    """The fastest way to do the products of a layer with `pixels` outputs. A CPU races whole algorithms for that."""
+    if ws.device.type == "cpu" and ws.kernels is None:
+        return blas
+    groups = len(transforms(conv.scale == 2)[0]) ** 2
+    return choose_backend(ws, pixels, Shape(groups, conv.outputs, conv.inputs, conv.taps), STEP**2)
+
+
 def prepare_product(backend: Backend, ws: Workspace, conv: Conv) -> Product:
     """The products with the layer's transformed filters. Columns are outermost, as in the transformed input."""
-    g = transforms(conv.scale == 2)[1]
-    both_ways = torch.tensor(np.kron(g, g), dtype=ws.dtype, device=ws.device)
+    both_ways = on_device(ws.device, _both_ways, conv.scale == 2).to(ws.dtype)
     order = (0, 1, 2, 3) if backend is grouped else (0, 1, 3, 2)  # as the backend reads them, which saves a copy
-    filters = conv.weight.permute(4, 3, 0, 1, 2).reshape(9, conv.outputs, conv.inputs, conv.taps).permute(order)
-    transformed = ws.buffer("filters", (len(both_ways), *filters.shape[1:]), shrink=True)
+    filters = conv.weight.flatten(3).movedim(3, 0).permute(order)
+    transformed = ws.buffer("filters", (len(both_ways), *filters.shape[1:]))
     torch.mm(both_ways, filters.reshape(9, -1), out=transformed.view(len(both_ways), -1))
     return backend(transformed.permute(order))
 
 
 def winograd(backend: Backend, ws: Workspace, conv: Conv) -> Kernel:
     """The kernel for a plain or an upsampling convolution."""
-    b, _, a = (torch.tensor(matrix, dtype=ws.dtype, device=ws.device) for matrix in transforms(conv.scale == 2))
+    b, a = (on_device(ws.device, _transform, conv.scale == 2, index).to(ws.dtype) for index in (0, 2))
     points, span = b.shape
     stride = int(STEP / conv.scale)
     c, k = conv.inputs, conv.outputs
@@ -81,3 +92,33 @@ def winograd(backend: Backend, ws: Workspace, conv: Conv) -> Kernel:
         return apply(a, strips.flatten(2), "pong").view(count, down * STEP, across * STEP, k)
 
     return kernel
+
+
+def no_winograd(ws: Workspace, conv: Conv) -> str | None:
+    """Why it cannot run a layer."""
+    return "it has a stride" if conv.scale < 1 else too_narrow(conv) or racing.needs_precision(ws, mixed=False)
+
+
+def _on_best_backend(ws: Workspace, layer: Layer) -> Block:
+    backend = backend_for(ws, layer.conv, layer.out.numel() // layer.conv.outputs)
+    return gathered(partial(winograd, backend), ws, layer)
+
+
+def _no_onednn(ws: Workspace, conv: Conv) -> str | None:
+    return no_winograd(ws, conv) or (None if has_onednn(ws.device, ws.dtype) else "it needs oneDNN")
+
+
+def _transform(upsample: bool, index: int) -> np.ndarray:
+    return transforms(upsample)[index]
+
+
+def _both_ways(upsample: bool) -> np.ndarray:
+    g = transforms(upsample)[1]
+    return np.asarray(np.einsum("qx,py->qpyx", g, g)).reshape(-1, 9)
+
+
+CANDIDATES = [
+    Convolution("winograd-onednn", partial(gathered, partial(winograd, onednn)), "direct", _no_onednn),
+    Convolution("winograd-grouped", partial(gathered, partial(winograd, grouped)), "direct", _no_onednn),
+    Convolution("winograd", _on_best_backend, "direct", no_winograd),
+]

@@ -1,6 +1,6 @@
 """The KL autoencoder of SD1.5, SDXL, SD3, Flux.1 and Flux.2, with ComfyUI's weight names."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 import torch
 from torch import Tensor
@@ -9,6 +9,7 @@ from torch.nn import functional
 from ..conv.blocks import conv3x3
 from ..layers import activate, add_projection, attend, conv1x1, group_norm
 from ..workspace import Workspace
+from .record import Family, Network, Scales
 
 _LATENT_NORM_EPSILON = 1e-4
 
@@ -82,3 +83,25 @@ def _attention(ws: Workspace, name: str, x: Tensor) -> Tensor:
     attend(ws, q, k, v, h.flatten(0, 2))
     ws.release("attention", "ping")
     return add_projection(ws, f"{name}.proj_out", h, x)
+
+
+def _scales(names: Collection[str]) -> Scales:
+    halvings = sum(name.startswith("encoder.") and name.endswith("downsample.conv.weight") for name in names)
+    return Scales(2 ** (halvings + ("bn.running_mean" in names)))
+
+
+KL = Family(
+    name="KL",
+    networks={
+        "decode": Network(decode, "decoder.mid.attn_1.q.weight", ("decoder.", "post_quant_conv.", "bn.running_")),
+        "encode": Network(encode, "encoder.mid.attn_1.q.weight", ("encoder.", "quant_conv.", "bn.running_")),
+    },
+    scales=_scales,
+    classes={
+        "comfy.ldm.models.autoencoder": ("AutoencoderKL", "AutoencodingEngine", "DiagonalGaussianRegularizer"),
+        "comfy.ldm.modules.diffusionmodules.model": (
+            *("Encoder", "Decoder", "ResnetBlock", "AttnBlock", "Upsample", "Downsample"),
+        ),
+        "comfy.ops": ("Conv2d", "GroupNorm"),
+    },
+)

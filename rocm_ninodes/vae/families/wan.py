@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import product
 
 import torch
@@ -11,6 +12,7 @@ from ..conv.blocks import conv3x3
 from ..layers import activate, add_projection, attend, conv1x1, rms_norm
 from ..stream import Stream
 from ..workspace import Workspace
+from .record import Family, Network, Scales
 
 _FRAMES_PER_LATENT = 4
 
@@ -51,8 +53,8 @@ def decode(ws: Workspace, z: Tensor) -> Iterator[Tensor]:
             if level.changes_time:
                 frames = part.double_frames(f"{level.resample}.time_conv", frames)
             frames = conv3x3(ws, f"{level.resample}.resample.1", frames, scale=2)
-            if skipped and not ws.dry:
-                _add_repeated(frames, skipped[0], 2 if level.changes_time else 1)
+            if skipped:
+                ws.perform(partial(_add_repeated, frames, skipped[0], 2 if level.changes_time else 1))
             yield from upward(part, frames, depth + 1)
 
     for stream, (chunk,) in Stream(ws).split(ws.tiling.frames, z):
@@ -132,6 +134,26 @@ def _unpack_pixels(ws: Workspace, x: Tensor) -> Tensor:
     """`[T, H, W, 4C] -> [T, 2H, 2W, C]`; the channels are ordered (colour, column, row)."""
     count, height, width, packed = x.shape
     out = ws.spare((count, 2 * height, 2 * width, packed // 4), x)
-    if not ws.dry:
-        out.view(count, height, 2, width, 2, -1).copy_(x.unflatten(3, (-1, 2, 2)).permute(0, 1, 5, 2, 4, 3))
+    spread = x.unflatten(3, (-1, 2, 2)).permute(0, 1, 5, 2, 4, 3)
+    ws.perform(lambda: out.view(spread.shape).copy_(spread))
     return out
+
+
+_SHARED = ("WanVAE", "Encoder3d", "Decoder3d", "ResidualBlock", "Resample")
+_CLASSES = {"comfy.ldm.wan.vae": (*_SHARED, "AttentionBlock", "CausalConv3d", "RMS_norm"), "comfy.ops": ("Conv2d",)}
+
+WAN_21 = Family(
+    name="WAN 2.1",
+    networks={
+        "decode": Network(decode, "decoder.upsamples.0.residual.0.gamma", ("decoder.", "conv2.")),
+        "encode": Network(encode, "encoder.downsamples.0.residual.0.gamma", ("encoder.", "conv1.")),
+    },
+    scales=lambda names: Scales(8, _FRAMES_PER_LATENT),
+    classes=_CLASSES,
+)
+WAN_22 = Family(
+    name="WAN 2.2",
+    networks={"decode": Network(decode, "decoder.upsamples.0.upsamples.0.residual.0.gamma", ("decoder.", "conv2."))},
+    scales=lambda names: Scales(16, _FRAMES_PER_LATENT),
+    classes={**_CLASSES, "comfy.ldm.wan.vae2_2": (*_SHARED, "Up_ResidualBlock", "DupUp3D")},
+)

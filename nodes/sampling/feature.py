@@ -1,0 +1,57 @@
+"""A feature of a sampling run is one object, made for that run."""
+
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import Any
+
+from ..run import Run
+
+
+class Feature(ABC):
+    """It is asked whether it applies before any of our features has attached, so it never meets their patches."""
+
+    absence: str
+    """What the log says if it stands aside."""
+
+    def __init__(self, run: Run, guider: Any) -> None:
+        self.run, self.guider = run, guider
+        self.counts: Counter[str] = Counter()
+        """What it has saved, by name."""
+
+    @property
+    def denoiser(self) -> Any:
+        """The network that the run samples with."""
+        return self.guider.model_patcher.model.diffusion_model
+
+    def concerns_model(self) -> bool:
+        """Whether it is meant for this kind of model. If not, nothing is said."""
+        return True
+
+    @abstractmethod
+    def objection(self) -> str | None:
+        """Why it cannot apply to this run."""
+
+    @abstractmethod
+    def attached(self) -> AbstractContextManager[object]:
+        """For the length of one attempt. It leaves nothing behind."""
+
+    def reset(self) -> None:
+        """Forget an attempt that failed."""
+        self.counts.clear()
+
+
+@contextmanager
+def attached(run: Run, features: Sequence[Feature]) -> Iterator[None]:
+    """One attempt with those of the features that apply. If it ends well, the run's outcome gets what they did."""
+    objections = {each: each.objection() for each in features if each.concerns_model()}
+    with ExitStack() as undo:
+        for feature, objection in objections.items():
+            if objection is None:
+                undo.enter_context(feature.attached())
+        yield
+    for feature, objection in objections.items():
+        run.outcome.choices.update(feature.counts)
+        if objection is not None:
+            run.outcome.aside[feature.absence] = objection

@@ -1,0 +1,76 @@
+"""A selftest's results in words."""
+
+from collections import defaultdict
+from typing import Any
+
+from ..policy import MIXED
+from ..text import printable, table
+from .timings import BANDWIDTH, PLAIN, decode_size
+from .worker import FAULTS, PASSED, SKIPPED, UNAVAILABLE
+
+Report = dict[str, Any]
+_WORTH_IT = 1.15
+"""A coarser precision is advised only if it is this much faster, beyond the spread of the times."""
+
+
+def conclusion(report: Report) -> dict[str, Any]:
+    """The "precision" to use, which is None if no decode was right, and the sentences of the "verdict"."""
+    checks = report["checks"]
+    passed = sum(each["status"] == PASSED for each in checks.values())
+    sentences = [f"All {passed} checks that can run here passed."]
+    if faults := [name for name, each in checks.items() if each["status"] in FAULTS]:
+        named = ", ".join(faults[:5]) + " and more" * (len(faults) > 5)
+        sentences = [
+            f"{passed} checks passed, and {len(faults)} did not: {named}.",
+            "Please report this, with the file that --json writes.",
+        ]
+        if any("kernel" in name or "fused" in name for name in faults):
+            sentences.append("Until it is mended, start ComfyUI with ROCM_NINODES_KERNELS=off.")
+
+    exact, mixed, plain = (
+        checks[name] if checks[name]["status"] == PASSED else None for name in ("decode fp32", "decode mixed", PLAIN)
+    )
+    if exact is None:
+        return {
+            "precision": None,
+            "verdict": [*sentences, "The exact decode is not right here: use stock's VAE nodes."],
+        }
+    precision = "auto" if report["device"]["arch"] == "gfx1151" or report["device"]["kind"] == "cpu" else "fp32"
+    pace = f", in {exact['seconds'] / plain['seconds']:.2f}x the time of plain bf16" if plain else ""
+    if mixed and (gain := exact["seconds"] / mixed["seconds"]) > _WORTH_IT + exact["spread"] + mixed["spread"]:
+        sentences.append(
+            f"For speed, use precision mixed: it is {gain:.1f}x as fast as {precision} here, and no pixel was off by "
+            f"more than {mixed['error']:.2%} of full brightness. Use {precision} for the exact picture{pace}."
+        )
+        precision = MIXED
+    else:
+        other = "is not clearly faster" if mixed else "did not pass"
+        sentences.append(f"Use precision {precision}: it gives the exact picture{pace}, and mixed {other} here.")
+    return {"precision": precision, "verdict": sentences}
+
+
+def as_text(report: Report) -> str:
+    """For a terminal. It ends with the verdict."""
+    checks, device, versions = report["checks"], report["device"], report["versions"]
+    lines = [f"{device['name']} ({device['arch']}), torch {versions['torch']}, ROCm {versions['rocm'] or 'none'}", ""]
+    skipped = defaultdict(list)
+    for name, each in checks.items():
+        if each["status"] in (*FAULTS, UNAVAILABLE):
+            lines.append(printable(f"{each['status'].upper()}: {name}: {each['reason']}"))
+        elif each["status"] == SKIPPED:
+            skipped[each["reason"]].append(name)
+    lines += [f"{len(names)} left out, such as {names[0]}, because {reason}" for reason, names in skipped.items()]
+
+    rates = [[name, f"{each['tflops']:.3g} TFLOPS"] for name, each in checks.items() if "tflops" in each]
+    if "gb_per_second" in checks[BANDWIDTH]:
+        rates.append([BANDWIDTH, f"{checks[BANDWIDTH]['gb_per_second']:.0f} GB/s"])
+    decodes = [
+        [name, f"{each['seconds']:.3f} s", f"{each['spread']:.0%}", f"{each['error']:.1e}"]
+        for name, each in checks.items()
+        if "seconds" in each
+    ]
+    width, edge = decode_size(device["full_size"])
+    title = f"The Flux decoder at {edge}x{edge}, with seeded weights of width {width} (the real one has 128):"
+    tables = [table(("matrix products and memory", ""), rates), "", title]
+    tables.append(table(("", "time", "spread", "largest error"), decodes))
+    return "\n".join([*lines, "", *tables, "", *report["verdict"]])

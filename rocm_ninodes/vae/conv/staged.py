@@ -1,0 +1,110 @@
+"""An implicit GEMM on the 16-bit matrix units, with no unfolded buffer.
+
+One kernel *stages* a block: it applies norm, SiLU and padding once for each pixel, and writes 16 bits. The second
+kernel then only loads and multiplies. In `mixed`, rows can be *paired*: Winograd F(2, 3) down the picture makes two
+rows from four lines of products in place of six, for a fifth more error.
+"""
+
+import math
+from functools import partial
+
+import numpy as np
+import torch
+
+from ...constants import on_device
+from ...halves import Peak, peak_of
+from ...kernels.variants import DEPTH
+from .. import racing
+from ..workspace import Workspace
+from .description import Block, Conv, Convolution, Layer
+from .direct import folding
+from .reading import input_peak, sources, unreadable
+
+REACH = 3
+"""A staged value takes about a third of the memory that a transformed one does, so blocks are this much larger."""
+_PAIRING = np.array([[0.5, 0.5, 0.5], [0.5, -0.5, 0.5], [1, 0, 0], [0, 0, 1]])
+
+
+def fused_direct(ws: Workspace, layer: Layer, paired: bool = False) -> Block:
+    """Two launches for each block of a picture."""
+    assert ws.kernels
+    conv, kernels, (count, height, breadth, _) = layer.conv, ws.kernels, layer.out.shape
+    stage, multiply = (
+        kernels.best(name, ws.precision, conv.outputs, PAIRED=paired) for name in ("stage", "staged_conv")
+    )
+    assert multiply
+    zoom, stride = int(conv.scale == 2), 2 if conv.scale < 1 else 1
+    depth, width = _rounded_up(conv.inputs, DEPTH), _rounded_up(conv.outputs, multiply.constants["OUTPUTS"])
+    sizes = {"taps": conv.taps, "outputs": conv.outputs, "depth": depth, "width": width}
+
+    weight, matrix = conv.weight.contiguous(), on_device(ws.device, _filter_matrix, paired, zoom)
+    passes, positions, _ = matrix.shape
+    peak = filter_peak = Peak(matrix)  # 16-bit operands are taken as they are, and no peak is read
+    if ws.mixed:
+        peak, filter_peak = input_peak(layer), peak_of(weight)
+    new = partial(weight.new_empty, dtype=torch.float16 if ws.mixed else ws.dtype)
+    filters = new((passes, conv.taps, positions, depth // DEPTH, width, DEPTH))
+    packing = {"weight": weight, "matrix": matrix.flatten(0, 1), "peak": filter_peak.value, "packed": filters}
+    pack = kernels.best("pack_filters", ws.precision, conv.outputs)
+    kernels.run(pack, **packing, **sizes, channels=conv.inputs, passes=passes, positions=positions)
+
+    clips, scaling = sources(layer), {"peak": peak.value, "growth": peak.growth}
+    operands = {"filters": filters, "biases": conv.bias.contiguous(), "filter_peak": filter_peak.value, **scaling}
+    result = {"out": layer.out, "height": height, "breadth": breadth, "add": int(layer.add)}
+
+    def block(top: int, left: int, rows: int, columns: int) -> None:
+        y, x = int(top * conv.scale), int(left * conv.scale)
+        rows, across = min(rows // stride, height - y >> zoom), min(columns // stride, breadth - x >> zoom)
+        if min(rows, across) < 1:  # a stride of 2 has nothing to make of an odd last pixel
+            return
+        rows = math.ceil(rows / 2) if paired else rows
+        groups, columns = rows if paired else (rows - 1) * stride + 3, (across - 1) * stride + 3
+        staged, done = new((count + conv.taps - 1, groups * 4 if paired else groups, columns, depth)), 0
+        window = {"top": top + stride - 2, "left": left + stride - 2, "groups": groups, "columns": columns}
+        for clip in clips:
+            part = staged[done : done + (len(clip["x"]) if clip else 1)]
+            done += len(part)
+            if clip is None:
+                part.zero_()
+            else:
+                kernels.run(stage, staged=part, depth=depth, **clip, **window, **scaling)
+        places = {"top": y, "left": x, "rows": rows, "across": across, "zoom": zoom, "stride": stride}
+        kernels.run(
+            multiply, staged=staged, lines=staged.shape[1], columns=columns, **operands, **result, **places, **sizes
+        )
+
+    return block
+
+
+def _filter_matrix(paired: bool, zoom: int) -> np.ndarray:
+    """`[passes, positions, 9]`: how each pass's filter follows from a 3x3 one."""
+    if zoom:
+        return folding()
+    return np.kron(_PAIRING, np.eye(3)).reshape(4, 3, 9) if paired else np.eye(9)[None]
+
+
+def _rounded_up(count: int, step: int) -> int:
+    return math.ceil(count / step) * step
+
+
+def _no_kernels(ws: Workspace, conv: Conv, paired: bool) -> str | None:
+    packing = racing.needs_kernels(ws, ws.precision, "pack_filters")
+    return unreadable(conv) or packing or racing.needs_kernels(ws, ws.precision, "stage", "staged_conv", PAIRED=paired)
+
+
+def _no_16_bits(ws: Workspace, conv: Conv) -> str | None:
+    return "it needs precision bf16 or fp16" if ws.dtype == torch.float32 else _no_kernels(ws, conv, False)
+
+
+def _no_mixed(paired: bool, ws: Workspace, conv: Conv) -> str | None:
+    if paired and conv.scale != 1:
+        return "it does not resample"
+    return racing.needs_precision(ws, mixed=True) or _no_kernels(ws, conv, paired)
+
+
+_staged = partial(Convolution, reference="direct", kernel=True, reach=REACH)
+CANDIDATES = [
+    _staged("fused-direct", fused_direct, objection=_no_16_bits),
+    _staged("fused-paired", partial(fused_direct, paired=True), objection=partial(_no_mixed, True), coarse=True),
+    _staged("fused-half", fused_direct, objection=partial(_no_mixed, False), coarse=True),
+]

@@ -1,0 +1,138 @@
+"""The candidates for a large matrix product. `products.py` gives the signature that they share."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .. import halves
+from ..candidates import Candidate
+from ..halves import Peak, peak_of, unit_of
+from ..kernels.variants import ALIGNMENT
+from ..libraries import in_each_library
+from ..policy import MIXED
+from . import products, racing
+from .products import Backend, Product
+from .workspace import Workspace
+
+_LARGEST_SAMPLE = 2048
+
+
+class Shape(NamedTuple):
+    """Of a product's weights."""
+
+    groups: int = 1
+    outputs: int = 256
+    inputs: int = 256
+    taps: int = 1
+
+
+def in_halves(split: bool, ws: Workspace, weights: Tensor) -> Product:
+    """Torch's 16-bit GEMM with fp32 sums."""
+    weight_unit = unit_of(peak_of(weights))
+    matrices = halves.operand(weights.movedim(3, 0), weight_unit, split=split, right=True)
+
+    def product(values: Tensor, out: Tensor, peak: Peak | None = None) -> Tensor:
+        unit = unit_of(peak or peak_of(values))
+        rows, result = halves.operand(values, unit, split=split), out.flatten(0, 1).transpose(0, 1)
+        unit = unit * weight_unit
+        for tap, matrix in enumerate(matrices):
+            part = halves.product(rows[tap : tap + len(out)].flatten(0, 1).transpose(0, 1), matrix)
+            if tap:
+                result.addcmul_(part, unit)
+            else:
+                torch.mul(part, unit, out=result)
+        return out
+
+    return product
+
+
+def in_kernel(precision: str, ws: Workspace, weights: Tensor) -> Product:
+    """Our own GEMM, which takes the halves as it reads, so that they never reach memory."""
+    assert ws.kernels
+    _, outputs, channels, taps = weights.shape
+    b, variant, run = (
+        weights.transpose(2, 3).contiguous(),
+        ws.kernels.best("matmul", precision, outputs),
+        ws.kernels.run,
+    )
+    fixed = {"b": b, "b_peak": peak_of(b).value, "outputs": outputs, "channels": channels, "taps": taps}
+
+    def product(values: Tensor, out: Tensor, peak: Peak | None = None) -> Tensor:
+        a, result = values.flatten(0, 1), out.flatten(0, 1)
+        steps = {"a_row": a.stride(0), "a_group": channels, "a_frame": values.shape[1] * a.stride(0)}
+        steps |= {"out_row": result.stride(0), "out_group": outputs}
+        bound, growth = peak or peak_of(values)
+        run(variant, a=a, a_peak=bound, growth=growth, out=result, rows=len(result), **steps, **fixed)
+        return out
+
+    return product
+
+
+def _no_kernel(precision: str, ws: Workspace, shape: Shape) -> str | None:
+    if shape.inputs % ALIGNMENT or shape.outputs % ALIGNMENT:
+        return f"its sizes are not multiples of {ALIGNMENT}"
+    return racing.needs_precision(ws, mixed=precision == MIXED) or racing.needs_kernels(ws, precision, "matmul")
+
+
+def _no_onednn(ws: Workspace, shape: Shape) -> str | None:
+    return None if products.has_onednn(ws.device, ws.dtype) else "it needs oneDNN and fp32"
+
+
+def _no_units(mixed: bool, ws: Workspace, shape: Shape) -> str | None:
+    return racing.needs_matrix_units(ws, mixed=mixed)
+
+
+Maker = Callable[[Workspace, Tensor], Product]
+CANDIDATES: list[Candidate[Maker]] = [
+    *in_each_library(Candidate[Maker]("blas", lambda ws, weights: products.blas(weights), "blas")),
+    Candidate("onednn", lambda ws, weights: products.onednn(weights), "blas", _no_onednn),
+    *in_each_library(Candidate[Maker]("split", partial(in_halves, True), "blas", partial(_no_units, False))),
+    *in_each_library(
+        Candidate[Maker]("half", partial(in_halves, False), "blas", partial(_no_units, True), coarse=True)
+    ),
+    Candidate("fused-split", partial(in_kernel, "fp32"), "blas", partial(_no_kernel, "fp32"), kernel=True),
+    Candidate("fused-half", partial(in_kernel, MIXED), "blas", partial(_no_kernel, MIXED), coarse=True, kernel=True),
+]
+
+
+def choose_backend(ws: Workspace, pixels: int, shape: Shape | None = None, pixels_per_row: int = 1) -> Backend:
+    """The fastest way to multiply the rows that `pixels` make by weights of a shape.
+
+    Grouped weights are Winograd's, which magnifies rounding, so their operands are never rounded to fp16.
+    """
+    shape, exact = shape or Shape(), bool(shape and shape.groups > 1)
+    sample, key = Shape(), "matmul"  # one race serves a CPU
+    if ws.device.type != "cpu":
+        sample = shape._replace(outputs=min(shape.outputs, _LARGEST_SAMPLE), inputs=min(shape.inputs, _LARGEST_SAMPLE))
+        key = f"matmul {'x'.join(map(str, sample))}"
+    edge = racing.sample_edge(ws, max(sample.inputs, sample.outputs))
+
+    def prepare(run: Maker) -> Callable[[], Tensor]:
+        rows = edge**2 // pixels_per_row
+        product = run(ws, racing.noise(ws, (*sample[:2], sample.taps, sample.inputs)).transpose(2, 3))
+        values = racing.noise(ws, (sample.taps, rows, sample.groups, sample.inputs))
+        return lambda: product(values, ws.buffer("ping", (1, rows, sample.groups, sample.outputs)))
+
+    field = [each for each in CANDIDATES if not (exact and each.coarse)]
+    wanted = ws.product or (None if ws.algorithm is None or ws.kernels else "blas")
+    winner = racing.select(ws, key, field, (ws, shape), prepare, edge, pixels, wanted)
+    ws.products[winner.name] += 1
+    backend = partial(winner.run, ws)
+    return partial(_rounding, backend) if ws.rounds and not exact else backend
+
+
+def _rounding(backend: Backend, weights: Tensor) -> Product:
+    exact = backend(halves.round_in_place(weights.clone()))
+
+    def product(values: Tensor, out: Tensor, peak: Peak | None = None) -> Tensor:
+        return exact(halves.round_in_place(values.clone()), out)
+
+    return product
+
+
+def bound(value: float, like: Tensor) -> Peak:
+    """A peak that is known beforehand."""
+    return Peak(torch.full((), value, dtype=torch.float32, device=like.device))

@@ -1,0 +1,239 @@
+# One entry for each optimization that the pack ships. `rocm-ninodes prove` checks it, and docs/ledger.md explains it.
+# A range is for the piece of work in the entry's fixture, on the device that it names. None is from a gfx1151.
+format: 1
+optimizations:
+  - id: winograd-convolution
+    status: measured
+    bottleneck_type: compute
+    technique: Winograd F(6, 3) in fp32
+    description: A 6x6 patch of outputs takes 64 products for each channel pair, in place of 324.
+    advice: Decode and encode with the ROCm VAE nodes, or put ROCm Tune VAE before other nodes.
+    source_citation: >-
+      Lavin and Gray, Fast Algorithms for Convolutional Neural Networks, arXiv:1509.09308;
+      rocm_ninodes/vae/winograd.py
+    preconditions:
+      - {metric: vae_in_fp32, op: "==", threshold: 1}
+      - {metric: convolution_share, op: ">=", threshold: 0.5}
+    failure_modes:
+      - It rounds too coarsely for 16 bits, so it runs in fp32 only.
+      - On a small picture, transforming the filters costs more than it saves. The race then picks another algorithm.
+    measured_speedup_range: {metric: seconds, low: 1.5, high: 6, device: "Intel Xeon 2.60GHz, 2 threads"}
+    fixture_pair:
+      baseline_db: benchmarks/fixtures/winograd-convolution/baseline.db
+      optimized_db: benchmarks/fixtures/winograd-convolution/optimized.db
+      description_md: benchmarks/fixtures/winograd-convolution/description.md
+    tests:
+      - tests/unit/test_engine.py::test_every_algorithm_decodes_an_image_of_any_size
+    captures:
+      - data/captured/seeded/flux-NinodesVAEDecode.pkl
+      - data/captured/seeded/sd15-NinodesVAEDecode.pkl
+
+  - id: layers-in-blocks
+    status: measured
+    bottleneck_type: memory_transfer
+    technique: Tiling inside each layer
+    description: >-
+      Norm, SiLU and the convolution run on one block with its halo, so torch unfolds a block and never a whole layer.
+      Statistics come from the whole picture, so blocks cannot show.
+    advice: Use ROCm VAE Decode in place of stock's tiled decode. It needs no overlap and shows no seams.
+    source_citation: rocm_ninodes/vae/gathering.py
+    preconditions:
+      - {metric: convolution_unfolds, op: "==", threshold: 1}
+    failure_modes:
+      - Two whole activations stay in memory. If they do not fit, the node falls back to stock's blended tiles.
+    measured_speedup_range: {metric: peak_bytes, low: 4, high: 20, device: "Intel Xeon 2.60GHz, 2 threads"}
+    fixture_pair:
+      baseline_db: benchmarks/fixtures/layers-in-blocks/baseline.db
+      optimized_db: benchmarks/fixtures/layers-in-blocks/optimized.db
+      description_md: benchmarks/fixtures/layers-in-blocks/description.md
+    tests:
+      - tests/comfyui/test_image_vae.py::test_a_half_dark_latent_in_small_tiles_equals_the_untiled_decode
+    captures:
+      - data/captured/seeded/flux-NinodesVAEDecode.pkl
+
+  - id: folded-upsampling
+    status: measured
+    bottleneck_type: compute
+    technique: Upsampling folded into its convolution
+    description: >-
+      After nearest upsampling a 3x3 filter sees only 2x2 source pixels, so the upsampled layer is never made.
+    advice: >-
+      In 16 bits our decode still saves work in the upsampling layers. Try both precisions with `rocm-ninodes bench`.
+    source_citation: rocm_ninodes/vae/direct.py
+    preconditions:
+      - {metric: convolution_share, op: ">=", threshold: 0.5}
+    failure_modes:
+      - It holds only for nearest-neighbour upsampling by 2.
+    measured_speedup_range: {metric: flops, low: 2, high: 2.25, device: "Intel Xeon 2.60GHz, 2 threads"}
+    fixture_pair:
+      baseline_db: benchmarks/fixtures/folded-upsampling/baseline.db
+      optimized_db: benchmarks/fixtures/folded-upsampling/optimized.db
+      description_md: benchmarks/fixtures/folded-upsampling/description.md
+    tests:
+      - tests/unit/test_engine.py::test_winograd_and_folded_upsampling_save_multiplications
+
+  - id: narrow-output
+    status: measured
+    bottleneck_type: memory_transfer
+    technique: One GEMM and shifted sums for a layer with few outputs
+    description: >-
+      The last layer multiplies each pixel once by all nine filter positions, and adds shifted slices, with no
+      unfolding.
+    advice: Without MIOpen, stock's last layer unfolds gigabytes to make three channels. Ours does not.
+    source_citation: >-
+      Vasudevan, Anderson and Gregg, Parallel Multi Channel Convolution using General Matrix Multiplication,
+      arXiv:1704.04428; rocm_ninodes/vae/direct.py
+    preconditions:
+      - {metric: convolution_unfolds, op: "==", threshold: 1}
+    failure_modes:
+      - A good convolution library can be faster. The race then keeps it.
+      - It multiplies a block's halo too, which adds 6% to this layer's operations in a CPU's small blocks.
+    measured_speedup_range: {metric: seconds, low: 2, high: 30, device: "Intel Xeon 2.60GHz, 2 threads"}
+    fixture_pair:
+      baseline_db: benchmarks/fixtures/narrow-output/baseline.db
+      optimized_db: benchmarks/fixtures/narrow-output/optimized.db
+      description_md: benchmarks/fixtures/narrow-output/description.md
+    tests:
+      - tests/unit/test_engine.py::test_every_algorithm_decodes_an_image_of_any_size
+
+  - id: streamed-video
+    status: measured
+    bottleneck_type: mixed
+    technique: Streaming frames through causal layers
+    description: Each layer carries two frames, and a few frames at a time go into an output that is allocated once.
+    advice: For WAN, use ROCm VAE Decode at any length. Temporal tiles are not needed, and would flicker.
+    source_citation: rocm_ninodes/vae/stream.py
+    preconditions:
+      - {metric: convolution_unfolds, op: "==", threshold: 1}
+      - {metric: frames, op: ">=", threshold: 5}
+    failure_modes:
+      - The carried frames grow with the picture's area. If they do not fit, the node falls back to stock's blended tiles.
+      - Blocks are multiples of 6 pixels, so a picture of about 100 pixels may take more multiplications than in stock.
+    measured_speedup_range: {metric: seconds, low: 1.3, high: 8, device: "Intel Xeon 2.60GHz, 2 threads"}
+    fixture_pair:
+      baseline_db: benchmarks/fixtures/streamed-video/baseline.db
+      optimized_db: benchmarks/fixtures/streamed-video/optimized.db
+      description_md: benchmarks/fixtures/streamed-video/description.md
+    tests:
+      - tests/comfyui/test_video_vae.py::test_wan_decodes_as_stock_untiled_at_any_tile_settings
+    captures:
+      - data/captured/seeded/wan-NinodesVAEDecode.pkl
+
+  - id: one-copy-load
+    status: measured
+    bottleneck_type: memory_transfer
+    technique: Reading tensors in place
+    description: >-
+      ComfyUI builds the model from lazy tensors, and each is read straight into its weight, with no mapped file.
+    advice: Load with the ROCm loaders. Stock holds the file's pages and the model at once.
+    source_citation: rocm_ninodes/loading/lazy.py
+    preconditions:
+      - {metric: shares_host_memory, op: "==", threshold: 1}
+    failure_modes:
+      - A tensor that ComfyUI reshapes or splits before use is read whole first.
+      - .ckpt files and DynamicVRAM use stock's reader.
+    measured_speedup_range: {metric: peak_bytes, low: 1.8, high: 2.1, device: "Intel Xeon 2.60GHz, 2 threads"}
+    fixture_pair:
+      baseline_db: benchmarks/fixtures/one-copy-load/baseline.db
+      optimized_db: benchmarks/fixtures/one-copy-load/optimized.db
+      description_md: benchmarks/fixtures/one-copy-load/description.md
+    tests:
+      - tests/comfyui/test_loaders.py::test_an_all_in_one_file_equals_stocks_and_nothing_outlives_the_load
+    captures:
+      - data/captured/seeded/flux-NinodesCheckpointLoaderSimple.pkl
+
+  - id: prompt-reuse
+    status: measured
+    bottleneck_type: compute
+    technique: WAN's text keys and values, made once
+    description: Each block projects a prompt's distinct rows once for the whole run.
+    advice: For WAN, sample with ROCm KSampler, or put ROCm Tune Model before another sampler.
+    source_citation: rocm_ninodes/sampling/prompt.py
+    preconditions:
+      - {metric: repeated_row_share, op: ">=", threshold: 0.5}
+    failure_modes:
+      - It stands aside for hooks, LoRA schedules and patched layers.
+      - It is a few percent of a whole step.
+      - The kept rows take memory until the run ends, which is about 45 MB for WAN 1.3B and two 60-token prompts in fp32.
+    measured_speedup_range: {metric: flops, low: 50, high: 200, device: "Intel Xeon 2.60GHz, 2 threads"}
+    fixture_pair:
+      baseline_db: benchmarks/fixtures/prompt-reuse/baseline.db
+      optimized_db: benchmarks/fixtures/prompt-reuse/optimized.db
+      description_md: benchmarks/fixtures/prompt-reuse/description.md
+    tests:
+      - tests/comfyui/test_samplers.py::test_wan_does_its_prompt_work_once_and_leaves_no_hook
+    captures:
+      - data/captured/seeded/wan-NinodesKSampler.pkl
+
+  - id: collapsed-padding
+    status: measured
+    bottleneck_type: compute
+    technique: Equal keys as one key with a bias
+    description: n equal keys weigh as much as one whose score is raised by log(n).
+    advice: WAN's cross-attention can skip the prompt's padding in fp16 and fp32, but not in bf16.
+    source_citation: rocm_ninodes/sampling/attention.py
+    preconditions:
+      - {metric: repeated_row_share, op: ">=", threshold: 0.5}
+    failure_modes:
+      - The bias is a mask, which slows flash and sage attention. The race then keeps stock.
+      - bf16 rounds the bias too coarsely.
+    measured_speedup_range: {metric: flops, low: 8, high: 8.5, device: "Intel Xeon 2.60GHz, 2 threads"}
+    fixture_pair:
+      baseline_db: benchmarks/fixtures/collapsed-padding/baseline.db
+      optimized_db: benchmarks/fixtures/collapsed-padding/optimized.db
+      description_md: benchmarks/fixtures/collapsed-padding/description.md
+    tests:
+      - tests/unit/test_sampling.py::test_padding_is_collapsed_only_where_accurate_and_faster
+
+  - id: shared-first-attention
+    status: measured
+    bottleneck_type: compute
+    technique: One first self-attention for both passes
+    description: The positive and the negative pass are equal until they first meet their prompts.
+    advice: With cfg above 1, WAN's two passes share their first attention if memory lets ComfyUI batch them.
+    source_citation: rocm_ninodes/sampling/prompt.py
+    preconditions:
+      - {metric: attention_tokens, op: ">=", threshold: 1}
+    failure_modes:
+      - It saves one block's self-attention only, and nothing when the passes are not batched.
+    measured_speedup_range: {metric: flops, low: 1.9, high: 2, device: "Intel Xeon 2.60GHz, 2 threads"}
+    fixture_pair:
+      baseline_db: benchmarks/fixtures/shared-first-attention/baseline.db
+      optimized_db: benchmarks/fixtures/shared-first-attention/optimized.db
+      description_md: benchmarks/fixtures/shared-first-attention/description.md
+    tests:
+      - tests/unit/test_sampling.py::test_equal_halves_of_a_batch_run_once
+
+  - id: contiguous-heads
+    status: reported
+    bottleneck_type: memory_transfer
+    technique: Contiguous q, k and v
+    description: >-
+      Each head's tokens are copied next to each other before a long attention, where that wins a race on the device.
+    advice: >-
+      Owners report much faster attention on long WAN clips with contiguous heads. Our samplers try it from 5,000
+      tokens.
+    source_citation: github.com/Comfy-Org/ComfyUI pull requests 15421 and 15425
+    preconditions:
+      - {metric: is_gfx1151, op: "==", threshold: 1}
+      - {metric: attention_tokens, op: ">=", threshold: 5000}
+    failure_modes:
+      - It loses on short sequences, and on some other GPUs.
+      - It holds a second copy of q, k and v.
+    tests:
+      - tests/unit/test_sampling.py::test_heads_are_made_contiguous_only_where_that_won
+
+  - id: fused-kernels
+    status: needs_gpu
+    bottleneck_type: memory_transfer
+    technique: Triton kernels that fuse norm, SiLU, transforms and the residual
+    description: >-
+      Winograd transforms for fp32, and an implicit GEMM on WMMA for 16 bits. They have not run on any GPU.
+    advice: Triton is here, so fused VAE kernels take part in the race. ROCM_NINODES_KERNELS=off keeps them out.
+    source_citation: rocm_ninodes/kernels/sources.py; python -m benchmarks.counts
+    preconditions:
+      - {metric: has_kernels, op: "==", threshold: 1}
+    failure_modes:
+      - A compiler failure, a wrong result or a lost race leaves the eager path.
+    tests:
+      - tests/unit/test_kernels.py::test_in_the_interpreter

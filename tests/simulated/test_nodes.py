@@ -1,0 +1,123 @@
+"""Every node on the simulated gfx1151, with the races on. Kernels are launched as their references."""
+
+import pytest
+import torch
+from comfy_host import NinodesError, call, error_between, latent, management, nodes, pack, prompt
+from simulated_gpu import GPU, counted
+
+from rocm_ninodes.capture.replay import MIXED_TOLERANCE, TOLERANCE, Settings, replay
+
+pytestmark = pytest.mark.gpu
+
+BOUNDS = {"auto": TOLERANCE, "mixed": MIXED_TOLERANCE}
+
+
+def last():
+    return pack("nodes.run").RECENT[-1]
+
+
+def in_fp32(vae):
+    import comfy.sd
+
+    return comfy.sd.VAE({name: weight.cpu() for name, weight in vae.get_sd().items()}, dtype=torch.float32)
+
+
+@pytest.fixture(scope="module")
+def checkpoint():
+    with torch.inference_mode():
+        return call("NinodesCheckpointLoaderSimple", ckpt_name="seeded_flux_narrow.safetensors")
+
+
+def test_every_node_runs_and_the_weights_reach_the_device(said, wan):
+    tiny, clip = "seeded_wan_vae_tiny.safetensors", "seeded_clip_l.safetensors"
+    conds = {"positive": prompt(length=32), "negative": prompt(length=32, seed=2)}
+    sampling = {"model": wan, **conds, "latent_image": latent(1, 16, 2, 4, 4), "steps": 2}
+    decoding = {"samples": latent(1, 16, 2, 3, 3), "vae": call("VAELoader", vae_name=tiny)}
+    inputs = {
+        "NinodesCheckpointLoaderSimple": {"ckpt_name": "seeded_flux_narrow.safetensors", "precision": "mixed"},
+        "NinodesUNETLoader": {"unet_name": "seeded_wan.safetensors"},
+        "NinodesCLIPLoader": {"clip_name": clip},
+        "NinodesDualCLIPLoader": {"clip_name1": clip, "clip_name2": clip, "type": "sd3"},
+        "NinodesVAELoader": {"vae_name": tiny},
+        "NinodesKSampler": sampling,
+        "NinodesKSamplerAdvanced": sampling,
+        "NinodesTuneModel": {"model": wan},
+        "NinodesVAEDecode": decoding,
+        "NinodesVAEDecodeTiled": decoding,
+        "NinodesTuneVAE": {"vae": decoding["vae"]},
+        "NinodesReport": {},
+    }
+    assert inputs.keys() == {name for name in nodes.NODE_CLASS_MAPPINGS if name.startswith("Ninodes")}
+    results = {}
+    for name in inputs:
+        results[name] = call(name, **inputs[name])
+        assert (last().node, last().route, last().profile, last().warnings) == (name, "ours", "gfx1151", [])
+    assert "Simulated gfx1151" in results["NinodesReport"]
+    assert results["NinodesUNETLoader"].load_device == GPU
+    assert error_between(results["NinodesKSampler"], call("KSampler", **sampling)) < 4 * torch.finfo(torch.float16).eps
+    ours, stock = (
+        call("CLIPTextEncode", clip=each, text="a cliff")[0][0]
+        for each in (results["NinodesCLIPLoader"], call("CLIPLoader", clip_name=clip))
+    )
+    assert error_between(ours, stock) == 0
+
+
+def test_a_model_that_is_read_straight_to_the_device_equals_stocks(monkeypatch, flux):
+    monkeypatch.setattr(management, "unet_offload_device", lambda: GPU)
+    ours = call("NinodesUNETLoader", unet_name="seeded_flux.safetensors").model.diffusion_model.state_dict()
+    assert {each.device for each in ours.values()} == {GPU}
+    assert all(
+        torch.equal(ours[name].cpu(), each.cpu()) for name, each in flux.model.diffusion_model.state_dict().items()
+    )
+
+
+@pytest.mark.parametrize("kernels", ["auto", "off"])
+@pytest.mark.parametrize("precision", BOUNDS)
+def test_pictures_and_clips_match_stocks_fp32_both_ways(checkpoint, wan_vae, monkeypatch, precision, kernels):
+    monkeypatch.setenv("ROCM_NINODES_KERNELS", kernels)
+    library = torch.backends.cuda.preferred_blas_library()
+    for vae, samples in ((checkpoint[2], latent(1, 16, 6, 7)), (wan_vae, latent(1, 16, 2, 6, 7))):
+        plain, tuned = in_fp32(vae), call("NinodesTuneVAE", vae=vae, precision=precision, tile_size=48)
+        with counted() as count:
+            pixels = call("NinodesVAEDecode", samples=samples, vae=tuned)
+        assert error_between(pixels, call("VAEDecode", samples=samples, vae=plain)) < BOUNDS[precision]
+        assert (last().route, last().precision) == ("ours", precision.replace("auto", "fp32"))
+        assert "it lost the race" in str(last().candidates)
+        assert "it failed its check" not in str(last().candidates)
+        assert any(name.startswith("fused") for name in last().choices) == (kernels == "auto")
+        assert "cublas" in count.libraries
+    assert error_between(tuned.encode(pixels), plain.encode(pixels)) < 2 * BOUNDS[precision]
+    assert torch.backends.cuda.preferred_blas_library() == library
+
+
+def test_mixed_says_when_it_gains_nothing(checkpoint, monkeypatch):
+    call("NinodesVAEDecode", samples=latent(1, 16, 2, 2), vae=checkpoint[2], precision="mixed")
+    assert "not faster than fp32 here" in last().warnings[0]
+    monkeypatch.setenv("ROCM_NINODES_KERNELS", "force")
+    call("NinodesVAEDecode", samples=latent(1, 16, 2, 2), vae=checkpoint[2], precision="mixed")
+    assert not last().warnings
+
+
+def test_a_capture_of_mixed_replays_on_either_device(checkpoint, monkeypatch, tmp_path):
+    for name, value in {"DEBUG": "1", "CAPTURE_DIR": str(tmp_path), "KERNELS": "force"}.items():
+        monkeypatch.setenv(f"ROCM_NINODES_{name}", value)
+    call("NinodesVAEDecode", samples=latent(1, 16, 3, 2), vae=checkpoint[2], precision="mixed")
+    monkeypatch.setenv("ROCM_NINODES_KERNELS", "off")
+    for device in ("cuda", "cpu"):
+        verdict = replay(next(tmp_path.glob("*.pkl")), Settings(device=device))
+        assert verdict.mismatch is None
+        assert 1e-5 < verdict.error < MIXED_TOLERANCE
+
+
+def test_a_nan_step_is_noticed_without_a_wait_for_each_step(flux):
+    inputs = {"model": flux, "negative": prompt(), "latent_image": latent(1, 16, 4, 4), "steps": 6, "cfg": 1.0}
+    waits = []
+    for node in ("KSampler", "KSampler", "NinodesKSampler"):
+        with counted() as count:
+            call(node, positive=prompt(), **inputs)
+        waits.append(count.waits.total())
+    assert waits[2] - waits[1] <= 6
+    with pytest.raises(NinodesError, match="at step 1 of 6 in fp32"):
+        call(
+            "NinodesKSampler", positive=[[prompt()[0][0], {"pooled_output": torch.full((1, 768), torch.nan)}]], **inputs
+        )

@@ -1,0 +1,76 @@
+"""Full-size decodes by the real nodes on the simulated gfx1151, with shapes only."""
+
+import os
+from typing import NamedTuple
+from unittest import mock
+
+import simulated_gpu
+import torch
+from comfy_host import call, latent, pack
+
+from rocm_ninodes.text import table
+
+DECODES = {
+    "Flux 1024x1024": ("seeded_flux_vae.safetensors", (1, 16, 128, 128)),
+    "WAN 2.1 320x320x17": ("seeded_wan_vae.safetensors", (1, 16, 5, 40, 40)),
+}
+
+
+class Figures(NamedTuple):
+    seconds: float
+    operators: int
+    waits: int
+    flops: float
+    moved: float
+
+
+def warm_decode(decode, precision=None, kernels="auto", loader="NinodesVAELoader"):
+    """By stock's nodes if no precision is given. The first decode holds the races, which the paper clock decides."""
+    name, shape = DECODES[decode]
+    vae = call(loader if precision else "VAELoader", vae_name=name)
+    node, options = ("NinodesVAEDecode", {"precision": precision}) if precision else ("VAEDecode", {})
+    with mock.patch.dict(os.environ, ROCM_NINODES_KERNELS="off"):  # what is checked once needs real values
+        call(node, samples=latent(1, 16, *[1] * (len(shape) - 2)), vae=vae, **options)
+    with simulated_gpu.switched(shapes_only=True), mock.patch.dict(os.environ, ROCM_NINODES_KERNELS=kernels):
+        for _ in range(2):
+            with simulated_gpu.counted() as count:
+                call(node, samples=latent(*shape), vae=vae, **options)
+    return count
+
+
+def figures(count):
+    flops, moved = (sum(getattr(step, name) for step in count.steps) for name in ("flops", "moved"))
+    return Figures(count.seconds, count.operators.total(), count.waits.total(), flops, moved)
+
+
+def _in_the_cache():
+    """The paper clock knows no cache, so this candidate never wins by itself."""
+    blocks, cached = pack("rocm_ninodes.vae.conv.blocks"), pack("rocm_ninodes.vae.conv.fused").CANDIDATES[1]
+
+    def choose(ws, conv, pixels, raced=blocks.choose_convolution):
+        return raced(ws, conv, pixels) if cached.objection(ws, conv) else cached
+
+    return mock.patch.object(blocks, "choose_convolution", choose)
+
+
+def main():
+    rows = []
+    for decode in DECODES:
+        stock = figures(warm_decode(decode))
+        ways = [(precision, kernels) for kernels in ("auto", "off") for precision in ("auto", "mixed", "bf16")]
+        found = {"stock, bf16": stock}
+        found |= {way[0] + ", no Triton" * (way[1] == "off"): figures(warm_decode(decode, *way)) for way in ways}
+        found["auto, stock's loader"] = figures(warm_decode(decode, "auto", loader="VAELoader"))
+        with _in_the_cache():
+            found["auto, blocks in the cache"] = figures(warm_decode(decode, "auto"))
+        for way, each in found.items():
+            counts = (each.operators, each.waits, f"{each.flops / 1e12:.1f}", f"{each.moved / 2**30:.0f}")
+            rows.append(
+                [decode, way, *map(str, counts), f"{each.seconds:.2f} s", f"{each.seconds / stock.seconds:.2f}"]
+            )
+    print(table(("decode", "way", "operators", "waits", "TFLOP", "GB moved", "on paper", "of stock's"), rows))
+
+
+if __name__ == "__main__":
+    with torch.inference_mode():
+        main()

@@ -1,0 +1,284 @@
+"""A device that says "cuda:0, gfx1151" and computes on the CPU. Unaltered ComfyUI takes its AMD path on it.
+
+It refuses mixed devices and CPU-only operators, hands out memory full of NaN, and counts operators and waits. Its
+`time.perf_counter` is a paper clock that each operator advances, so races repeat, and are won as on paper. It needs
+the CUDA build of torch 2.14, whose private hooks it uses, and a process of its own: see `gpu_site`.
+"""
+
+import collections
+import contextlib
+import importlib
+import os
+import sys
+import threading
+import time
+import types
+import weakref
+
+import torch
+from places import ROOT
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._pytree import tree_leaves, tree_map
+
+sys.path.append(str(ROOT))
+from benchmarks import paper
+from rocm_ninodes.kernels.reference import reference_of
+from rocm_ninodes.kernels.variants import ALIGNMENT, VARIANTS
+
+GPU, GB = torch.device("cuda", 0), 2**30
+_READS = ("_local_scalar_dense", "equal", "nonzero")
+_ANY_DEVICE = ("index", "index_put_", "_has_compatible_shallow_copy_type")
+state = types.SimpleNamespace(
+    clock=0.0, allocated=0, counts=[], shapes_only=False, references="SIMULATED_REFERENCES" in os.environ
+)
+
+
+class Count:
+    def __init__(self):
+        self.operators, self.waits, self.steps = collections.Counter(), collections.Counter(), []
+        self.libraries, self.before, self.peak_bytes = set(), state.allocated, 0
+
+    @property
+    def seconds(self):
+        return sum(step.seconds for step in self.steps)
+
+
+@contextlib.contextmanager
+def counted():
+    state.counts.append(Count())
+    try:
+        yield state.counts[-1]
+    finally:
+        state.counts.pop()
+
+
+@contextlib.contextmanager
+def switched(**settings):
+    """`references`: a kernel's reference runs in place of the interpreter, which is slow.
+
+    `shapes_only`: nothing is computed, so that work of any size can be counted. Every value reads as zero.
+    """
+    before = {name: getattr(state, name) for name in settings}
+    vars(state).update(settings)
+    try:
+        yield
+    finally:
+        vars(state).update(before)
+
+
+def _note(steps):
+    state.clock += sum(step.seconds for step in steps)
+    for count in state.counts:
+        count.operators[steps[-1].name] += 1
+        count.steps += steps
+        if "mm" in steps[-1].name:
+            count.libraries.add(str(torch.backends.cuda.preferred_blas_library()).rpartition(".")[2].lower())
+
+
+def _allocate(tensor, passing):
+    """Count a new tensor until its memory is freed, and for a moment the bytes that its operator needs besides."""
+    storage = tensor.untyped_storage()
+    state.allocated += storage.nbytes()
+    weakref.finalize(storage, _free, storage.nbytes())
+    for count in state.counts:
+        count.peak_bytes = max(count.peak_bytes, state.allocated + passing - count.before)
+
+
+def _free(size):
+    state.allocated -= size
+
+
+def _wait(kind):
+    for count in state.counts:
+        count.waits[kind] += 1
+
+
+class OnGpu(torch.Tensor):
+    __torch_function__ = torch._C._disabled_torch_function_impl
+
+    @classmethod
+    def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
+        return _run(func, args, kwargs or {})
+
+
+class Mode(TorchDispatchMode):
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        composite = torch._C.DispatchKey.CompositeImplicitAutograd
+        if func.namespace == "aten" and func.has_kernel_for_dispatch_key(composite) and "upsample" not in func.__name__:
+            with self:
+                return func._op_dk(composite, *args, **kwargs or {})
+        return _run(func, args, kwargs or {})
+
+
+def _alias(tensor):
+    storage = tensor.untyped_storage()
+    if state.shapes_only and storage.device.type != "meta":
+        storage = torch.UntypedStorage(storage.nbytes(), device="meta")
+    empty = torch.empty(0, dtype=tensor.dtype, device=storage.device)
+    return empty.set_(storage, tensor.storage_offset(), tensor.size(), tensor.stride())
+
+
+def _wrap(tensor):
+    return torch.Tensor._make_subclass(OnGpu, tensor, False, dispatch_device=True, device_for_backend_keys=GPU)
+
+
+def _unwrap(value):
+    if not isinstance(value, OnGpu):
+        return value
+    with torch._C._DisableTorchDispatch():
+        return _alias(value)
+
+
+def _compute(func, name, args, kwargs):
+    if func is torch.ops.aten.bmm.dtype:  # a GPU has it, and a CPU does not
+        assert args[0].itemsize == 2
+        return torch.bmm(args[0].float(), args[1].float())
+    if state.shapes_only and name == "batch_norm_update_stats":  # it has no meta form
+        return args[0].new_empty(args[0].shape[1]), args[0].new_empty(args[0].shape[1])
+    if state.shapes_only and name in _READS:
+        return True
+    result = func(*args, **kwargs)
+    return result.fill_(torch.nan) if "empty" in name and result.is_floating_point() and result.itemsize > 1 else result
+
+
+def _run(func, args, kwargs):
+    if func is torch.ops.prim.device.default:
+        return GPU
+    name, device = func.__name__.split(".")[0], kwargs.get("device")
+    tensors = [each for each in tree_leaves((args, kwargs)) if isinstance(each, torch.Tensor)]
+    from_gpu = any(isinstance(each, OnGpu) for each in tensors)
+    to_gpu = from_gpu if device is None else torch.device(device).type == "cuda"
+    if name == "copy_":
+        to_gpu, from_gpu = (isinstance(each, OnGpu) for each in args[:2])
+    if not (from_gpu or to_gpu):
+        return func(*args, **kwargs)
+
+    transfer = name in ("copy_", "_to_copy") and from_gpu != to_gpu
+    mixed = from_gpu and any(not isinstance(each, OnGpu) and each.ndim for each in tensors)
+    if func.namespace == "mkldnn" or (mixed and not transfer and name not in _ANY_DEVICE):
+        raise RuntimeError(f"Expected all tensors to be on the same device: {func}")
+    if name in _READS or (transfer and (to_gpu or not kwargs.get("non_blocking"))):
+        _wait("upload" if transfer and to_gpu else "download" if transfer else "item")
+
+    plain_args, plain_kwargs = tree_map(_unwrap, (args, kwargs))
+    if device is not None and to_gpu:
+        plain_kwargs["device"] = torch.device("meta" if state.shapes_only and not transfer else "cpu")
+    if state.shapes_only and not to_gpu:
+        plain_args = tree_map(
+            lambda t: torch.zeros_like(t, device="cpu") if getattr(t, "is_meta", 0) else t, plain_args
+        )
+    given = dict(zip(map(id, tree_leaves((plain_args, plain_kwargs))), tree_leaves((args, kwargs)), strict=True))
+    result = _compute(func, name, plain_args, plain_kwargs)
+    if not (transfer or func.is_view or "empty" in name or name in (*_READS, "_unsafe_view", "detach_")):
+        _note(paper.torch_steps(name, plain_args, plain_kwargs, result))
+
+    def placed(value):
+        if not isinstance(value, torch.Tensor):
+            return value
+        if id(value) in given and func._schema.is_mutable:
+            return given[id(value)]
+        if to_gpu and func.is_view:
+            with torch.inference_mode(args[0].is_inference()), torch._C._DisableTorchDispatch():
+                return _wrap(_alias(value))
+        if to_gpu and name != "_unsafe_view":
+            _allocate(value, args[1][0].nbytes * value[0, 0].numel() if name == "convolution" else 0)
+        return _wrap(value) if to_gpu else value
+
+    return tree_map(placed, result)
+
+
+def _launch(interpret, executor, *arguments):
+    """Every kernel launch comes by here. It must meet what the compiled kernel takes for granted."""
+    kernel, named = executor.fn.__name__, dict(zip(executor.arg_names, arguments, strict=True))
+    constants = {name: value for name, value in named.items() if name.isupper()}
+    types = {name: f"*{_TYPES[value.dtype]}" for name, value in named.items() if isinstance(value, torch.Tensor)}
+    variant = next(
+        each
+        for each in VARIANTS
+        if (each.kernel, each.constants) == (kernel, constants)
+        and all(each.argument_type(name) == kind for name, kind in types.items())
+    )
+    for name, value in named.items():
+        assert isinstance(value, OnGpu) == (name in types) == variant.argument_type(name).startswith("*"), name
+        size = value.storage_offset() * value.itemsize if name in types else value
+        assert not variant.is_aligned(name) or size % ALIGNMENT == 0, f"{name} of {kernel} is not aligned"
+        assert variant.argument_type(name) != "i32" or (isinstance(value, int) and abs(value) < 2**31), name
+        assert name not in types or value.is_contiguous() or (kernel == "matmul" and value.stride(-1) == 1), name
+    assert min(executor.grid) > 0
+    assert max(executor.grid[1:]) < 2**16
+
+    with _disable_current_modes():
+        plain = {name: _unwrap(value) for name, value in named.items()}
+        _note([paper.kernel_step(kernel, plain)])
+        if state.shapes_only:
+            return
+        if state.references or variant.dtype == "bf16":  # the interpreter has no bf16 arithmetic
+            reference_of(variant)(**{name: value for name, value in plain.items() if name not in constants})
+        else:
+            interpret(executor, *plain.values())
+
+
+_TYPES = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16"}
+
+
+class _Event:
+    """It has arrived when it is asked for the second time."""
+
+    def __init__(self, **options):
+        self.answers = iter([False])
+
+    def record(self, stream=None):
+        pass
+
+    def query(self):
+        return next(self.answers, True)
+
+    def synchronize(self):
+        _wait("event")
+
+
+def install():
+    """For the rest of this process, in every thread."""
+    for name in ("torchvision", "torch._dynamo", "comfy_kitchen"):  # they must not take the device for real
+        importlib.import_module(name)
+    torch._C._ensureCUDADeviceGuardSet()
+    torch._C._set_only_lift_cpu_tensors(True)
+    torch.__future__.set_overwrite_module_params_on_conversion(True)
+    torch.version.hip, torch.version.cuda = "7.1.0", None
+    card = types.SimpleNamespace(
+        name="Simulated gfx1151", gcnArchName="gfx1151", major=11, minor=5, total_memory=24 * GB, is_integrated=True
+    )
+    answers = {
+        **dict.fromkeys(("_lazy_init", "reset_peak_memory_stats", "empty_cache", "ipc_collect", "set_device")),
+        **dict.fromkeys(("current_stream", "set_rng_state", "manual_seed_all")),
+        **dict.fromkeys(("current_device", "_exchange_device", "_maybe_exchange_device"), 0),
+        **dict.fromkeys(("memory_reserved", "memory_allocated", "max_memory_allocated"), 0),
+        "is_available": True,
+        "is_bf16_supported": True,
+        "is_current_stream_capturing": False,
+        "device_count": 1,
+        "get_device_properties": card,
+        "get_device_name": card.name,
+        "get_device_capability": (11, 5),
+        "mem_get_info": (22 * GB, 24 * GB),
+        "memory_stats": collections.defaultdict(int),
+        "get_allocator_backend": "native",
+        "get_rng_state": torch.zeros(8, dtype=torch.uint8),
+    }
+    for name, answer in answers.items():
+        setattr(torch.cuda, name, lambda *args, _answer=answer, **kwargs: _answer)
+    torch.cuda.synchronize, torch.cuda.Event = lambda *args: _wait("synchronize"), _Event
+    real = torch.Generator
+    torch.Generator = type("Generator", (real,), {"__new__": lambda cls, device="cpu": real()})
+    time.perf_counter = lambda: state.clock
+
+    executor = importlib.import_module("triton.runtime.interpreter").GridExecutor
+    interpret = executor.__call__
+    executor.__call__ = lambda *arguments: _launch(interpret, *arguments)
+
+    def start(thread, run=threading.Thread._bootstrap_inner):
+        with Mode():
+            run(thread)
+
+    threading.Thread._bootstrap_inner = start
+    Mode().__enter__()
