@@ -11,7 +11,7 @@ from .loading.schemas import (
 )
 from .replacements import register_replacements
 from .report_node import NinodesReport
-from .sampling.schemas import NinodesKSampler, NinodesKSamplerAdvanced, NinodesTuneModel
+from .sampling.schemas import NinodesForecastSteps, NinodesKSampler, NinodesKSamplerAdvanced, NinodesTuneModel
 from .vae.schemas import NinodesTuneVAE, NinodesVAEDecode, NinodesVAEDecodeTiled
 
 NODES: list[type[io.ComfyNode]] = [
@@ -23,6 +23,7 @@ NODES: list[type[io.ComfyNode]] = [
     NinodesKSampler,
     NinodesKSamplerAdvanced,
     NinodesTuneModel,
+    NinodesForecastSteps,
     NinodesVAEDecode,
     NinodesVAEDecodeTiled,
     NinodesTuneVAE,

@@ -1,5 +1,6 @@
 """The services of ComfyUI that differ between its versions, or that several nodes use."""
 
+import sys
 import uuid
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -22,6 +23,13 @@ def progress_reporter() -> Callable[[float], None]:
             bar.update_absolute(step)
 
     return report
+
+
+def notify(notice: dict[str, Any]) -> None:
+    """Send web/notices.js a message, in the browser that queued the running workflow, if one did."""
+    server = getattr(getattr(sys.modules.get("server"), "PromptServer", None), "instance", None)
+    if server is not None and server.client_id is not None:
+        server.send_sync("rocm-ninodes.notice", notice, server.client_id)
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -18,6 +18,7 @@ from ..rocm_ninodes.log import logger
 from ..rocm_ninodes.meter import Reading, measure
 from ..rocm_ninodes.outcome import RunOutcome
 from ..rocm_ninodes.policy import Policy, policy_for
+from . import host
 from .recording import describe_object, host_version, model_sources
 
 _Result = TypeVar("_Result")
@@ -52,6 +53,11 @@ class Run:
         """Tell the user that the result is not made in the usual way."""
         self.outcome.warnings.append(message)
         logger.warning("%s: %s", self.node, message)
+        self.tell(message, warning=True)
+
+    def tell(self, message: str, *, warning: bool = False) -> None:
+        """Show a message in ComfyUI's window."""
+        host.notify({"node": self.node.partition(".")[0], "text": message, "warning": warning})
 
 
 _current: ContextVar[Run | None] = ContextVar("rocm_ninodes_run", default=None)
@@ -97,8 +103,8 @@ def _conclude(run: Run, reading: Reading, decisions: list[dict[str, Any]] | None
         context = {name: getattr(run, name, None) for name in ("node", "hardware", "policy", "plan")}
         context |= {"summary": run.outcome.summary, "outcome": asdict(run.outcome)}
         costs = {"seconds": reading.seconds, "peak_bytes": reading.peak_bytes}
-        host = {"versions": {"comfyui": host_version()}, "sources": model_sources()}
-        return {**context, **fields, **costs, **host, "decisions": decisions, "computation": computation}, weights
+        origin = {"versions": {"comfyui": host_version()}, "sources": model_sources()}
+        return {**context, **fields, **costs, **origin, "decisions": decisions, "computation": computation}, weights
 
     if decisions is not None:
         write_capture(collect, describe_object)

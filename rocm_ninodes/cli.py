@@ -84,6 +84,9 @@ def _parser() -> argparse.ArgumentParser:
     )
     bench.add_argument("--checkpoint", metavar="NAME", help="a real checkpoint for the flux case; also a full path")
     bench.add_argument("--wan-model", metavar="NAME", help="a real WAN 2.1 text-to-video model for the wan case")
+    bench.add_argument(
+        "--forecast", type=float, metavar="SPEED", help="compare the full run with forecast steps and with fewer steps"
+    )
     bench.add_argument("--profile", action="store_true", help="also save PyTorch profiler traces")
 
     compare = command("bench-compare", _compare)
@@ -167,7 +170,7 @@ def _bench(arguments: Arguments) -> int:
     if (folder := _own_comfyui(arguments)) is None:
         raise NinodesError("bench needs a ComfyUI. Name its folder with --comfyui or COMFYUI_PATH.")
     options = {name: getattr(arguments, name) for name in ("out", "runs", "size", "models", "checkpoint", "wan_model")}
-    request = Request(arguments.cases, profile=arguments.profile, **options)
+    request = Request(arguments.cases, profile=arguments.profile, forecast=arguments.forecast, **options)
     run_benchmark(Host(folder, arguments.python, arguments.flag), request)
     return 0
 

@@ -28,6 +28,8 @@ class RunOutcome:
     """By what was not done, the reason."""
     candidates: dict[str, dict[str, str]] = field(default_factory=dict)
     """By the kind and shape of a layer: why each other candidate did not run it."""
+    figures: dict[str, float] = field(default_factory=dict)
+    """What the work measured of itself, by name."""
     warnings: list[str] = field(default_factory=list)
     profile: str = ""
     seconds: float = 0.0

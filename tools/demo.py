@@ -1,6 +1,7 @@
 """Run a workflow on our nodes beside its stock twin, save both pictures, and print time, memory and difference.
 
 With no options it sets up its own ComfyUI and seeded models under .work. Your own ComfyUI is only read.
+The last workflow shows forecast steps on a small trained model, which it downloads (140 MB).
 """
 
 import argparse
@@ -20,7 +21,7 @@ def main() -> int:
     parser.add_argument("--comfyui", type=Path, default=os.environ.get("COMFYUI_PATH"), help="your ComfyUI's folder")
     parser.add_argument("--python", help="the Python that runs it (default: its venv's, or else this one)")
     parser.add_argument("--checkpoint", help="a name in its checkpoints folder, or a path")
-    parser.add_argument("--only", choices=("image", "video"), help="run one of the two workflows")
+    parser.add_argument("--only", choices=("image", "video", "forecast"), help="run one of the workflows")
     parser.add_argument("--out", type=Path, default="ninodes-bench", help="the folder for the pictures")
     arguments, others = parser.parse_known_args()
 
@@ -28,7 +29,9 @@ def main() -> int:
         comfyui, python = environment.host(), arguments.python or str(environment.python())
     else:
         comfyui, python = arguments.comfyui.resolve(), arguments.python or _python_of(arguments.comfyui.resolve())
-    cases = {"image": ["flux"], "video": ["wan"], None: ["flux", "wan"]}[arguments.only]
+    cases = {"image": ["flux"], "video": ["wan"], "forecast": ["trained"], None: ["flux", "wan", "trained"]}[
+        arguments.only
+    ]
     command = [os.path.abspath(shutil.which(python) or python), "-B", "-m", "rocm_ninodes", "bench", *cases]
     command += ["--comfyui", str(comfyui), "--out", str(arguments.out.resolve()), *others]
     if checkpoint := arguments.checkpoint:

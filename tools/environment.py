@@ -26,14 +26,14 @@ _SLOW_IMPORTS = "aiohttp.web, alembic.command, scipy.stats, sqlalchemy.orm, torc
 
 
 def python(*, development: bool = False) -> Path:
-    """The venv's Python, with ComfyUI's requirements and perhaps the development tools. It is set up once."""
+    """The venv's Python, with ComfyUI's requirements, the demo's diffusers and perhaps the development tools."""
     folder = WORK / "venv"
     executable = folder / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
     if not executable.exists():
         venv.create(folder, with_pip=True)
     lines = (_host(NEWEST, executable) / "requirements.txt").read_text(encoding="utf-8").splitlines()
     required = [line for line in lines if line.strip() and not line.startswith(("#", "comfyui-workflow-templates"))]
-    for packages in [[*_TORCH, *required], *[_development_packages()] * development]:
+    for packages in [[*_TORCH, *required, "diffusers"], *[_development_packages()] * development]:
         stamp = folder / f"installed-{hashlib.sha256(' '.join(packages).encode()).hexdigest()[:12]}"
         if not stamp.exists():
             print(f"Installing {packages[0]} and {len(packages) - 1} more packages in {folder}", flush=True)

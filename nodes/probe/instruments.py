@@ -22,6 +22,7 @@ from ...rocm_ninodes.capture.reader import load_capture
 from ...rocm_ninodes.hardware import describe
 from ...rocm_ninodes.policy import dtype_name, policy_for
 from ..recording import host_version, weight_sample
+from .trained import trained_model
 
 _LINKS = 12
 _FILE_INPUTS = {"ckpt_name": "checkpoints", "unet_name": "diffusion_models", "vae_name": "vae"}
@@ -140,6 +141,23 @@ class Captured(_Instrument):
         return value, {"samples": value}
 
 
+class Trained(_Instrument):
+    """The small trained model, a conditioning that it ignores, and an empty latent for `count` pictures."""
+
+    OUTPUT_NODE = True
+
+    def work(self, count: int) -> tuple[Any, ...]:
+        return trained_model(), [[torch.zeros(1, 1, 8), {}]], {"samples": torch.zeros(count, 3, 32, 32)}
+
+
+class Sheet(_Instrument):
+    """The trained model's pictures as one IMAGE, three to a row and four times enlarged."""
+
+    def work(self, samples: dict[str, Tensor]) -> tuple[Any, ...]:
+        rows = ((samples["samples"] + 1) / 2).clamp(0, 1).unflatten(0, (-1, 3)).permute(0, 3, 1, 4, 2)
+        return (rows.flatten(2, 3).flatten(0, 1).repeat_interleave(4, 0).repeat_interleave(4, 1)[None],)
+
+
 class PlainRead(_Instrument):
     """Reads a model file into fresh memory and does nothing else: the floor for a loader."""
 
@@ -183,5 +201,5 @@ def _keep(value: Any, prefix: str) -> None:
 
 NODE_CLASS_MAPPINGS: dict[str, Any] = {
     "NinodesProbe": Probe,
-    **{f"NinodesProbe{kind.__name__}": kind for kind in (Facts, Noise, Prompt, Captured, PlainRead)},
+    **{f"NinodesProbe{kind.__name__}": kind for kind in (Facts, Noise, Prompt, Captured, PlainRead, Trained, Sheet)},
 }

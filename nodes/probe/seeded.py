@@ -125,6 +125,7 @@ FILES: dict[str, Callable[[], Weights]] = {
     "checkpoints/seeded_sd15_narrow.safetensors": partial(_sd15_checkpoint, 32),
     "diffusion_models/seeded_flux.safetensors": flux,
     "diffusion_models/seeded_flux_bf16.safetensors": partial(flux, 24, 2, dtype=torch.bfloat16),
+    "diffusion_models/seeded_flux_deep.safetensors": partial(flux, 24, 4, dtype=torch.bfloat16),
     "diffusion_models/seeded_flux_fp32.safetensors": partial(flux, 24, 1, dtype=torch.float32),
     "diffusion_models/seeded_wan.safetensors": wan,
     "diffusion_models/seeded_wan_i2v.safetensors": partial(wan, kind="i2v"),

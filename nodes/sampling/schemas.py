@@ -7,8 +7,10 @@ import nodes as stock
 from comfy_api.latest import io
 
 from ...rocm_ninodes.policy import dtype_name
+from ...rocm_ninodes.sampling.advice import SPEEDS
 from ..run import Run, perform
 from ..schema import node_schema, precision_input
+from .forecasting import with_forecast
 from .tuning import check_start, compute_dtype, tune_model
 
 _PRECISION = (
@@ -59,6 +61,11 @@ def _tune(run: Run, model: Any, precision: str) -> Any:
     tuned = tune_model(model, precision)
     run.outcome.work = f"{type(model.model).__name__} set to sample in {dtype_name(compute_dtype(tuned))}"
     return tuned
+
+
+def _forecast(run: Run, model: Any, speed: float) -> Any:
+    run.outcome.work = f"{type(model.model).__name__} set to forecast at speed {speed:g}"
+    return with_forecast(model, speed)
 
 
 class NinodesKSampler(io.ComfyNode):
@@ -136,3 +143,27 @@ class NinodesTuneModel(io.ComfyNode):
     @classmethod
     def execute(cls, model: Any, precision: str = "auto") -> io.NodeOutput:
         return io.NodeOutput(perform("NinodesTuneModel", model.load_device, _tune, model=model, precision=precision))
+
+
+class NinodesForecastSteps(io.ComfyNode):
+    """Runs the model on some of the steps, and forecasts the others."""
+
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        tooltip = (
+            "How many times faster to sample. At 2 the model runs on half of the steps, and the others are forecast. "
+            "1 gives the exact picture; higher is faster and further from it."
+        )
+        speed = io.Float.Input("speed", default=2.0, min=SPEEDS[0], max=SPEEDS[1], step=0.1, tooltip=tooltip)
+        return node_schema(
+            "ForecastSteps",
+            "Forecast Steps (approximate)",
+            "Samples several times faster by forecasting most steps. The picture is close to the full run's.",
+            [_model_input(), speed],
+            [io.Model.Output(tooltip="The model, for any sampler. It shares the original's weights.")],
+            ["faster", "slow", "skip steps", "step cache", "teacache", "easycache", "speed up"],
+        )
+
+    @classmethod
+    def execute(cls, model: Any, speed: float = 2.0) -> io.NodeOutput:
+        return io.NodeOutput(perform("NinodesForecastSteps", model.load_device, _forecast, model=model, speed=speed))

@@ -1,13 +1,14 @@
 """What a benchmark runs: each case is a few workflows that should give the same result."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypeVar
 
 from ..server import Workflow
 from ..workflows.building import instrument, node
 from ..workflows.twins import PREFIX, WIDGETS
+from .forecasting import FEWER, FORECAST, with_fewer_steps, with_forecast
 
 STOCK, OURS = "stock", "ours"
 SIZES = ("full", "small", "tiny")
@@ -212,6 +213,51 @@ def _wan_sampling(setup: Setup) -> Case:
     )
 
 
+def forecasting(case: Case, speed: float) -> Case:
+    """A case as the full run, the forecast one and one with fewer steps. One that does not sample stays as it is."""
+    stock, ours = (case.variants[label].workflow for label in (STOCK, OURS))
+    if (forecast := with_forecast(ours, speed)) == ours:
+        return case
+    variants = {STOCK: Variant(stock), FORECAST: Variant(forecast)}
+    if (fewer := with_fewer_steps(ours, speed)) != ours:
+        variants[FEWER] = Variant(fewer)
+    return replace(case, title=f"{case.title}, forecast at speed {speed:g}", variants=variants, counted=False)
+
+
+def _forecast(setup: Setup) -> Case:
+    """Both sides keep stock's loader, so that they share one model in memory."""
+    edge = setup.pick(256 if setup.cpu else 1024, 128, 32)
+    stock, weights = image_workflow(setup.checkpoint or "seeded_flux_narrow.safetensors", edge, 20), setup.checkpoint
+    if not weights and setup.size == "full":
+        weights = "seeded: 12 blocks of Flux's width, and a full-size VAE"
+        stock["load"] = node("UNETLoader", unet_name="seeded_flux_deep.safetensors", weight_dtype="default")
+        stock["load vae"] = node("VAELoader", vae_name="seeded_flux_vae.safetensors")
+        stock["decode"] = node("VAEDecode", samples=["sample", 0], vae=["load vae", 0])
+        stock |= {key: instrument("Prompt", model=["load", 0], text=key) for key in ("positive", "negative")}
+    measured = ["sample", "decode"]
+    variants = {STOCK: Variant(stock), OURS: Variant(with_forecast(with_ours(stock, measured), 5))}
+    title = f"Image workflow, {edge}x{edge}, 20 steps, forecast at speed 5"
+    return Case(title, weights or "seeded, tiny", variants, measured)
+
+
+def trained_model(count: int = 3) -> dict[str, Any]:
+    """The node that loads the small trained model, after downloading it if need be."""
+    return instrument("Trained", count=count)
+
+
+def _trained(setup: Setup) -> Case:
+    links = {"positive": ["load", 1], "negative": ["load", 1], "latent_image": ["load", 2]}
+    stock = {
+        "load": trained_model(setup.pick(6, 6, 3)),
+        "sample": node("KSampler", **_sampler(20, 1.0)["inputs"] | links),
+        "sheet": node("NinodesProbeSheet", samples=["sample", 0]),
+    }
+    variants = {STOCK: Variant(stock), OURS: Variant(with_ours(stock))}
+    return Case("Pictures of 32x32, 20 steps", "trained: google/ddpm-cifar10-32", variants, ["sample", "sheet"])
+
+
+TRAINED = "trained"
+"""This case downloads its model, so it runs only if it is named."""
 CASES: dict[str, Callable[[Setup], Case]] = {
     "decode-512": partial(_image_decode, 512, ["stock, unfolding", "ours, unfolding", "stock, tiled"]),
     "decode-1024": partial(_image_decode, 1024, []),
@@ -224,6 +270,8 @@ CASES: dict[str, Callable[[Setup], Case]] = {
     "flux": _flux,
     "wan": _wan,
     "wan-sampling": _wan_sampling,
+    "forecast": _forecast,
+    TRAINED: _trained,
 }
 _FOLDERS = {"ckpt_name": "checkpoints", "unet_name": "diffusion_models", "vae_name": "vae"}
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from ..log import size_text
 from .cases import OURS, STOCK
+from .forecasting import FORECAST, captions
 from .results import COLUMNS, Results, rows
 
 TARGET_COLUMNS = ("target", "limit", "measured", "status", "note")
@@ -54,7 +55,8 @@ def render(results: Results, pictures: Mapping[str, Mapping[str, bytes]]) -> str
         parts.append(f"<h2>{escape(case['title'])}</h2><p>Weights: {escape(case['weights'])}.</p>")
         if "seeded" in case["weights"]:
             parts.append("<p>Seeded weights show speed and exactness, not picture quality.</p>")
-        parts += [_charts(case["variants"]), _table(COLUMNS, rows(case)), _pictures(pictures.get(name, {}))]
+        parts += [_charts(case["variants"]), _table(COLUMNS, rows(case))]
+        parts.append(_pictures(pictures.get(name, {}), captions(case["variants"])))
     parts += ["<h2>Targets</h2>", _table(TARGET_COLUMNS, target_rows(results))]
     policy = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
     return (
@@ -68,7 +70,7 @@ def _charts(variants: Mapping[str, Any]) -> str:
     def chart(caption: str, values: Mapping[str, float], texts: Iterable[str]) -> str:
         longest = max(*values.values(), 1e-9)
         bars = (
-            f'<div class="bar {OURS if label.startswith(OURS) else STOCK}"><span>{escape(label)}</span>'
+            f'<div class="bar {OURS if label.startswith((OURS, FORECAST)) else STOCK}"><span>{escape(label)}</span>'
             f'<span><i style="width:{100 * value / longest:.1f}%"></i></span><b>{text}</b></div>'
             for (label, value), text in zip(values.items(), texts, strict=True)
         )
@@ -91,10 +93,10 @@ def _table(header: Sequence[str], body: Sequence[Sequence[str]]) -> str:
     return f'<div class="scroll"><table><tr>{"".join(f"<th>{name}</th>" for name in header)}</tr>{lines}</table></div>'
 
 
-def _pictures(pictures: Mapping[str, bytes]) -> str:
+def _pictures(pictures: Mapping[str, bytes], notes: Mapping[str, str]) -> str:
     figures = (
         f'<figure><img alt="{escape(label)}" src="data:image/png;base64,{base64.b64encode(png).decode()}">'
-        f"<figcaption>{escape(label)}</figcaption></figure>"
+        f"<figcaption>{escape(label)}</figcaption>{notes.get(label, '')}</figure>"
         for label, png in pictures.items()
         if "unfolding" not in label
     )

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import math
 import shutil
 from collections.abc import Callable
 from pathlib import Path
@@ -39,6 +40,7 @@ def run_case(
                 "seconds": [],
                 "peak_bytes": [],
                 "difference": _difference(prefix, kept[STOCK][key]),
+                "psnr": _psnr(prefix, kept[STOCK][key]),
             }
             for key, prefix in kept[label].items()
         }
@@ -98,11 +100,20 @@ def record_of(prefix: Path) -> dict[str, Any]:
 
 def _difference(prefix: Path, reference: Path) -> float | None:
     """The largest difference: in pixels of 0 to 1, or relative to the largest value if that is above 1."""
-    paths = [each.with_suffix(".npy") for each in (prefix, reference)]
-    if not all(path.is_file() for path in paths):
+    if (pair := _outputs(prefix, reference)) is None:
         return None
-    result, expected = (np.load(path) for path in paths)
-    if result.shape != expected.shape or not result.size:
-        return None
-    largest = float(np.abs(result - expected).max() / max(1.0, np.abs(expected).max()))
+    largest = float(np.abs(pair[0] - pair[1]).max() / max(1.0, np.abs(pair[1]).max()))
     return largest if np.isfinite(largest) else None
+
+
+def _psnr(prefix: Path, reference: Path) -> float | None:
+    """In dB, for pictures that differ."""
+    pair = _outputs(prefix, reference) if prefix.with_suffix(".png").is_file() else None
+    error = float(np.square(pair[0] - pair[1]).mean()) if pair else 0.0
+    return -10 * math.log10(error) if 0 < error < math.inf else None
+
+
+def _outputs(*prefixes: Path) -> list[np.ndarray] | None:
+    paths = [each.with_suffix(".npy") for each in prefixes]
+    arrays = [np.load(path) for path in paths if path.is_file()]
+    return arrays if len(arrays) == 2 and arrays[0].shape == arrays[1].shape and arrays[0].size else None

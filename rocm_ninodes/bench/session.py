@@ -11,19 +11,22 @@ from typing import Any
 
 from .. import __version__
 from ..errors import NinodesError
-from ..server import Host, serve
+from ..sampling.advice import check_speed
+from ..server import Host, Server, serve
 from ..store import cache_dir
-from ..text import table, write_atomically
+from ..text import printable, table, write_atomically
 from ..workflows.convert import convert
 from ..workflows.files import is_api_format, read_workflow
 from ..workflows.twins import WIDGETS
-from .cases import CASES, OURS, STOCK, Case, Setup, Variant, seeded_files
+from .cases import CASES, OURS, STOCK, TRAINED, Case, Setup, Variant, forecasting, seeded_files, trained_model
+from .forecasting import captions, with_forecast
 from .report import TARGET_COLUMNS, machine_text, render, target_rows
 from .results import COLUMNS, FORMAT, MAGIC, Results, rows
 from .runner import file_stem, machine_facts, run_case
 from .targets import UNMEASURED, judge
 
 MIN_RUNS = 3
+_TRAINED_SPEED = 4.0
 _ALSO_MEASURED = ("SamplerCustom", "SamplerCustomAdvanced", "VAEEncode", "VAEEncodeTiled")
 
 
@@ -42,13 +45,17 @@ class Request:
     checkpoint: str | None = None
     wan_model: str | None = None
     profile: bool = False
+    forecast: float | None = None
+    """A speed at which every case that samples is also forecast."""
 
 
 def run_benchmark(host: Host, request: Request) -> Results:
     """Run, print the tables, and write results.json, report.html and the pictures to `request.out`."""
     if request.runs < MIN_RUNS:
         raise NinodesError(f"--runs is {request.runs}. A median needs at least {MIN_RUNS}.")
-    own = {name: _user_case(Path(name)) for name in request.names if name not in CASES}
+    if request.forecast is not None:
+        check_speed(request.forecast)
+    own = {name: _user_case(Path(name), request.forecast) for name in request.names if name not in CASES}
     models = request.models or cache_dir() / "seeded-v1"
     for folder in (request.out, *(models / kind for kind in ("checkpoints", "diffusion_models", "vae"))):
         folder.mkdir(parents=True, exist_ok=True)
@@ -64,14 +71,18 @@ def run_benchmark(host: Host, request: Request) -> Results:
         cpu = facts["kind"] == "cpu"
         size = ("small" if cpu else "full") if request.size == "auto" else request.size
         setup = Setup(size, cpu, facts["stock_vae_dtype"], checkpoint, request.wan_model)
-        names = request.names or [name for name in CASES if not (cpu and name == "decode-2048")]
+        names = request.names or [name for name in CASES if name != TRAINED and not (cpu and name == "decode-2048")]
+        names = [name for name in names if name != TRAINED or _has_trained_model(server)]
         cases = {Path(name).name: own[name] if name in own else CASES[name](setup) for name in names}
+        for name in cases:
+            if speed := _TRAINED_SPEED if name == TRAINED and not request.forecast else request.forecast:
+                cases[name] = cases[name] if name == "forecast" else forecasting(cases[name], speed)
         say("writing seeded models")
         built_in = (case for name, case in cases.items() if name in CASES)
         host.write_seeded(models, seeded_files([each.workflow for case in built_in for each in case.variants.values()]))
 
         results: Results = {"magic": MAGIC, "format": FORMAT, "version": __version__, "machine": facts}
-        results.update(date=time.strftime("%Y-%m-%d"), runs=request.runs, cases={})
+        results.update(date=time.strftime("%Y-%m-%d"), runs=request.runs, cases={}, targets=[])
         given = {"--checkpoint": request.checkpoint, "--wan-model": request.wan_model, "full size": size == "full"}
         conditions = {facts["kind"], facts["arch"], *(name for name, value in given.items() if value)}
         pictures = {}
@@ -82,6 +93,8 @@ def run_benchmark(host: Host, request: Request) -> Results:
             results["targets"] = judge(results["cases"], conditions)
             _write(request.out, results, pictures)  # after each case, so that an interruption loses only one
             print(f"\n{case.title}. Weights: {case.weights}.\n{table(COLUMNS, rows(results['cases'][name]))}")
+            for label, caption in captions(results["cases"][name]["variants"]).items():
+                print(f"{label}: {caption}")
             print(_precision_advice(results["cases"][name]["variants"], facts["stock_vae_dtype"]), end="", flush=True)
 
     judged = [row for row in target_rows(results) if row[3] != UNMEASURED]
@@ -92,7 +105,16 @@ def run_benchmark(host: Host, request: Request) -> Results:
     return results
 
 
-def _user_case(path: Path) -> Case:
+def _has_trained_model(server: Server) -> bool:
+    try:
+        server.run({"load": trained_model()})
+    except NinodesError as error:
+        print(printable(f"The trained model could not be downloaded or loaded, so its case is left out. {error}")[:400])
+        return False
+    return True
+
+
+def _user_case(path: Path, speed: float | None) -> Case:
     if not path.is_file():
         raise NinodesError(f"{path} is neither a file nor one of the cases {', '.join(CASES)}.")
     workflow = read_workflow(path)
@@ -100,7 +122,9 @@ def _user_case(path: Path) -> Case:
         raise NinodesError(f"{path.name} is in the UI format. Open it in ComfyUI and save it with Export (API).")
     stock, ours = convert(workflow, to_stock=True).workflow, convert(workflow).workflow
     measured = [key for key, each in stock.items() if each["class_type"] in (*WIDGETS, *_ALSO_MEASURED)]
-    if stock == ours:
+    if speed and with_forecast(ours, speed) == ours:
+        raise NinodesError(f"{path.name} has no KSampler, SamplerCustom or guider to forecast in.")
+    if stock == ours and not speed:
         raise NinodesError(f"{path.name} has no node that this pack replaces, so there is nothing to compare.")
     return Case(f"Workflow {path.name}", "the workflow's own", {STOCK: Variant(stock), OURS: Variant(ours)}, measured)
 

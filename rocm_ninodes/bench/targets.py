@@ -92,6 +92,8 @@ TARGETS = (
         "gfx1151, decode 320x320x17: seconds", _figure("video-decode", OURS, "seconds", "decode"), "<=", 10, None, _GPU
     ),
     Target("gfx1151, workflows: % of RAM in use", _memory_share, "<=", 100 * MEMORY_SHARE, None, _GPU),
+    Target("forecast at speed 5: % less sampling time", _saving("forecast", "seconds", "sample"), ">=", 78),
+    Target("gfx1151, Flux 1024x1024 with forecast: % less time", _saving("forecast", "seconds"), ">=", 78, None, _FLUX),
     _error("decode 512", "decode-512", "decode"),
     _speed("decode 512", "decode-512", STOCK, 2.0, 3),
     _speed("decode 512", "decode-512", _UNFOLDING, 3.2, 5),

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
+from weakref import WeakSet
 
 import torch
 from torch import Tensor
@@ -98,6 +99,8 @@ class Workspace:
     coarse_work: float = 0.0
     """The part of `work` that convolutions have done with fp16 operands."""
 
+    _alive: WeakSet[torch.UntypedStorage] = field(default_factory=WeakSet)
+
     @property
     def precision(self) -> str:
         """As the `precision` input spells it."""
@@ -146,8 +149,7 @@ class Workspace:
         held = self._buffers[slot].numel() if slot in self._buffers else -1
         if held < count or ((shrink or slot == "filters") and held > 2 * count):
             self._buffers.pop(slot, None)
-            self._buffers[slot] = torch.empty(count, dtype=self.dtype, device=self.device)
-            self.reserve(0)
+            self._buffers[slot] = self._allocate(count)
         return self._buffers[slot][:count].view(*shape)
 
     def spare(self, shape: Sequence[int], *busy: Tensor) -> Tensor:
@@ -170,16 +172,22 @@ class Workspace:
 
     def compact(self, x: Tensor) -> Tensor:
         """`x` in a slot of its own size. Every other buffer is dropped, for a network whose layers get smaller."""
-        out = x.new_empty(x.shape)
+        out = self._allocate(x.numel()).view(x.shape)
         self.perform(lambda: out.copy_(x))
-        self.reserve(out.numel())
         self._buffers = {_ACTIVATIONS[0]: out.view(-1)}
         return out
 
     def reserve(self, values: float) -> None:
         """Count values that a layer allocates outside the slots, for as long as it runs."""
-        held = sum(buffer.numel() for buffer in self._buffers.values())
-        self.peak_bytes = max(self.peak_bytes, (held + int(values)) * self.dtype.itemsize)
+        held = sum(storage.nbytes() for storage in self._alive)
+        self.peak_bytes = max(self.peak_bytes, held + int(values) * self.dtype.itemsize)
+
+    def _allocate(self, count: int) -> Tensor:
+        """A buffer counts until it is freed, which may be long after a larger one has taken its slot."""
+        buffer = torch.empty(count, dtype=self.dtype, device=self.device)
+        self._alive.add(buffer.untyped_storage())
+        self.reserve(0)
+        return buffer
 
     def advance(self, flops: float) -> None:
         """Record finished work, and give the caller a chance to cancel."""

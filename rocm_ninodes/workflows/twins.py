@@ -19,7 +19,7 @@ WIDGETS: dict[str, tuple[tuple[str, ...], tuple[str, ...]]] = {
 }
 """By stock id: stock's widgets in their saved order, and the ones that ours adds after them."""
 OWN_DEFAULTS = {"precision": "auto", "tile_size": 0}
-PASS_THROUGH = {"NinodesTuneModel": "model", "NinodesTuneVAE": "vae"}
+PASS_THROUGH = {"NinodesTuneModel": "model", "NinodesTuneVAE": "vae", "NinodesForecastSteps": "model"}
 """Our nodes that have no stock twin, and the input that each hands on."""
 
 

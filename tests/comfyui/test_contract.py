@@ -81,6 +81,7 @@ def test_every_node_logs_one_line_and_writes_one_capture_that_replays(captures, 
         "NinodesKSampler": sampling,
         "NinodesKSamplerAdvanced": sampling,
         "NinodesTuneModel": {"model": flux},
+        "NinodesForecastSteps": {"model": flux},
         "NinodesVAEDecode": decoding,
         "NinodesVAEDecodeTiled": decoding,
         "NinodesTuneVAE": {"vae": decoding["vae"]},
@@ -152,9 +153,13 @@ def test_the_released_nodes_keep_their_inputs_in_order():
 
 
 @pytest.mark.parametrize("path", sorted((CAPTURES / "seeded").glob("*KSampler.pkl")), ids=lambda path: path.stem)
-def test_a_sampler_capture_samples_to_its_recorded_latent(path, flux, sd15, wan, gfx1151):
+def test_a_sampler_capture_samples_to_its_recorded_latent(path, gfx1151):
     capture = load_capture(path)
-    model = {"flux": flux, "sd15": sd15[0], "wan": wan}[path.name.partition("-")[0]]
+    (source,) = capture["sources"]["nodes"].values()
+    model = call(
+        source["class_type"], **{key: name.replace("sd15_narrow", "sd15") for key, name in source["inputs"].items()}
+    )
+    model = model[0] if isinstance(model, tuple) else model
     assert error_between(call("NinodesKSampler", **{**capture["inputs"], "model": model}), capture["output"]) < 1e-4
 
 

@@ -18,7 +18,7 @@ VIDEO = video_workflow("seeded_wan.safetensors", "seeded_wan_vae_tiny.safetensor
 
 
 @pytest.fixture(scope="module")
-def server(_models):
+def server(seeded_models):
     with serve(
         Host(COMFYUI, flags=["--cpu", "--bf16-vae"], environment={"ROCM_NINODES_PROFILE": "gfx1151"}), [MODELS]
     ) as running:

@@ -7,6 +7,8 @@ import pytest
 from places import COMFYUI, MODELS, ROOT, WORK, lacks
 from playwright import sync_api as playwright
 
+from rocm_ninodes.bench.cases import image_workflow
+from rocm_ninodes.bench.forecasting import with_forecast
 from rocm_ninodes.server import Host, serve
 
 CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
@@ -109,3 +111,12 @@ def test_a_queued_example_shows_progress_the_picture_and_the_report(page):
     )
     shoot(page, "finished")
     assert page.evaluate("moved.has('NinodesKSampler')")
+
+
+def test_a_forecast_tells_the_user_how_it_went(page, server):
+    stock = image_workflow("seeded_flux_narrow.safetensors", 32, 10)
+    workflow = {**with_forecast(stock, 2), "show": {"class_type": "PreviewImage", "inputs": {"images": ["decode", 0]}}}
+    server.call("/prompt", {"prompt": workflow, "client_id": page.evaluate("app.api.clientId")})
+    page.get_by_text("The model ran on 5 of 10 steps").wait_for()
+    shoot(page, "forecast")
+    assert "ROCm Forecast Steps (approximate)" in page.locator(".p-toast-message-info").inner_text()

@@ -1,6 +1,7 @@
 """The commands that start a ComfyUI of their own."""
 
 import json
+import re
 import subprocess
 import sys
 
@@ -56,6 +57,22 @@ def test_bench_runs_built_in_cases_and_a_users_workflow(cli, tmp_path):
     assert json.loads((tmp_path / "traces" / "encode" / "ours-encode.json").read_bytes())["traceEvents"]
     assert (tmp_path / "report.html").read_text(encoding="utf-8").count("<img") == 2
     assert cli("bench", "compare", tmp_path, tmp_path)[0] == 0
+
+
+def test_bench_shows_a_forecast_beside_the_full_run_and_goes_on_without_the_trained_model(cli, tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1"), monkeypatch.setenv("HF_HOME", str(tmp_path / "empty"))
+    workflow = image_workflow("seeded_flux_narrow.safetensors", 32, 12)
+    (tmp_path / "mine.json").write_text(json.dumps({**workflow, "show": node("PreviewImage", images=["decode", 0])}))
+    options = ["--forecast", 3, "--size=tiny", "--comfyui", COMFYUI, "--models", MODELS, "--out", tmp_path]
+    status, output = cli("bench", "trained", tmp_path / "mine.json", "forecast", *options)
+    assert status == 0, output
+    assert "The trained model could not be downloaded" in output
+    assert re.search(r"^forecast: .* s, PSNR \d+\.\d dB\nfewer steps: .* dB", output, re.MULTILINE)
+    assert (tmp_path / "report.html").read_text(encoding="utf-8").count("PSNR") == 2
+    assert {path.name for path in tmp_path.glob("mine*.png")} == {
+        f"mine-json-{name}.png" for name in ("stock", "forecast", "fewer-steps")
+    }
+    assert "from 1 to 6" in cli("bench", *options, "--forecast", 9)[1]
 
 
 def test_replay_reruns_whole_nodes_with_the_model_files(cli, monkeypatch):

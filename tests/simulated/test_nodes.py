@@ -42,6 +42,7 @@ def test_every_node_runs_and_the_weights_reach_the_device(said, wan):
         "NinodesKSampler": sampling,
         "NinodesKSamplerAdvanced": sampling,
         "NinodesTuneModel": {"model": wan},
+        "NinodesForecastSteps": {"model": wan},
         "NinodesVAEDecode": decoding,
         "NinodesVAEDecodeTiled": decoding,
         "NinodesTuneVAE": {"vae": decoding["vae"]},

@@ -8,9 +8,11 @@ import pytest
 from places import ROOT
 
 from rocm_ninodes.bench.cases import CASES, SIZES, Setup, seeded_files
+from rocm_ninodes.bench.forecasting import with_fewer_steps, with_forecast
 from rocm_ninodes.bench.report import render
 from rocm_ninodes.bench.results import is_slower, load_results
 from rocm_ninodes.bench.targets import judge
+from rocm_ninodes.workflows.building import node
 from rocm_ninodes.workflows.twins import is_link
 
 RECORDED = sorted((ROOT / "benchmarks" / "results").glob("*.json"))
@@ -143,3 +145,23 @@ def test_bad_requests_are_explained_before_anything_starts(cli, tmp_path, monkey
         ("--flag=--cpu", "no such module"),
     ):
         assert expected in cli("bench", "--comfyui", tmp_path, words)[1]
+
+
+def test_a_forecast_goes_before_every_sampler_and_fewer_steps_divides_every_count():
+    workflow = {
+        "count": node("PrimitiveInt", value=20),
+        "first": node(
+            "NinodesKSamplerAdvanced", model=["load", 0], steps=["count", 0], start_at_step=0, end_at_step=10
+        ),
+        "guider": node("BasicGuider", model=["load", 0]),
+        "sigmas": node("BasicScheduler", model=["load", 0], steps=30),
+        "split": node("SplitSigmas", step=12),
+    }
+    forecast, fewer = with_forecast(workflow, 4), with_fewer_steps(workflow, 4)
+    assert [key for key, each in forecast.items() if each["inputs"].get("model") == ["load", 0]] == [
+        "sigmas",
+        "forecast for first",
+        "forecast for guider",
+    ]
+    counts = [value for each in fewer.values() for name, value in each["inputs"].items() if "step" in name]
+    assert counts == [5, 0, 2, 7, 3]

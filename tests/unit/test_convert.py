@@ -167,7 +167,11 @@ def test_comfyuis_blueprints_go_there_and_back():
 def test_an_example_converts_to_stock_with_its_links(path):
     workflow = json.loads(path.read_bytes())
     assert convert(workflow).changes == []
-    assert connections(convert(workflow, to_stock=True).workflow) == connections(workflow)
+    expected = set(connections(workflow))
+    for bypassed in (each["id"] for each in workflow["nodes"] if each["type"] == "NinodesForecastSteps"):
+        (source,) = (link[:2] for link in expected if link[2] == bypassed)
+        expected = {(*source, *link[2:]) if link[0] == bypassed else link for link in expected if link[2] != bypassed}
+    assert set(connections(convert(workflow, to_stock=True).workflow)) == expected
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "cp1252"])

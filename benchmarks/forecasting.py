@@ -1,0 +1,112 @@
+"""Forecast steps against fewer steps and EasyCache, on trained weights: `python -m benchmarks.forecasting [PART...]`.
+
+The parts are "targets" and "samplers". Each prints a table of mean PSNR against the 20-step picture, and is recorded
+in benchmarks/forecasting.json. The method was tuned on the seeds from 1000, and none of those is used here.
+"""
+
+import importlib
+import json
+import sys
+from itertools import product
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from rocm_ninodes.text import table
+from tools import environment
+
+FILE = Path(__file__).with_suffix(".json")
+STEPS = 20
+_SAMPLERS = ("euler", "dpmpp_2m", "uni_pc", "res_multistep", "heun")
+_SCHEDULERS = {True: ("simple", "beta", "karras"), False: ("normal", "karras", "exponential")}
+_THRESHOLDS = (0.1, 0.2, 0.4, 0.8, 1.5, 3.0)
+
+
+class Result(NamedTuple):
+    """Of one batch."""
+
+    pictures: Tensor
+    calls: int
+
+    def psnr(self, full: "Result") -> float:
+        """The mean over the pictures, in dB."""
+        errors = (self.pictures.clamp(-1, 1) - full.pictures.clamp(-1, 1)).square().flatten(1).mean(1)
+        return round(float((10 * torch.log10(4 / errors)).mean()), 1)
+
+
+class Bench:
+    """The real nodes in this process, on one kind of model."""
+
+    def __init__(self, flow: bool, pictures: int) -> None:
+        sys.path.append(str(environment.ROOT / "tests" / "support"))
+        self.host: Any = importlib.import_module("comfy_host")
+        self.model, self._pictures = self.host.pack("nodes.probe.trained").trained_model(flow), pictures
+
+    def sample(self, model: Any, steps: int = STEPS, sampler: str = "euler", scheduler: str = "simple") -> Result:
+        """With stock's KSampler. Each picture of the batch has noise of its own."""
+        denoiser, conds = self.model.model.diffusion_model, dict.fromkeys(("positive", "negative"), self.host.prompt(8))
+        settings = {"seed": 0, "steps": steps, "cfg": 1.0, "sampler_name": sampler, "scheduler": scheduler}
+        before, latent = denoiser.calls, {"samples": torch.zeros(self._pictures, 3, 32, 32)}
+        result = self.host.call("KSampler", model=model, latent_image=latent, **conds, **settings)
+        return Result(result["samples"], denoiser.calls - before)
+
+    def compare(self, full: Result, speed: int, sampler: str = "euler", scheduler: str = "simple") -> dict[str, Any]:
+        """A forecast, and as many plain steps as make the same number of calls."""
+        ours = self.sample(
+            self.host.call("NinodesForecastSteps", model=self.model, speed=speed), STEPS, sampler, scheduler
+        )
+        miss = self.host.pack("nodes.run").RECENT[-1].figures["miss"]
+        fewer = self.sample(self.model, ours.calls // 2 + 1 if sampler == "heun" else ours.calls, sampler, scheduler)
+        return {
+            "speed": speed,
+            "calls": ours.calls,
+            "forecast": ours.psnr(full),
+            "fewer steps": fewer.psnr(full),
+            "miss": round(miss, 3),
+        }
+
+
+def targets() -> list[dict[str, Any]]:
+    """Euler on the flow model, 16 pictures, with EasyCache's best setting among those nearest in calls."""
+    bench = Bench(True, 16)
+    full = bench.sample(bench.model)
+    settings = [
+        {"reuse_threshold": each, "start_percent": start, "end_percent": end}
+        for each, (start, end) in product(_THRESHOLDS, ((0.15, 0.95), (0.0, 1.0)))
+    ]
+    cached = [bench.sample(bench.host.call("EasyCache", model=bench.model, **each)) for each in settings]
+    rows = [bench.compare(full, speed) for speed in (2, 3, 4, 5, 6)]
+    for row in rows:
+        nearest = min(cached, key=lambda each: (abs(each.calls - row["calls"]), -each.psnr(full)))
+        row |= {"EasyCache": nearest.psnr(full), "its calls": nearest.calls}
+    return rows
+
+
+def samplers() -> list[dict[str, Any]]:
+    """Both kinds of model, 3 pictures."""
+    rows = []
+    for flow, schedulers in _SCHEDULERS.items():
+        bench = Bench(flow, 3)
+        for sampler, scheduler in product(_SAMPLERS, schedulers):
+            full = bench.sample(bench.model, STEPS, sampler, scheduler)
+            case = {"model": "flow" if flow else "noise", "sampler": sampler, "scheduler": scheduler}
+            rows += [case | bench.compare(full, speed, sampler, scheduler) for speed in (2, 5)]
+            print(*rows[-2:], sep="\n", file=sys.stderr)
+    return rows
+
+
+def main() -> None:
+    """Run the named parts, or both."""
+    parts = {"targets": targets, "samplers": samplers}
+    for name in sys.argv[1:] or parts:
+        with torch.inference_mode():
+            rows = parts[name]()
+        print(table(list(rows[0]), [list(map(str, row.values())) for row in rows]))
+        record = {"format": 1, **(json.loads(FILE.read_bytes()) if FILE.exists() else {}), name: rows}
+        FILE.write_text(json.dumps(record).replace("}, {", "},\n{") + "\n", encoding="utf-8")
+
+
+if __name__ == "__main__":
+    main()

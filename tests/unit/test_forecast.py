@@ -1,0 +1,112 @@
+import gc
+import math
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from plain_vaes import noise
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from rocm_ninodes.sampling.advice import forecast_advice
+from rocm_ninodes.sampling.forecast import Forecaster, Schedule, allowed_calls
+
+
+def schedule_of(steps, flow=True, start=1.0, end=0.0, power=1.0):
+    places = (end + (start - end) * (1 - step / steps) ** power for step in range(steps + 1))
+    times = [3 * place / (1 + 2 * place) for place in places]
+    return Schedule(times if flow else [time / (1.01 - time) for time in times], flow, 0.75 if flow else 3.0)
+
+
+def euler(schedule, denoise, x):
+    for sigma, after in zip(schedule.sigmas, schedule.sigmas[1:], strict=False):
+        picture = denoise(x, sigma)
+        x = picture + after / sigma * (x - picture)
+    return x
+
+
+def forecast(schedule, model, x, calls, changes=(), **options):
+    forecaster, ran = Forecaster(schedule, calls, changes, **options), []
+
+    def denoise(x, sigma):
+        step = schedule.sigmas.index(sigma)
+        return forecaster.denoise(x, sigma, lambda x: ran.append(step) or model(x, sigma), step in changes)
+
+    result, remainder = euler(schedule, denoise, x), forecaster.remainder()
+    return result if remainder is None else result + remainder, ran, forecaster
+
+
+@given(
+    steps=st.integers(4, 120),
+    speed=st.floats(1.05, 6),
+    flow=st.booleans(),
+    start=st.sampled_from([1.0, 0.6]),
+    end=st.sampled_from([0.0, 0.3]),
+    power=st.sampled_from([0.6, 1, 2]),
+)
+def test_any_schedule_uses_its_calls_and_no_more(steps, speed, flow, start, end, power):
+    calls = allowed_calls(steps, steps, speed)
+    result, ran, _ = forecast(schedule_of(steps, flow, start, end, power), lambda x, sigma: x.tanh(), noise(4), calls)
+    assert len(ran) == calls == max(3, math.floor(steps / speed + 1e-6))
+    assert ran[0] == 0
+    assert result.isfinite().all()
+
+
+@given(changes=st.sets(st.integers(1, 19), max_size=8), calls=st.integers(3, 12))
+def test_a_change_always_runs_and_comes_out_of_the_same_calls(changes, calls):
+    _, ran, _ = forecast(schedule_of(20), lambda x, sigma: x.tanh(), noise(4), calls, changes)
+    assert changes <= set(ran)
+    assert len(ran) == max(calls, len(changes) + 1)
+
+
+@pytest.mark.parametrize("flow", [True, False])
+def test_hindsight_makes_a_straight_velocity_exact_up_to_the_last_real_step(device, flow):
+    schedule, (a, b, x) = schedule_of(20, flow, end=0.2), noise(3, 50).double().to(device)
+    seen = []
+
+    def model(x, sigma):
+        seen.append(x)
+        return schedule.gain(sigma) * x - schedule.time(sigma) * (a + b * schedule.axis(sigma))
+
+    full = euler(schedule, model, x)
+    path, seen = seen, []
+    result, ran, forecaster = forecast(schedule, model, x, 5)
+    # The model is asked before the correction that its own answer allows, so only the last gap's damping is left.
+    assert 0 < (seen[-1] - path[ran[-1]]).abs().max() < 0.05
+    assert (result - full).abs().max() < 0.2 * (result - forecaster.remainder() - full).abs().max()
+
+
+def test_a_mask_keeps_corrections_out_and_each_packed_part_is_judged_alone():
+    schedule, mask = schedule_of(12, end=0.3), (torch.arange(1000) % 2).float()
+
+    def model(x, sigma):
+        return torch.cat([x[:990] * 0 + 1, (x[990:] * 0 + 1) * math.sin(20 * sigma)])
+
+    whole, parts = (forecast(schedule, model, noise(1000), 6, parts=each, mask=mask)[2] for each in ((), (990, 10)))
+    assert whole.miss() < 0.2 < 0.8 < parts.miss()
+    assert not whole.remainder()[::2].any()
+    assert whole.remainder()[1::2].any()
+
+
+def test_it_keeps_three_latents_and_touches_each_a_few_times_a_step():
+    class Counting(TorchDispatchMode):
+        count = 0
+
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            self.count += not func.is_view
+            return func(*args, **kwargs or {})
+
+    schedule, x = schedule_of(50), noise(12345)
+    with Counting() as ours:
+        _, _, forecaster = forecast(schedule, lambda x, sigma: x, x, 25)
+    del _
+    gc.collect()
+    held = [each for each in gc.get_objects() if type(each) is torch.Tensor and each.numel() == 12345 and each is not x]
+    assert (len(held), forecaster.real) == (3, 25)
+    assert ours.count < 25 * 50
+
+
+def test_the_advice_says_whether_to_lower_speed():
+    texts = [forecast_advice(miss) for miss in (0.05, 0.2, 0.5, math.nan, None)]
+    for text, words in zip(texts, ("no need to lower", "if they matter", "unless", "unless", "not known"), strict=True):
+        assert words in text
