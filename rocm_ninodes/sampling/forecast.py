@@ -21,6 +21,8 @@ _ROOT = 0.6
 """A velocity moves as the root of the time since pure noise at first. This much of that goes into the curves' axis."""
 _ENDS = 2 / 3
 """The first gap between real steps, and what is left after the last, as shares of the other gaps."""
+_LEAN, _MOST_LEAN = 0.04, 1.4
+"""The power by which gaps narrow toward the end: its rise with each call after the fifth, and its limit."""
 _SWAMPED = 150
 """A noise-predicting model's error grows with sigma, and near this one it is as large as the picture."""
 _SAME_SIGMA = 1.0005
@@ -62,17 +64,24 @@ class Schedule:
         time, middle = min(self.time(sigma), 1.0), min(max(self.time(self.middle), 0.5), 0.9)
         return time * (1 - middle) / (time * (1 - middle) + (1 - time) * middle)
 
-    def next_real(self, sigma: float, calls: int, changes: Collection[int]) -> float:
-        """The sigma from which to run the model again after `sigma`, with `calls` left. Steps in `changes` must run."""
+    def next_real(self, sigma: float, calls: int, total: int, changes: Collection[int]) -> float:
+        """The sigma from which the model runs again after `sigma`, with `calls` of `total` left.
+
+        The steps in `changes` must run.
+        """
         first = next((step for step, level in enumerate(self.sigmas) if level * _SAME_SIGMA < sigma), self.steps)
         forced = [step for step in changes if step >= first]
         step = limit = min(forced, default=self.steps)
         if calls > len(forced):
-            here, share = self.place(sigma), _ENDS if sigma * _SAME_SIGMA > self.sigmas[0] else 1
-            goal = here - (here - self.place(self.sigmas[-1])) * share / (share + calls - 1 + _ENDS)
-            if self.calls_per_step > 1 and 2 * goal > here + self.place(self.sigmas[first]):
-                return sigma  # the step is so long that its other call matters too
-            latest = max(first, min(limit, self.steps - math.ceil(calls / self.calls_per_step)))  # leave room for all
+            # Nothing corrects the steps after the last real one, so with more calls they lean toward the end.
+            lean = min(max(1.0, 1 + _LEAN * (total - 5)), _MOST_LEAN)
+            here, end = (self.place(each) ** (1 / lean) for each in (sigma, self.sigmas[-1]))
+            share, tail = _ENDS / lean if sigma * _SAME_SIGMA > self.sigmas[0] else 1, _ENDS / lean**3
+            goal = (here - (here - end) * share / (share + calls - 1 + tail)) ** lean
+            long = 2 * goal > self.place(sigma) + self.place(self.sigmas[first])
+            if self.calls_per_step > 1 and (long or calls > self.steps - first):
+                return sigma  # the step's other call is real too
+            latest = max(first, min(limit, self.steps - calls))  # leave a step for each call
             step = min(range(first, latest + 1), key=lambda step: abs(self.place(self.sigmas[step]) - goal))
         return self.sigmas[step] if step < self.steps else -1.0
 
@@ -128,7 +137,7 @@ class Forecaster:
             picture = torch.add(picture, error * self._mask, alpha=gain)
         earlier = self._known if sigma * _SAME_SIGMA < self._last else self._known[:-1]
         self._known, self._last = [*earlier[-1:], (axis, velocity)], sigma
-        self._due = schedule.next_real(sigma, self._calls - self.real, self._changes)
+        self._due = schedule.next_real(sigma, self._calls - self.real, self._calls, self._changes)
         return picture
 
     def remainder(self) -> Tensor | None:

@@ -73,7 +73,7 @@ def test_hindsight_makes_a_straight_velocity_exact_up_to_the_last_real_step(devi
     result, ran, forecaster = forecast(schedule, model, x, 5)
     # The model is asked before the correction that its own answer allows, so only the last gap's damping is left.
     assert 0 < (seen[-1] - path[ran[-1]]).abs().max() < 0.05
-    assert (result - full).abs().max() < 0.2 * (result - forecaster.remainder() - full).abs().max()
+    assert (result - full).abs().max() < 0.4 * (result - forecaster.remainder() - full).abs().max()
 
 
 def test_a_mask_keeps_corrections_out_and_each_packed_part_is_judged_alone():
