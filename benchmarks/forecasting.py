@@ -1,12 +1,14 @@
 """Forecast steps against fewer steps and EasyCache, on trained weights: `python -m benchmarks.forecasting [PART...]`.
 
-The parts are "targets" and "samplers". Each prints a table of mean PSNR against the 20-step picture, and is recorded
-in benchmarks/forecasting.json. The method was tuned on the seeds from 1000, and none of those is used here.
+The parts are "targets", "flow" and "noise". Each prints a table of mean PSNR against the 20-step picture, and is
+recorded in benchmarks/forecasting.json. The method was tuned on other noise than is used here.
 """
 
 import importlib
 import json
 import sys
+from collections.abc import Callable
+from functools import partial
 from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -84,22 +86,23 @@ def targets() -> list[dict[str, Any]]:
     return rows
 
 
-def samplers() -> list[dict[str, Any]]:
-    """Both kinds of model, 3 pictures."""
-    rows = []
-    for flow, schedulers in _SCHEDULERS.items():
-        bench = Bench(flow, 3)
-        for sampler, scheduler in product(_SAMPLERS, schedulers):
-            full = bench.sample(bench.model, STEPS, sampler, scheduler)
-            case = {"model": "flow" if flow else "noise", "sampler": sampler, "scheduler": scheduler}
-            rows += [case | bench.compare(full, speed, sampler, scheduler) for speed in (2, 5)]
-            print(*rows[-2:], sep="\n", file=sys.stderr)
+def samplers(flow: bool) -> list[dict[str, Any]]:
+    """One kind of model, 3 pictures."""
+    rows, bench = [], Bench(flow, 3)
+    for sampler, scheduler in product(_SAMPLERS, _SCHEDULERS[flow]):
+        full, case = bench.sample(bench.model, STEPS, sampler, scheduler), {"sampler": sampler, "scheduler": scheduler}
+        rows += [case | bench.compare(full, speed, sampler, scheduler) for speed in (2, 5)]
+        print(*rows[-2:], sep="\n", file=sys.stderr)
     return rows
 
 
 def main() -> None:
-    """Run the named parts, or both."""
-    parts = {"targets": targets, "samplers": samplers}
+    """Run the named parts, or all."""
+    parts: dict[str, Callable[[], list[dict[str, Any]]]] = {
+        "targets": targets,
+        "flow": partial(samplers, True),
+        "noise": partial(samplers, False),
+    }
     for name in sys.argv[1:] or parts:
         with torch.inference_mode():
             rows = parts[name]()

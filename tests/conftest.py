@@ -20,6 +20,7 @@ def _own_environment(tmp_path_factory):
         for name in [name for name in os.environ if name.startswith("ROCM_NINODES_") and "WORK" not in name]:
             patch.delenv(name)
         patch.setenv("ROCM_NINODES_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("ROCM_NINODES_SMALL_PICTURE", "0")  # tests use tiny pictures, and are about the engine
         yield
 
 

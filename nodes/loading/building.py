@@ -8,6 +8,7 @@ from typing import Any
 
 import comfy.diffusers_convert
 import comfy.model_detection
+import comfy.model_management as management
 import comfy.sd
 import comfy.utils
 import folder_paths
@@ -128,6 +129,8 @@ def _build_vae(run: Run, tensors: Mapping[str, Tensor], file: ModelFile, precisi
         find_network(names, "decode")
         vae = build(dict(tensors), dtype=exact_dtype)
         needed = NETWORKS[recognise(vae, "decode")].select(vae.get_sd())
+        if exact_dtype != dtype:  # for whatever is left to stock's code, which would need twice the memory in fp32
+            vae.ninodes_host_dtype = management.vae_dtype(vae.device, vae.working_dtypes)
     except UnsupportedError:
         needed = []
         if vae is None or exact_dtype != dtype:  # it only looked like one that the engine runs

@@ -21,7 +21,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 Weights = dict[str, Tensor]
-_LAST_LAYERS = ("decoder.conv_out.weight", "decoder.head.2.weight")
+_LAST_LAYERS = ("decoder.conv_out.weight", "decoder.head.2.weight", "decoder.conv_out.conv.weight")
 
 
 def draw(label: str, build: Callable[[], Any], prefix: str = "", dtype: torch.dtype = torch.float16) -> Weights:
@@ -32,7 +32,7 @@ def draw(label: str, build: Callable[[], Any], prefix: str = "", dtype: torch.dt
     for name, shape in layout.items():
         seed = int.from_bytes(hashlib.sha256(f"{label}/{name}".encode()).digest()[:7], "big")
         noise = torch.randn(shape, generator=torch.Generator().manual_seed(seed))
-        if name.endswith((".bias", "modulation", "running_mean")):
+        if name.endswith((".bias", "modulation", "running_mean", "mean-of-means")):
             noise *= 0.02
         elif name.endswith(".gamma") or len(shape) < 2:
             noise = 1 + 0.02 * noise
@@ -65,6 +65,52 @@ def wan_vae(width: int) -> Weights:
     from comfy.ldm.wan.vae import WanVAE
 
     return draw("wan vae", lambda: WanVAE(dim=width, z_dim=16, temperal_downsample=[False, True, True]))
+
+
+def ltx_config(version: str, width: int) -> dict[str, Any]:
+    """What the file of LTX's VAE "2" or "2.3" holds in its metadata. The real width is 128."""
+
+    def blocks(depths: list[int], steps: list[tuple[str, int]], **more: bool) -> list[Any]:
+        listed: list[Any] = [["res_x", {"num_layers": depths[0]}]]
+        for depth, (kind, multiplier) in zip(depths[1:], steps, strict=True):
+            listed += [[f"compress_{kind}", {"multiplier": multiplier, **more}], ["res_x", {"num_layers": depth}]]
+        return listed
+
+    newer = version == "2.3"
+    down = [("space_res", 2), ("time_res", 2), ("all_res", 2), ("all_res", 1 if newer else 2)]
+    config = {
+        "dims": 3,
+        "latent_channels": 128,
+        "patch_size": 4,
+        "norm_layer": "pixel_norm",
+        "latent_log_var": "uniform",
+    }
+    config |= {"encoder_base_channels": width, "decoder_base_channels": width}
+    config["encoder_blocks"] = blocks([4, 6, 4 if newer else 6, 2, 2], down)
+    if not newer:
+        return {**config, "decoder_blocks": blocks([5] * 4, [("all", 2)] * 3, residual=True)}
+    up = blocks([4, 6, 4, 2, 2], [("space", 2), ("time", 2), ("all", 1), ("all", 2)])
+    return {**config, "decoder_blocks": up, "spatial_padding_mode": "zeros"}
+
+
+def ltx_vae(version: str, width: int) -> Weights:
+    """With `ltx_config`."""
+    from comfy.ldm.lightricks.vae.causal_video_autoencoder import VideoVAE
+
+    return draw("ltx vae", lambda: VideoVAE(config=ltx_config(version, width)))
+
+
+def hunyuan_model(widths: tuple[int, ...] = (128, 256, 512, 1024, 1024)) -> Any:
+    """The VAE of HunyuanVideo 1.5. ComfyUI's loader builds it at the real widths only."""
+    from comfy.ldm.models.autoencoder import AutoencodingEngine
+
+    sizes = {"block_out_channels": list(widths), "in_channels": 3, "out_channels": 3, "z_channels": 32}
+    sizes |= {"num_res_blocks": 2, "ffactor_spatial": 16, "ffactor_temporal": 4}
+    parts = {
+        f"{part.lower()}_config": {"target": f"comfy.ldm.hunyuan_video.vae_refiner.{part}", "params": sizes}
+        for part in ("Encoder", "Decoder")
+    }
+    return AutoencodingEngine(regularizer_config={"target": "comfy.ldm.models.autoencoder.EmptyRegularizer"}, **parts)
 
 
 def flux(heads: int = 1, depth: int = 1, prefix: str = "", dtype: torch.dtype = torch.float16) -> Weights:
@@ -118,6 +164,12 @@ def _sd15_checkpoint(width: int) -> Weights:
     return {**sd15("model.diffusion_model."), **vae, **clip}
 
 
+_LTX_FILES = {
+    "vae/seeded_ltx2_vae.safetensors": ("2", 128),
+    "vae/seeded_ltx23_vae.safetensors": ("2.3", 128),
+    "vae/seeded_ltx2_vae_tiny.safetensors": ("2", 8),
+    "vae/seeded_ltx23_vae_tiny.safetensors": ("2.3", 8),
+}
 FILES: dict[str, Callable[[], Weights]] = {
     "checkpoints/seeded_flux.safetensors": partial(_flux_checkpoint, 128),
     "checkpoints/seeded_sd15.safetensors": partial(_sd15_checkpoint, 128),
@@ -137,6 +189,8 @@ FILES: dict[str, Callable[[], Weights]] = {
     "vae/seeded_wan_vae.safetensors": partial(wan_vae, 96),
     "vae/seeded_wan_vae_narrow.safetensors": partial(wan_vae, 24),
     "vae/seeded_wan_vae_tiny.safetensors": partial(wan_vae, 8),
+    "vae/seeded_hunyuan15_vae.safetensors": partial(draw, "hunyuan vae", hunyuan_model),
+    **{name: partial(ltx_vae, *size) for name, size in _LTX_FILES.items()},
 }
 
 
@@ -146,7 +200,8 @@ def write_missing(models: Path, names: list[str]) -> None:
         if not (path := models / name).is_file():
             path.parent.mkdir(parents=True, exist_ok=True)
             partial_file = path.with_suffix(f".{os.getpid()}.part")
-            save_file(FILES[name](), partial_file)
+            config = {"config": json.dumps({"vae": ltx_config(*_LTX_FILES[name])})} if name in _LTX_FILES else None
+            save_file(FILES[name](), partial_file, config)
             partial_file.replace(path)
 
 

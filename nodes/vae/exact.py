@@ -1,154 +1,162 @@
 """Running the engine on a host VAE. Clips are `[B, T, H, W, C]`, with T = 1 for images."""
 
-from collections.abc import Hashable
+import os
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import comfy.model_management as management
 import torch
 from torch import Tensor
 
-from ...rocm_ninodes.errors import BudgetError, NonFiniteError, UnsupportedError
-from ...rocm_ninodes.flags import strict_math
+from ...rocm_ninodes.errors import BudgetError, NinodesError, UnsupportedError
 from ...rocm_ninodes.kernels.launch import kernels_for
-from ...rocm_ninodes.latents import is_finite
-from ...rocm_ninodes.policy import MEMORY_SHARE
+from ...rocm_ninodes.log import size_text
+from ...rocm_ninodes.outcome import BLENDED
+from ...rocm_ninodes.policy import MEMORY_SHARE, Policy
 from ...rocm_ninodes.store import store_for
 from ...rocm_ninodes.vae.engine import Outcome, run_plan
 from ...rocm_ninodes.vae.networks import family_of
-from ...rocm_ninodes.vae.plan import Job, best_plan, make_plan
+from ...rocm_ninodes.vae.plan import Job, Plan, best_plan, cancellable, make_plan
+from ...rocm_ninodes.vae.tiles import blend, tile_plan
 from .. import host
 from ..run import Run
-from .structure import fingerprint
+from .clips import from_clip, to_clip
+from .stock import REFUSAL
+from .verification import verify
 from .weights import BorrowedWeights
 
-_PROBE_EDGES = (3, 4)
-"""In latent pixels. Unequal, so that swapped axes show."""
+SMALL_EDGE = 200
+"""On less than this squared, preparing the weights costs a picture more than the engine saves."""
+RACE_WORK = 4e12
+"""A CPU's races would more than double the first run of a smaller job, so there the engine goes by rules of thumb."""
+_NOTHING = torch.empty(0)
 _MIXED_SHARE = 0.25
 """With less of the work on fp16 operands, what `mixed` saves is lost in the noise."""
-_verdicts: dict[Hashable, str | None] = {}
-"""By structure: why the engine must not run it, or None."""
 
 
-def to_clip(tensor: Tensor) -> Tensor:
-    """`[B, C, H, W]` or `[B, C, T, H, W]`, as the host's models take them, to `[B, T, H, W, C]`."""
-    return (tensor if tensor.ndim == 5 else tensor.unsqueeze(2)).movedim(1, -1)
-
-
-def from_clip(vae: Any, clip: Tensor) -> Tensor:
-    """The reverse of `to_clip`, for an image or a video VAE."""
-    return (clip if vae.latent_dim == 3 else clip.squeeze(1)).movedim(-1, 1)
+class TooSmallError(UnsupportedError):
+    """Stock's code gives the same result sooner."""
 
 
 def run_exact(
     run: Run, vae: Any, network: str, clip: Tensor, dtype: torch.dtype, tile_size: int, mixed: bool
 ) -> Tensor:
-    """The clip through a network, with the host's pixel scaling. May raise UnsupportedError or BudgetError."""
-    weights = BorrowedWeights(vae, network, dtype)
+    """The clip through a network, with the host's pixel scaling. May raise UnsupportedError.
+
+    What fits runs, in this order: the fastest exact plan, a leaner one, blended tiles. Then it is refused.
+    """
+    weights, decoding = BorrowedWeights(vae, network, dtype), network.endswith("decode")
     output_dtype = vae.vae_output_dtype() if hasattr(vae, "vae_output_dtype") else torch.float32
     job = Job(network, weights.shapes, tuple(clip.shape), dtype, output_dtype, vae.device.type, mixed)
-
-    # Ask for the room of the best plan, so that ComfyUI evicts other models before we settle for less.
-    best = best_plan(job, run.policy, tile_size)
-    wanted = (best.scratch_bytes + (best.output_bytes if run.policy.shared else 0)) / MEMORY_SHARE
-    management.load_models_gpu([vae.patcher], memory_required=wanted, force_full_load=vae.disable_offload)
-    run.refresh()
-    plan = make_plan(job, run.policy, tile_size)
+    scales, (batch, frames, height, width, _) = family_of(network).scales(weights), clip.shape
+    pixels = height * width * (scales.pixels**2 if decoding else 1)
+    if not (scales.frames or mixed or tile_size) and pixels < _small_pixels():
+        raise TooSmallError("a picture this small is done sooner that way, and is the same")
+    if decoding:  # planning a long clip takes seconds, so the output is checked first
+        _make_room(run, vae, batch * (1 + (frames - 1) * scales.frames) * pixels * 3 * output_dtype.itemsize)
 
     def scaled(frames: Tensor) -> Tensor:
-        process = vae.process_output if network.endswith("decode") else vae.process_input
-        return to_clip(process(from_clip(vae, frames[None])))[0]
+        return to_clip((vae.process_output if decoding else vae.process_input)(from_clip(vae, frames[None])))[0]
 
-    def computation() -> tuple[dict[str, Any], BorrowedWeights] | None:
+    def computation(tile: int) -> tuple[dict[str, Any], BorrowedWeights] | None:
         ramp = torch.linspace(-2, 2, 9).view(1, 3, 3, 1)
-        usual = ((ramp + 1) / 2).clamp(0, 1) if network.endswith("decode") else ramp * 2 - 1
-        if not torch.equal(scaled(ramp.clone()), usual):
+        if not torch.equal(scaled(ramp.clone()), ((ramp + 1) / 2).clamp(0, 1) if decoding else ramp * 2 - 1):
             return None  # a replay knows only the usual scaling
-        fields = {"network": network, "clip": clip, "dtype": dtype, "mixed": mixed, "tile": plan.tiling.tile}
+        fields = {"network": network, "clip": clip, "dtype": dtype, "mixed": mixed, "tile": tile}
         return fields, BorrowedWeights(vae, network, torch.float32)
 
-    with host.on_device(vae.device):
-        _verify(run, vae, network)
-        kernels = kernels_for(
-            run.hardware, vae.device, dtype, management.throw_exception_if_processing_interrupted, mixed
+    def compute(plan: Plan, x: Tensor, before: float = 0, share: float = 1) -> Tensor:
+        races = vae.device.type != "cpu" or plan.work / len(x) >= RACE_WORK
+        outcome = run_plan(
+            plan,
+            weights,
+            x,
+            vae.device,
+            output_device=vae.output_device,
+            store=store_for(run.hardware) if races else None,
+            guess=not races,
+            kernels=kernels_for(run.hardware, vae.device, dtype, check, mixed),
+            prepare=None if decoding else scaled,
+            finish=scaled if decoding else None,
+            on_progress=lambda done: report(before + share * done),
         )
-        run.plan, run.computation = plan, computation
+        outcomes[:] = [replace(outcome, output=_NOTHING)]
+        return outcome.output
+
+    def attempt(policy: Policy) -> Tensor:
         try:
-            outcome = run_plan(
-                plan,
-                weights,
-                clip,
-                vae.device,
-                output_device=vae.output_device,
-                store=store_for(run.hardware),
-                kernels=kernels,
-                prepare=scaled if network.endswith("encode") else None,
-                finish=scaled if network.endswith("decode") else None,
-                on_progress=host.progress_reporter(),
-            )
-        except (RuntimeError, MemoryError) as error:
-            if not host.is_out_of_memory(error):
-                raise
-            raise BudgetError(f"the device ran out of memory during an exact {network}") from None
+            plan = run.plan = make_plan(job, policy, tile_size)
+        except BudgetError as error:
+            return in_tiles(policy, str(error))
+        run.computation = partial(computation, plan.tiling.tile)
+        output = compute(plan, clip)
+        _report(
+            run, job, output, [f"tile {plan.tiling.tile}", *["slowly, to save memory"] * plan.tiling.lean], outcomes[0]
+        )
+        return output
 
-    _report(run, job, plan.tiling.tile, outcome)
-    return outcome.output
+    def in_tiles(policy: Policy, reason: str) -> Tensor:
+        try:
+            tile, plan = tile_plan(job, policy, best, scales.pixels)
+        except BudgetError as error:
+            raise NinodesError(f"This does not fit the memory budget: {reason}, and {error}. {REFUSAL}") from None
+        run.plan, run.computation, run.outcome.route, run.outcome.reason = plan, None, BLENDED, reason
+        output = torch.empty(best.output_shape, dtype=output_dtype, device=vae.output_device)
+        blend(output, clip, plan, partial(compute, plan))
+        _report(run, job, output, [f"blended tiles of {tile}"], outcomes[0])
+        run.warn(f"{reason}, so it uses blended tiles of {tile} pixels. Colours may shift between them.")
+        return output
+
+    outcomes: list[Outcome] = []
+    check, report = management.throw_exception_if_processing_interrupted, host.progress_reporter()
+    with host.on_device(vae.device), cancellable(check):
+        # Ask for the room of the best plan, so that ComfyUI evicts other models before we settle for less.
+        best = best_plan(job, run.policy, tile_size)
+        wanted = (best.scratch_bytes + (best.output_bytes if run.policy.shared else 0)) / MEMORY_SHARE
+        management.load_models_gpu([vae.patcher], memory_required=wanted, force_full_load=vae.disable_offload)
+        run.refresh()
+        verify(run, vae, network)
+        policy = run.policy
+        while True:
+            try:
+                return attempt(policy)
+            except (RuntimeError, MemoryError) as error:
+                if isinstance(error, NinodesError) or not host.is_out_of_memory(error):
+                    raise
+            # Outside the handler, so that the failed attempt's tensors are gone. The device had less than it said.
+            assert isinstance(run.plan, Plan)
+            policy = replace(policy, budget=run.plan.scratch_bytes // 2 + best.output_bytes * policy.shared)
+            run.warn(f"the device ran out of memory, so it tries again within {size_text(policy.budget)}.")
+            management.soft_empty_cache()
 
 
-def _report(run: Run, job: Job, tile: int, outcome: Outcome) -> None:
-    batch, frames, height, width, _ = outcome.output.shape
+def _small_pixels() -> int:
+    """ROCM_NINODES_SMALL_PICTURE is the edge below which a square picture goes to stock's code."""
+    text = os.environ.get("ROCM_NINODES_SMALL_PICTURE", "").strip() or str(SMALL_EDGE)
+    if not text.isdecimal():
+        raise NinodesError(f"ROCM_NINODES_SMALL_PICTURE is {text!r}. Set it to a number of pixels, or unset it.")
+    return int(text) ** 2
+
+
+def _make_room(run: Run, vae: Any, output_bytes: int) -> None:
+    """Raise if a result cannot fit, even once other models have left."""
+    if output_bytes > run.policy.output_budget:
+        management.free_memory(output_bytes / MEMORY_SHARE, vae.device)
+        run.refresh()
+        run.policy.room(output_bytes)
+
+
+def _report(run: Run, job: Job, output: Tensor, details: list[str], outcome: Outcome) -> None:
+    batch, frames, height, width, _ = output.shape
     told = run.outcome
-    told.work = f"{'' if job.mixed else 'exact '}{job.network} to {batch * frames} x {width}x{height}"
-    told.precision, told.details, told.choices = job.precision, [f"tile {tile}"], dict(outcome.algorithms)
+    told.work = (
+        f"{'' if job.mixed or told.route == BLENDED else 'exact '}{job.network} to {batch * frames} x {width}x{height}"
+    )
+    told.precision, told.details, told.choices = job.precision, details, dict(outcome.algorithms)
     told.candidates = {layer: dict(reasons) for layer, reasons in outcome.aside.items()}
     if job.mixed and outcome.coarse_share < _MIXED_SHARE:
         why = "fp32 won most races, or the picture is too small to gain"
         if job.device_kind == "cpu":
             why = "it gains only on a GPU's 16-bit matrix units"
         run.warn(f"precision mixed is not faster than fp32 here, because {why}. Use fp32 for the exact picture.")
-
-
-def _verify(run: Run, vae: Any, network: str) -> None:
-    """Compare with the host on a tiny input, once for each structure."""
-    key = (network, vae.device, fingerprint(vae, network))
-    if key not in _verdicts:
-        try:
-            _verdicts[key] = _difference(run, vae, network)
-        except NonFiniteError:
-            return  # says nothing about the structure; the real run reports it
-        except (RuntimeError, TypeError) as error:
-            if host.is_out_of_memory(error):
-                raise BudgetError("the device has no memory left") from None
-            _verdicts[key] = f"a trial on {vae.device} failed: {error}"
-    if _verdicts[key] is not None:
-        raise UnsupportedError(_verdicts[key])
-
-
-def _difference(run: Run, vae: Any, network: str) -> str | None:
-    decoding, scales = network.endswith("decode"), family_of(network).scales(vae.first_stage_model.state_dict())
-    shape: tuple[int, ...] = (1, 2 if scales.frames else 1, *_PROBE_EDGES, vae.latent_channels)
-    if not decoding:
-        shape = (1, 1 + scales.frames, *(edge * scales.pixels for edge in _PROBE_EDGES), vae.output_channels)
-    clip = torch.randn(shape, generator=torch.Generator().manual_seed(0)).to(vae.vae_dtype)
-
-    weights = BorrowedWeights(vae, network, torch.float32)
-    plan = best_plan(Job(network, weights.shapes, shape, torch.float32, torch.float32, vae.device.type), run.policy)
-    ours = run_plan(
-        plan, weights, clip, vae.device, on_progress=lambda _: management.throw_exception_if_processing_interrupted()
-    )
-    if unread := sorted(set(weights) - ours.names_read):
-        return f"it has a weight that the engine does not use, {unread[0]}"
-
-    model = vae.first_stage_model
-    with torch.no_grad(), strict_math():
-        theirs = (model.decode if decoding else model.encode)(from_clip(vae, clip).contiguous().to(vae.device))
-    theirs = to_clip(theirs).float().cpu()
-    if theirs.shape != ours.output.shape:
-        return f"its result on a tiny input has shape {list(theirs.shape)}, not {list(ours.output.shape)}"
-    if not is_finite(theirs):
-        return None  # the host overflows in its own dtype, and the structure is known
-    error, size = (ours.output - theirs).abs(), theirs.abs()
-    if vae.vae_dtype == torch.float32:
-        same = error.max() <= 1e-3 * size.max()
-    else:
-        same = error.mean() <= 8 * torch.finfo(vae.vae_dtype).eps * size.mean()
-    return None if same else f"its result on a tiny input differs from the engine's by {error.max():.2g}"

@@ -7,12 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...rocm_ninodes.errors import BudgetError, NinodesError, NonFiniteError, UnsupportedError
+from ...rocm_ninodes.errors import NinodesError, NonFiniteError, UnsupportedError
 from ...rocm_ninodes.latents import check_layout, check_values, diagnosed
 from ...rocm_ninodes.policy import DTYPES, MIXED, dtype_name, requested_vae_dtype
 from ..run import Run
-from .exact import from_clip, run_exact, to_clip
-from .stock import Tiles, decode_with_stock, encode_with_stock
+from .clips import from_clip, to_clip
+from .exact import TooSmallError, run_exact
+from .stock import Tiles, run_stock
 from .structure import recognise
 
 
@@ -41,7 +42,7 @@ def decode(run: Run, vae: Any, latent: Tensor, precision: str, tiles: Tiles) -> 
         return from_clip(vae, run_exact(run, vae, network, to_clip(latent), dtype, tiles.size, mixed)).movedim(1, -1)
 
     with diagnosed(latent.shape, channels, dimensions, "VAE"):
-        return _route(run, vae, "decode", precision, exact, partial(decode_with_stock, run, vae, latent, tiles=tiles))
+        return _route(run, vae, "decode", precision, exact, partial(run_stock, run, vae, "decode", latent), tiles)
 
 
 def encode(run: Run, vae: Any, pixels: Tensor, precision: str, tiles: Tiles) -> Tensor:
@@ -62,7 +63,7 @@ def encode(run: Run, vae: Any, pixels: Tensor, precision: str, tiles: Tiles) -> 
         reformat = getattr(vae, "format_encoded", None)
         return reformat(latent) if reformat else latent
 
-    return _route(run, vae, "encode", precision, exact, partial(encode_with_stock, run, vae, pixels, tiles=tiles))
+    return _route(run, vae, "encode", precision, exact, partial(run_stock, run, vae, "encode", pixels), tiles)
 
 
 def _route(
@@ -71,7 +72,8 @@ def _route(
     direction: str,
     precision: str,
     exact: Callable[[str, torch.dtype, bool], Tensor],
-    stock: Callable[..., Tensor],
+    stock: Callable[[torch.dtype | None, Tiles], Tensor],
+    tiles: Tiles,
 ) -> Tensor:
     dtype = requested_vae_dtype(precision)
     try:
@@ -79,20 +81,21 @@ def _route(
             network = recognise(vae, direction)
             dtype = run.policy.vae_dtype(precision, vae.vae_dtype)
             return exact(network, dtype, precision == MIXED)
-        except (UnsupportedError, BudgetError) as error:
-            reason, short = str(error), isinstance(error, BudgetError)
-        # Outside the handler, so that the failed attempt's tensors are gone.
-        if short:
-            run.warn(f"{reason}, so it uses stock's blended tiles. Colours may shift between them.")
+        except TooSmallError as error:
+            result = stock(dtype, Tiles())
+            run.outcome.reason = str(error)
+            return result
+        except UnsupportedError as error:
+            reason = str(error)
         if precision == MIXED:
             run.warn("precision mixed needs our own engine, so stock's code runs in the precision that the VAE has.")
         dtype, run.plan, run.computation = DTYPES.get(precision), None, None
-        result = stock(dtype=dtype, short=short)
+        result = stock(dtype, tiles)
         run.outcome.reason = reason
         return result
     except NonFiniteError:
-        dtype = dtype or getattr(vae, "vae_dtype", torch.float32)
+        dtype = dtype or getattr(vae, "ninodes_host_dtype", None) or getattr(vae, "vae_dtype", torch.float32)
         if dtype == torch.float32:
             raise
     run.warn(f"the {direction} gave NaN or infinity in {dtype_name(dtype)}, so it is redone in fp32.")
-    return _route(run, vae, direction, "fp32", exact, stock)
+    return _route(run, vae, direction, "fp32", exact, stock, tiles)

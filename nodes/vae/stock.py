@@ -1,8 +1,14 @@
-"""Running a VAE through ComfyUI's own code, under the policy's flags, budget and tile sizes."""
+"""Running a VAE through ComfyUI's own code, under the policy's flags and budget.
+
+ComfyUI's estimates can be several times too high. So where one is above the budget, the run goes ahead under a ceiling,
+and only a run that really reaches it gives way: to tiles of the picture, then to tiles in time too, then to a refusal.
+"""
 
 import copy
+import gc
 import math
-from contextlib import nullcontext
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,16 +16,21 @@ import comfy.model_management as management
 import torch
 from torch import Tensor
 
-from ...rocm_ninodes.errors import NonFiniteError
+from ...rocm_ninodes.ceiling import Ceiling
+from ...rocm_ninodes.errors import BudgetError, NinodesError, NonFiniteError
 from ...rocm_ninodes.flags import strict_math
 from ...rocm_ninodes.latents import is_finite
-from ...rocm_ninodes.log import size_text
 from ...rocm_ninodes.outcome import BLENDED, STOCK
 from ...rocm_ninodes.policy import MEMORY_SHARE, dtype_name
-from ...rocm_ninodes.vae.blending import blend_arguments, stock_tile
+from ...rocm_ninodes.vae.blending import blend_arguments
 from .. import host
 from ..run import Run
 from .structure import is_customised
+
+_TILES = (1024, 512, 256, 128)
+_WHOLE_CLIP, _FRAME_COUNTS = 1 << 20, (64, 16)
+_OWN_FALLBACKS = ("decode_tiled_", "decode_tiled_3d", "encode_tiled_", "encode_tiled_3d")
+REFUSAL = "Use a smaller size, batch or frame count, close other programs, or raise ROCM_NINODES_MEMORY_GB."
 
 
 @dataclass(frozen=True)
@@ -29,65 +40,90 @@ class Tiles:
     size: int = 0
     """0 is automatic."""
     overlap: int = 64
-    frames: int = 64
+    frames: int = _WHOLE_CLIP
     frame_overlap: int = 8
     always: bool = False
     """Whether stock would tile even a small input, as its tiled nodes do."""
+    arguments: Mapping[str, int] | None = None
+    """Those of a call of a VAE's own tiled method, which reach stock as they are."""
 
 
-def decode_with_stock(
-    run: Run, vae: Any, latent: Tensor, dtype: torch.dtype | None, tiles: Tiles, short: bool
-) -> Tensor:
-    """What `vae.decode` returns. With `short`, memory is known to be short, so tiles are used and must fit."""
-    vae = _in_dtype(run, vae, dtype)
-    tile = tiles.size if tiles.always else 0
-    if _is_spatial(vae) and latent.ndim == vae.latent_dim + 2:
-        pixels = math.prod(latent.shape[-2:]) * vae.spacial_compression_decode() ** 2
-        frames = vae.upscale_ratio[0](latent.shape[2]) if vae.temporal_compression_decode() else 1
-        output = len(latent) * frames * pixels * vae.output_channels * torch.float32.itemsize
-        tile = _tile(run, vae, vae.memory_used_decode(latent.shape, vae.vae_dtype), pixels, output, tiles, short)
-    if not tile:
-        return _call(run, vae, "decode", latent)
-    scales = vae.spacial_compression_decode(), vae.temporal_compression_decode()
-    arguments = blend_arguments(tile, tiles.overlap, tiles.frames, tiles.frame_overlap, *scales)
-    return _call(run, vae, "decode_tiled", latent, tile, **arguments)
+def run_stock(run: Run, vae: Any, direction: str, tensor: Tensor, dtype: torch.dtype | None, tiles: Tiles) -> Tensor:
+    """What `vae.decode` or `vae.encode` returns, or its tiled form if that was asked for or nothing else fits."""
+    vae = _in_dtype(run, vae, dtype or getattr(vae, "ninodes_host_dtype", None))
+    if tiles.arguments is not None:
+        return _call(run, vae, direction, tensor, tiles.arguments, tiles.size)
+    sizes = _sizes(vae, direction, tensor)
+    if tiles.always or (sizes and 0 < tiles.size**2 < sizes[0]):
+        return _call(run, vae, direction, tensor, _arguments(vae, direction, tiles), tiles.size)
+    if sizes is None:
+        return _call(run, vae, direction, tensor)
 
-
-def encode_with_stock(
-    run: Run, vae: Any, image: Tensor, dtype: torch.dtype | None, tiles: Tiles, short: bool
-) -> Tensor:
-    """What `vae.encode` returns; as `decode_with_stock` otherwise."""
-    vae = _in_dtype(run, vae, dtype)
-    tile = tiles.size if tiles.always else 0
-    if _is_spatial(vae) and image.ndim == 4:
-        count, height, width, channels = image.shape
-        shape = (1, channels, *([count] if vae.latent_dim == 3 else []), height, width)
-        tile = _tile(run, vae, vae.memory_used_encode(shape, vae.vae_dtype), height * width, 0, tiles, short)
-    if not tile:
-        return _call(run, vae, "encode", image)
-    arguments = {"tile_x": tile, "tile_y": tile, "overlap": min(tiles.overlap, tile // 4)}
-    return _call(run, vae, "encode_tiled", image, tile, **arguments, tile_t=tiles.frames, overlap_t=tiles.frame_overlap)
-
-
-def _is_spatial(vae: Any) -> bool:
-    return (
-        getattr(vae, "latent_dim", 1) > 1 and getattr(vae, "extra_1d_channel", None) is None and not is_customised(vae)
-    )
-
-
-def _tile(run: Run, vae: Any, estimate: float, pixels: int, output: int, tiles: Tiles, short: bool) -> int:
-    """The edge of the blended tiles, or 0 for none."""
+    pixels, frames, estimate, output = sizes
     if estimate > run.policy.budget - output:
-        management.free_memory((estimate + output) / MEMORY_SHARE, vae.device)
-        run.refresh()
-    asked = tiles.size if tiles.always or tiles.size**2 < pixels else 0
-    tile = stock_tile(run.policy, estimate, pixels, output, asked, short)
-    if tile and not asked and not short:
-        run.warn(
-            f"stock estimates {size_text(estimate)} for this VAE and {size_text(run.policy.room(output))} is free, "
-            "so it uses blended tiles. Colours may shift between them."
+        management.load_models_gpu(
+            [vae.patcher], (estimate + output) / MEMORY_SHARE, force_full_load=vae.disable_offload
         )
-    return tile
+        run.refresh()
+    if estimate <= run.policy.room(output):
+        return _call(run, vae, direction, tensor)
+    first = None
+    result: Tensor | None
+    for each in _attempts(pixels, frames, vae):
+        ceiling = Ceiling(run.policy.budget, None if run.policy.shared else vae.device)
+        try:
+            result = _call(run, vae, direction, tensor, _arguments(vae, direction, each) if each else None, 0, ceiling)
+        except BudgetError as error:
+            first, last, result = first or str(error), str(error), None
+        if result is None:
+            gc.collect()  # ComfyUI's handler leaves the error, and with it the attempt's tensors, in a cycle
+            continue
+        if each:
+            in_time = f" and {each.frames} frames" * (each.frames < frames)
+            run.outcome.details = [f"blended tiles of {each.size}{in_time}"]
+            run.warn(
+                f"stock's whole {direction} does not fit: {first}. So it uses blended tiles of {each.size} pixels"
+                f"{in_time}, and colours may shift between them."
+            )
+        return result
+    raise NinodesError(f"This {direction} does not fit the memory budget. In its smallest form {last}. {REFUSAL}")
+
+
+def _sizes(vae: Any, direction: str, tensor: Tensor) -> tuple[int, int, float, int] | None:
+    """A frame's pixels, the frames, stock's estimate and the output's bytes. None for what is not a picture."""
+    dimensions = getattr(vae, "latent_dim", 1)
+    if dimensions < 2 or is_customised(vae) or vae.output_channels < 3 or vae.extra_1d_channel is not None:
+        return None
+    if direction == "encode":
+        if tensor.ndim != 4:
+            return None
+        count, height, width, channels = tensor.shape
+        shape = (1, channels, *[count] * (dimensions == 3), height, width)
+        return height * width, count if dimensions == 3 else 1, vae.memory_used_encode(shape, vae.vae_dtype), 0
+    if tensor.ndim != dimensions + 2:
+        return None
+    pixels = math.prod(tensor.shape[-2:]) * vae.spacial_compression_decode() ** 2
+    frames = vae.upscale_ratio[0](tensor.shape[2]) if vae.temporal_compression_decode() else 1
+    output = len(tensor) * frames * pixels * vae.output_channels * torch.float32.itemsize
+    return pixels, frames, vae.memory_used_decode(tensor.shape, vae.vae_dtype), output
+
+
+def _attempts(pixels: int, frames: int, vae: Any) -> Iterator[Tiles | None]:
+    """From the whole, None, to the most harmful."""
+    yield None
+    if not getattr(vae, "handles_tiling", False):  # one that does has tiles of its own, and ignores ours
+        edges = [edge for edge in _TILES if edge**2 < pixels]
+        yield from map(Tiles, edges)
+        for count in (count for count in _FRAME_COUNTS if count < frames):
+            yield from (Tiles(edge, frames=count) for edge in edges[-2:] or _TILES[-1:])
+
+
+def _arguments(vae: Any, direction: str, tiles: Tiles) -> Mapping[str, int | None]:
+    if direction == "decode":
+        scales = vae.spacial_compression_decode(), vae.temporal_compression_decode()
+        return blend_arguments(tiles.size, tiles.overlap, tiles.frames, tiles.frame_overlap, *scales)
+    space = {"tile_x": tiles.size, "tile_y": tiles.size, "overlap": min(tiles.overlap, tiles.size // 4)}
+    return {**space, "tile_t": tiles.frames, "overlap_t": tiles.frame_overlap}
 
 
 def _in_dtype(run: Run, vae: Any, dtype: torch.dtype | None) -> Any:
@@ -102,16 +138,43 @@ def _in_dtype(run: Run, vae: Any, dtype: torch.dtype | None) -> Any:
     return other
 
 
-def _call(run: Run, vae: Any, method: str, tensor: Tensor, tile: int = 0, **arguments: int | None) -> Tensor:
-    with strict_math() if run.policy.tuned else nullcontext():
-        result: Tensor = getattr(vae, method)(tensor, **arguments)
-    dtype = dtype_name(getattr(vae, "vae_dtype", result.dtype))
-    direction = method.removesuffix("_tiled")
+def _watched(vae: Any, used: list[str]) -> Any:
+    """A copy that notes when ComfyUI, out of memory, turns to tiles by itself."""
+    other = copy.copy(vae)
+    for name in _OWN_FALLBACKS:
+        setattr(other, name, lambda *a, _name=name, **k: used.append(_name) or getattr(vae, _name)(*a, **k))  # type: ignore[func-returns-value]
+    return other
+
+
+def _call(
+    run: Run,
+    vae: Any,
+    direction: str,
+    tensor: Tensor,
+    arguments: Mapping[str, int | None] | None = None,
+    asked: int = 0,
+    ceiling: AbstractContextManager[object] | None = None,
+) -> Tensor:
+    """With `arguments`, the tiled method. `asked` is the edge of tiles that the user has asked for."""
+    outcome, dtype = run.outcome, dtype_name(getattr(vae, "vae_dtype", torch.float32))
+    outcome.route, outcome.work, outcome.precision, outcome.details = STOCK, f"stock {direction}", dtype, []
+    tiled: list[str] = []
+    method = getattr(
+        vae if is_customised(vae) else _watched(vae, tiled), direction + "_tiled" * (arguments is not None)
+    )
+    with strict_math() if run.policy.tuned else nullcontext(), ceiling or nullcontext():
+        result: Tensor = method(tensor, **arguments or {})
     if not is_finite(result):
         raise NonFiniteError(
             f"Stock's {direction} gave NaN or infinity in {dtype}. "
             "The VAE file may be damaged or the input far out of range: try another VAE file."
         )
-    run.outcome.route, run.outcome.work, run.outcome.precision = BLENDED if tile else STOCK, f"stock {direction}", dtype
-    run.outcome.details = [f"blended tiles of {tile}"] * bool(tile)
+    if tiled:
+        outcome.route, outcome.details = BLENDED, ["blended tiles" + f" of {asked}" * bool(asked)]
+        if arguments is None:
+            run.warn(
+                f"ComfyUI ran out of memory, and blended tiles for this {direction}. Colours may shift between them."
+            )
+        elif ceiling is None:
+            run.tell(f"this VAE is left to stock, whose tiles are blended and so differ from a whole {direction}.")
     return result

@@ -34,8 +34,8 @@ def fingerprint(vae: Any, network: str) -> Hashable:
     """A value that changes whenever the network's structure does. Raises UnsupportedError on a foreign part."""
     parts, classes = [], family_of(network).classes
     for name, module in vae.first_stage_model.named_modules():
-        if name in ("", "regularization") or f"{name}.".startswith(NETWORKS[network].prefixes):
-            _check(name or "the model", module, classes)
+        if name in ("", "regularization") or NETWORKS[network].select([f"{name}."]):
+            _check(name or "the model", module, classes, NETWORKS[network].padding_mode)
             # ComfyUI's bookkeeping is left out: it changes as models load and unload.
             settings = ((key, _setting(value)) for key, value in vars(module).items() if "comfy" not in key)
             settings = (setting for setting in settings if setting[1] is not None)
@@ -45,10 +45,10 @@ def fingerprint(vae: Any, network: str) -> Hashable:
     return tuple(parts)
 
 
-def _check(name: str, module: nn.Module, classes: Mapping[str, tuple[str, ...]]) -> None:
+def _check(name: str, module: nn.Module, classes: Mapping[str, tuple[str, ...]], padding_mode: str) -> None:
     kind = type(module)
     if kind not in _KNOWN_TORCH and kind.__name__ not in classes.get(kind.__module__, ()):
-        raise UnsupportedError(f"{name} is a {kind.__name__}")
+        raise UnsupportedError(f"{name} is a {kind.__name__} from {kind.__module__}, which the engine does not compute")
     if module._forward_hooks or module._forward_pre_hooks:
         raise UnsupportedError(f"{name} has a hook")
     for attribute in vars(module):
@@ -56,7 +56,7 @@ def _check(name: str, module: nn.Module, classes: Mapping[str, tuple[str, ...]])
         current = getattr(module, attribute) if callable(own) else None
         if callable(own) and getattr(current, "__func__", None) is not own:  # a pack may put the original back
             raise UnsupportedError(f"{name}.{attribute} has been replaced")
-    if getattr(module, "padding_mode", "zeros") != "zeros":
+    if getattr(module, "padding_mode", padding_mode) != padding_mode:
         raise UnsupportedError(f"{name} has {module.padding_mode} padding")
     if isinstance(module, nn.GroupNorm) and module.eps != GROUP_EPSILON:
         raise UnsupportedError(f"{name} has epsilon {module.eps}")

@@ -1,6 +1,6 @@
 """A VAE whose own methods use the engine, so that every node that is given it gains."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -31,32 +31,13 @@ class TunedVAE(comfy.sd.VAE):
         """As stock's."""
         return self._perform(route.encode, Tiles(), pixels=pixel_samples)
 
-    def decode_tiled(
-        self,
-        samples: Tensor,
-        tile_x: int | None = None,
-        tile_y: int | None = None,
-        overlap: int | None = None,
-        tile_t: int | None = None,
-        overlap_t: int | None = None,
-    ) -> Tensor:
-        """As stock's, with sizes in latent units, but equal to the untiled result."""
-        scales = self.spacial_compression_decode(), self.temporal_compression_decode() or 1
-        tiles = _tiles(tile_x, tile_y, overlap, tile_t, overlap_t, *scales)
-        return self._perform(route.decode, tiles, latent=samples)
+    def decode_tiled(self, samples: Tensor, *sizes: int | None, **named: int | None) -> Tensor:
+        """As stock's, with sizes in latent units, but equal to the untiled result where the engine runs."""
+        return self._perform(route.decode, _tiles(sizes, named, self.spacial_compression_decode()), latent=samples)
 
-    def encode_tiled(
-        self,
-        pixel_samples: Tensor,
-        tile_x: int | None = None,
-        tile_y: int | None = None,
-        overlap: int | None = None,
-        tile_t: int | None = None,
-        overlap_t: int | None = None,
-    ) -> Tensor:
-        """As stock's, with sizes in pixels and frames, but equal to the untiled result."""
-        tiles = _tiles(tile_x, tile_y, overlap, tile_t, overlap_t, 1, 1)
-        return self._perform(route.encode, tiles, pixels=pixel_samples)
+    def encode_tiled(self, pixel_samples: Tensor, *sizes: int | None, **named: int | None) -> Tensor:
+        """As stock's, with sizes in pixels and frames, but equal to the untiled result where the engine runs."""
+        return self._perform(route.encode, _tiles(sizes, named, 1), pixels=pixel_samples)
 
     def _perform(self, work: Callable[..., Tensor], tiles: Tiles, **tensor: Tensor) -> Tensor:
         vae, precision, tile_size = untune(self)
@@ -75,20 +56,8 @@ def untune(vae: Any, precision: str = "auto", tile_size: int = 0) -> tuple[Any, 
     return plain, own_precision if precision == "auto" else precision, tile_size or own_tile_size
 
 
-def _tiles(
-    width: int | None,
-    height: int | None,
-    overlap: int | None,
-    frames: int | None,
-    frame_overlap: int | None,
-    scale: int,
-    frame_scale: int,
-) -> Tiles:
-    default, size = Tiles(), max(width or 0, height or 0) * scale
-    return Tiles(
-        max(size, MIN_TILE) if size else 0,
-        default.overlap if overlap is None else overlap * scale,
-        default.frames if frames is None else frames * frame_scale,
-        default.frame_overlap if frame_overlap is None else frame_overlap * frame_scale,
-        always=size > 0,
-    )
+def _tiles(sizes: Sequence[int | None], named: Mapping[str, int | None], scale: int) -> Tiles:
+    given = dict(zip(("tile_x", "tile_y", "overlap", "tile_t", "overlap_t"), sizes, strict=False)) | dict(named)
+    arguments = {name: value for name, value in given.items() if value is not None}
+    size = max(arguments.get("tile_x", 0), arguments.get("tile_y", 0)) * scale
+    return Tiles(max(size, MIN_TILE) if size else 0, arguments=arguments)

@@ -140,6 +140,24 @@ def _video_decode(setup: Setup) -> Case:
     return _decode(setup, "seeded_wan_vae.safetensors", shape, title, ["stock, unfolding"])
 
 
+def _other_video(
+    name: str, vae: str, channels: int, scales: tuple[int, int], edge: int, frames: int, setup: Setup
+) -> Case:
+    """A CPU gets a clip that it can decode in about a minute."""
+    edge, frames = setup.pick((edge, frames) if setup.cpu else (3 * edge, 49), (edge // 2, 9), (64, 1))
+    shape = [1, channels, (frames - 1) // scales[1] + 1, edge // scales[0], edge // scales[0]]
+    return _decode(setup, vae, shape, f"{name} VAE decode, {edge}x{edge}x{frames}", ["stock, unfolding"])
+
+
+def _small_pictures(edge: int, batch: int, setup: Setup) -> Case:
+    return _decode(
+        setup,
+        "seeded_flux_vae.safetensors",
+        [batch, 16, edge // 8, edge // 8],
+        f"Flux VAE decode, {batch} of {edge}x{edge}",
+    )
+
+
 def _video_length(setup: Setup) -> Case:
     edge = setup.pick(320, 96, 16)
 
@@ -264,6 +282,12 @@ CASES: dict[str, Callable[[Setup], Case]] = {
     "decode-2048": partial(_image_decode, 2048, []),
     "encode": partial(_encode, "seeded_flux_vae.safetensors", "Flux", 1, 512),
     "video-decode": _video_decode,
+    "decode-64": partial(_small_pictures, 64, 8),
+    "decode-256": partial(_small_pictures, 256, 1),
+    "ltx-decode": partial(_other_video, "LTX-2.3", "seeded_ltx23_vae.safetensors", 128, (32, 8), 320, 17),
+    "hunyuan-decode": partial(
+        _other_video, "HunyuanVideo 1.5", "seeded_hunyuan15_vae.safetensors", 32, (16, 4), 160, 5
+    ),
     "video-length": _video_length,
     "video-encode": partial(_encode, "seeded_wan_vae.safetensors", "WAN 2.1", 17, 320),
     "load": _load,

@@ -107,6 +107,22 @@ TARGETS = (
     _speed("video decode", "video-decode", STOCK, 1.8, 3),
     _speed("video decode", "video-decode", _UNFOLDING, 4, 7),
     _memory("video decode", "video-decode", _UNFOLDING, 0.6, 0.4),
+    *(
+        target
+        for text, case in (("LTX decode", "ltx-decode"), ("Hunyuan decode", "hunyuan-decode"))
+        for target in (
+            _error(text, case, "decode"),
+            _speed(text, case, STOCK, 2, 3),
+            _memory(text, case, _UNFOLDING, 0.6, 0.2),
+        )
+    ),
+    *(
+        Target(
+            f"{case}: {label} time against stock", _ratio(case, OURS, STOCK, field, "decode"), "<=", limit, None, _CPU
+        )
+        for case in ("decode-64", "decode-256")
+        for label, field, limit in (("warm", "seconds", 1.1), ("first", "first_seconds", 1.5))
+    ),
     Target(
         "9.9x the frames: time",
         _ratio("video-length", "ours, 169 frames", OURS, "seconds", "decode"),

@@ -59,10 +59,12 @@ class Schedule:
         """Time, stretched so that a velocity is most nearly straight over it."""
         return self.time(sigma) - _ROOT * math.sqrt(max(0.0, 1 - self.time(sigma)))
 
-    def place(self, sigma: float) -> float:
-        """Time, stretched so that real steps do best evenly spread over it."""
+    def place(self, sigma: float, calls: int) -> float:
+        """Time, stretched so that this many real steps do best evenly spread over it."""
         time, middle = min(self.time(sigma), 1.0), min(max(self.time(self.middle), 0.5), 0.9)
-        return time * (1 - middle) / (time * (1 - middle) + (1 - time) * middle)
+        # Given calls to spare, a noise-predicting model runs again before its first, swamped output has done much.
+        early = 0.1 * min(max((calls - 7) / 3, 0), 1) * math.log1p(5 * sigma / _SWAMPED) * self.predicts_noise
+        return time * (1 - middle) / (time * (1 - middle) + (1 - time) * middle) + early
 
     def next_real(self, sigma: float, calls: int, total: int, changes: Collection[int]) -> float:
         """The sigma from which the model runs again after `sigma`, with `calls` of `total` left.
@@ -75,14 +77,14 @@ class Schedule:
         if calls > len(forced):
             # Nothing corrects the steps after the last real one, so with more calls they lean toward the end.
             lean = min(max(1.0, 1 + _LEAN * (total - 5)), _MOST_LEAN)
-            here, end = (self.place(each) ** (1 / lean) for each in (sigma, self.sigmas[-1]))
+            here, end = (self.place(each, total) ** (1 / lean) for each in (sigma, self.sigmas[-1]))
             share, tail = _ENDS / lean if sigma * _SAME_SIGMA > self.sigmas[0] else 1, _ENDS / lean**3
             goal = (here - (here - end) * share / (share + calls - 1 + tail)) ** lean
-            long = 2 * goal > self.place(sigma) + self.place(self.sigmas[first])
+            long = 2 * goal > self.place(sigma, total) + self.place(self.sigmas[first], total)
             if self.calls_per_step > 1 and (long or calls > self.steps - first):
                 return sigma  # the step's other call is real too
             latest = max(first, min(limit, self.steps - calls))  # leave a step for each call
-            step = min(range(first, latest + 1), key=lambda step: abs(self.place(self.sigmas[step]) - goal))
+            step = min(range(first, latest + 1), key=lambda step: abs(self.place(self.sigmas[step], total) - goal))
         return self.sigmas[step] if step < self.steps else -1.0
 
 
@@ -125,7 +127,8 @@ class Forecaster:
             return expected
 
         picture, self.real = model(x), self.real + 1
-        trust = 1 / (1 + (sigma / _SWAMPED) ** 2) if schedule.predicts_noise else 1.0
+        swamped = _SWAMPED * min(max(self._calls / 5, 1), 1.5)  # the sooner the next real step, the less it matters
+        trust = 1 / (1 + (sigma / swamped) ** 2) if schedule.predicts_noise else 1.0
         velocity = _sum([gain / time, -trust / time], [x, picture])
         if changed:  # the trend goes on from the new level
             jump = (expected - picture) / time

@@ -11,7 +11,7 @@ def stock_tile(policy: Policy, estimate: float, pixels: int, output_bytes: int, 
     """The tile edge for frames of `pixels` that stock estimates at `estimate` bytes, or 0 for no tiles.
 
     An edge that the user `asked` for is kept unless memory is known to be `short`. Otherwise it is the largest whose
-    share of the estimate fits. Raises if even the output does not fit.
+    share of the estimate fits. Raises if even the output does not fit. Captures of 0.1.0 hold this decision.
     """
     room = policy.room(output_bytes)
     if not short and (asked or estimate <= room):

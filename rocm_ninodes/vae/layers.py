@@ -137,3 +137,13 @@ def attend(ws: Workspace, q: Tensor, k: Tensor, v: Tensor, out: Tensor) -> None:
 
     loose = max(1, ws.halves) * size * tokens + 4 * tokens * channels
     ws.perform(multiply, Cost(4 * tokens**2 * channels, {"ping": size * tokens, "pong": size * channels}, loose))
+
+
+def self_attention(ws: Workspace, name: str, x: Tensor, norm: Activation) -> Tensor:
+    """A residual attention block over all frames of `x`, in place, with layers `q`, `k`, `v` and `proj_out`."""
+    h = activate(ws, norm, x)
+    parts = ws.buffer("attention", (3, *x.shape))
+    q, k, v = (conv1x1(ws, f"{name}.{part}", h, out).flatten(0, 2) for part, out in zip("qkv", parts, strict=True))
+    attend(ws, q, k, v, h.flatten(0, 2))
+    ws.release("attention", "ping")
+    return add_projection(ws, f"{name}.proj_out", h, x)

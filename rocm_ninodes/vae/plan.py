@@ -1,7 +1,9 @@
 """How a run will be tiled and what it will cost, worked out before anything is allocated."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -16,6 +18,7 @@ from .networks import NETWORKS
 from .workspace import META, Tiling, Workspace
 
 MIN_TILE = 32
+_checkpoint: ContextVar[Callable[[], None]] = ContextVar("rocm_ninodes_planning", default=lambda: None)
 
 
 @dataclass(frozen=True)
@@ -64,6 +67,16 @@ def weight_shapes(weights: Mapping[str, torch.Tensor]) -> tuple[tuple[str, tuple
     return tuple((name, tuple(weight.shape)) for name, weight in sorted(weights.items()))
 
 
+@contextmanager
+def cancellable(checkpoint: Callable[[], None]) -> Iterator[None]:
+    """Planning a long clip takes seconds. Within this block it calls `checkpoint` often, which may raise."""
+    token = _checkpoint.set(checkpoint)
+    try:
+        yield
+    finally:
+        _checkpoint.reset(token)
+
+
 def check_tile_size(tile_size: int) -> None:
     """Raise unless a `tile_size` is 0 (automatic) or large enough to work with."""
     if tile_size and tile_size < MIN_TILE:
@@ -81,6 +94,11 @@ def make_plan(job: Job, policy: Policy, tile_size: int = 0) -> Plan:
 
     Raises BudgetError if no plan fits, and NinodesError if even the output does not.
     """
+    return fitting_plan(job, policy, tile_size)
+
+
+def fitting_plan(job: Job, policy: Policy, tile_size: int = 0) -> Plan:
+    """As `make_plan`, for a part of a job, which a capture does not record."""
     for tiling in _tilings(job, policy, tile_size):
         plan = _cost(job, tiling)
         room = policy.room(plan.output_bytes)
@@ -97,8 +115,11 @@ def _tilings(job: Job, policy: Policy, tile_size: int) -> Iterator[Tiling]:
     for tile, shrink in [*((tile, 1) for tile in tiles), (tiles[-1], 2), (tiles[-1], 4)]:
         # A CPU is fastest on blocks that stay in its cache, a GPU on blocks that are large.
         edge = max(min(AUTO_TILES), min(tile, max(AUTO_TILES)) if on_cpu else tile) // shrink
-        block, scores = (0.75, 6) if on_cpu else (32, 64)
-        yield Tiling(tile, int(block * edge**2), int(scores * edge**2 / policy.attention_margin), 4 // shrink)
+        block, scores, weights = (0.75, 6, 1 << 23) if on_cpu else (32, 64, 1 << 25)
+        yield Tiling(
+            tile, int(block * edge**2), int(scores * edge**2 / policy.attention_margin), 4 // shrink, weights // shrink
+        )
+    yield Tiling(tile, 1, 1 << 16, 1, 1 << 18, lean=True)
 
 
 @lru_cache(maxsize=32)
@@ -106,6 +127,7 @@ def _cost(job: Job, tiling: Tiling) -> Plan:
     """Run one batch item on the meta device, where the layers only count."""
     weights = {name: torch.empty(shape, device=META, dtype=job.dtype) for name, shape in job.weights}
     ws = Workspace(weights, META, job.dtype, tiling, mixed=job.mixed, planned_for=job.device_kind)
+    ws.on_work = lambda done: _checkpoint.get()()
     chunks = [chunk.shape for chunk in NETWORKS[job.network].run(ws, torch.empty(job.shape[1:], device=META))]
     shape = (job.shape[0], sum(chunk[0] for chunk in chunks), *chunks[0][1:])
     sizes = (math.prod(each) * 4 for each in (job.shape, shape, max(chunks)))

@@ -29,6 +29,13 @@ class Stream:
             stream = replace(self, first=self.first and start == 0, last=self.last and end == total)
             yield stream, [clip[start:end] for clip in clips]
 
+    def chunks(self, name: str, x: Tensor, growth: int, channels: int) -> Iterator[tuple["Stream", Tensor]]:
+        """`x` in parts for an upsampling that makes `channels` of a pixel, and `growth` frames of one."""
+        size = max(1, self.ws.tiling.chunk(x.shape[1] * x.shape[2] * channels // growth) // growth)
+        if len(x) > size or (self.first and len(x) > 1):
+            x = self.hold(f"waiting {name}", x)
+        return ((part, frames) for part, (frames,) in self.split(size, x))
+
     def conv(
         self,
         name: str,
@@ -48,11 +55,11 @@ class Stream:
         self._carry(name, [*past, *x][-2:])
         return out
 
-    def delay(self, name: str, x: Tensor, frames: int) -> Tensor:
-        """`x` as late as it would come out of convolutions that look `frames` ahead in all, for their residual."""
+    def delay(self, name: str, x: Tensor, frames: int, *keep: Tensor) -> Tensor:
+        """`x` as late as it comes out of convolutions that look `frames` ahead in all, in a slot apart from `keep`."""
         queue = [*self._past(name), *x]
         due = len(queue) if self.last else max(0, len(queue) - frames)
-        out = self._keep(f"delayed {name}", queue[:due], (due, *x.shape[1:]))
+        out = self._copy(queue[:due], self.ws.spare((due, *x.shape[1:]), x, *keep))
         self._carry(name, queue[due:], frames)
         return out
 
@@ -87,10 +94,10 @@ class Stream:
 
     def _carry(self, name: str, frames: Sequence[Tensor], most: int = 2) -> None:
         if frames and not self.last:
-            self.carried[name] = self._keep(f"carried {name}", frames, (most, *frames[0].shape))
+            # The frames may lie in that slot already. They only move toward its start, so none is overwritten.
+            room = self.ws.buffer(f"carried {name}", (most, *frames[0].shape))
+            self.carried[name] = self._copy(frames, room[most - len(frames) :])
 
-    def _keep(self, slot: str, frames: Sequence[Tensor], room: Sequence[int]) -> Tensor:
-        """Copies at the end of a slot. The frames may lie in that slot already, as they only move toward its start."""
-        kept = self.ws.buffer(slot, room)[room[0] - len(frames) :]
-        self.ws.perform(lambda: [target.copy_(frame) for target, frame in zip(kept, frames, strict=True)])
-        return kept
+    def _copy(self, frames: Sequence[Tensor], out: Tensor) -> Tensor:
+        self.ws.perform(lambda: [target.copy_(frame) for target, frame in zip(out, frames, strict=True)])
+        return out

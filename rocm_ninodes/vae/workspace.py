@@ -19,6 +19,7 @@ from .pace import Pace
 
 META = torch.device("meta")
 _ACTIVATIONS = ("first", "second", "third")
+_CHUNK_VALUES = 1 << 26
 _MOST_VALUES = 1 << 29
 """In one block, so that offsets within it fit 32 bits."""
 _Result = TypeVar("_Result")
@@ -49,13 +50,24 @@ class Tiling:
     """The attention scores that may exist at once."""
     frames: int = 4
     """The frames of a video that go through a full-size layer together."""
+    weight_values: int = 1 << 23
+    """A convolution with more weights is done a slice of its outputs at a time, because transforms multiply them."""
+    lean: bool = False
+    """Whether to give up all speed for memory: the smallest blocks, and only algorithms that transform nothing."""
 
     MIN_PIXELS = 56 * 56
     """Below this a block does too little arithmetic for each weight that it reads."""
 
     def pixels(self, channels: int, reach: int = 1) -> int:
         """The pixels in one block of a layer, for an algorithm that takes `reach` times the usual values."""
-        return min(self.tile**2, max(self.MIN_PIXELS, min(reach * self.block_values, _MOST_VALUES) // channels))
+        return min(
+            self.tile**2,
+            max(self.MIN_PIXELS // (16 if self.lean else 1), min(reach * self.block_values, _MOST_VALUES) // channels),
+        )
+
+    def chunk(self, frame_values: int) -> int:
+        """The frames that go through a layer together, where their size is known: fewer large ones, or more small."""
+        return max(1, min(2 * self.frames, self.frames * _CHUNK_VALUES // frame_values))
 
 
 @dataclass
@@ -90,6 +102,8 @@ class Workspace:
     """Whether operands may be rounded to fp16. The dtype is then fp32."""
     product: str | None = None
     """As `algorithm`, for matrix products."""
+    guess: bool = False
+    """Whether to go by rules of thumb on a CPU, in place of races."""
     planned_for: str = "cpu"
     """On the meta device, the kind of device that the run is planned for."""
     products: Counter[str] = field(default_factory=Counter)
@@ -99,6 +113,7 @@ class Workspace:
     coarse_work: float = 0.0
     """The part of `work` that convolutions have done with fp16 operands."""
 
+    _shapes: dict[str, torch.Size] = field(default_factory=dict)
     _alive: WeakSet[torch.UntypedStorage] = field(default_factory=WeakSet)
 
     @property
@@ -160,9 +175,15 @@ class Workspace:
         ]
         return self.buffer(next(slot for slot in _ACTIVATIONS if slot not in taken), shape)
 
-    def count(self, pattern: str) -> int:
-        """How many weights are named `pattern.format(0)`, `pattern.format(1)` and so on."""
-        return next(index for index in range(len(self.weights) + 1) if pattern.format(index) not in self.weights)
+    def count(self, pattern: str, start: int = 0, step: int = 1) -> int:
+        """How many weights are named `pattern.format(start)`, `pattern.format(start + step)` and so on."""
+        return next(n for n in range(len(self.weights) + 1) if pattern.format(start + n * step) not in self.weights)
+
+    def shape(self, name: str) -> torch.Size:
+        """Of a weight."""
+        if name not in self._shapes:
+            self._shapes[name] = self.weight(name).shape
+        return self._shapes[name]
 
     def admit(self, frames: Tensor) -> Tensor:
         """Frames of the run's input, `[T, H, W, C]`, prepared and copied into an activation slot."""
@@ -199,6 +220,10 @@ class Workspace:
     def checkpoint(self) -> None:
         """Give the caller a chance to cancel."""
         self.on_work(self.work)
+
+    def release_all_but(self, slot: str) -> None:
+        """Between two parts of a network whose sizes differ."""
+        self._buffers = {slot: self._buffers[slot]}
 
     def release(self, *slots: str) -> None:
         """Drop these buffers, or all of them, even if a traceback keeps this workspace alive."""

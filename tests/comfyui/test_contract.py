@@ -165,11 +165,11 @@ def test_a_sampler_capture_samples_to_its_recorded_latent(path, gfx1151):
 
 def test_an_outcome_is_data_and_a_capture_holds_it(captures, wan_vae, monkeypatch):
     call("NinodesVAEDecode", samples=latent(1, 16, 1, 2, 2), vae=wan_vae, precision="bf16")
-    monkeypatch.setenv("ROCM_NINODES_MEMORY_GB", "0.0002")
-    call("NinodesVAEDecode", samples=latent(1, 16, 1, 2, 2), vae=wan_vae)
+    monkeypatch.setitem(wan_vae.first_stage_model.decoder._forward_hooks, 99, lambda *arguments: None)
+    call("NinodesVAEDecodeTiled", samples=latent(1, 16, 1, 2, 2), vae=wan_vae)
     ours, blended = (load_capture(path)["outcome"] for path in captures())
     assert (ours["route"], ours["precision"], ours["reason"], ours["warnings"]) == ("ours", "bf16", None, [])
     assert ours["choices"]["direct"] > 0 < ours["seconds"]
     assert ours["candidates"]["conv 96x96x1 scale 1"]["winograd"] == "it needs fp32"
     assert (blended["route"], blended["choices"]) == ("blended", {})
-    assert blended["reason"] in blended["warnings"][0]
+    assert blended["reason"] == "decoder has a hook"

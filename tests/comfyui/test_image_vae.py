@@ -46,7 +46,7 @@ def test_a_half_dark_latent_in_small_tiles_equals_the_untiled_decode(vae, said, 
 
 
 def test_the_tile_bounds_the_area_that_an_operation_touches(vae, monkeypatch):
-    monkeypatch.setattr(pack("nodes.vae.exact"), "store_for", lambda hardware: None)  # every layer stays a convolution
+    monkeypatch.setattr(pack("rocm_ninodes.vae.conv.choice"), "_guess", lambda *layer: "direct")
     call("NinodesVAEDecode", samples=latent(1, 16, 1, 1), vae=vae)
     largest = {}
     for tile in (32, 64):
@@ -119,26 +119,6 @@ def test_an_altered_vae_goes_to_stock_with_the_reason(vae, said, alter, reason):
     assert reason in said()
     call("NinodesVAEDecode", samples=latent(1, 16, 1, 1), vae=vae)
     assert EXACT in said()
-
-
-def test_a_budget_too_small_for_an_exact_decode_gives_stocks_tiles_and_says_so(vae, said, monkeypatch):
-    monkeypatch.setenv("ROCM_NINODES_MEMORY_GB", "0.01")
-    samples = latent(1, 16, 2, 18)
-    ours = call("NinodesVAEDecode", samples=samples, vae=vae)
-    assert error_between(ours, call("VAEDecodeTiled", samples=samples, vae=vae, tile_size=128)) == 0
-    assert "so it uses stock's blended tiles" in said()
-    assert call("NinodesTuneVAE", vae=vae).encode(ours).shape == (1, 16, 2, 18)
-    assert "stock encode in fp32, blended tiles of 128" in said()
-
-
-def test_running_out_of_memory_gives_stocks_tiles(vae, said, monkeypatch):
-    def fail(*arguments, **options):
-        raise torch.cuda.OutOfMemoryError("HIP out of memory")
-
-    call("NinodesVAEDecode", samples=latent(1, 16, 1, 1), vae=vae)
-    monkeypatch.setattr(pack("nodes.vae.exact"), "run_plan", fail)
-    assert error_between(*both(vae, latent(1, 16, 2, 2))) < 1e-6
-    assert "ran out of memory" in said()
 
 
 def test_an_output_that_cannot_fit_is_refused_before_any_work(vae, monkeypatch):

@@ -21,29 +21,6 @@ def test_wan_decodes_as_stock_untiled_at_any_tile_settings(wan_vae, said, shape,
     assert "exact WAN 2.1 decode" in said()
 
 
-def test_wan22_decodes_as_stock_and_leaves_encoding_to_it(wan_vae, said):
-    import copy
-
-    import comfy.model_patcher
-    from comfy.ldm.wan.vae2_2 import WanVAE
-
-    def build():  # the loader knows only the full size, 705M weights
-        return WanVAE(dim=8, dec_dim=24, z_dim=48, temperal_downsample=[False, True, True])
-
-    vae = copy.copy(wan_vae)
-    vae.first_stage_model, vae.latent_channels = build().eval(), 48
-    vae.first_stage_model.load_state_dict(seeded.draw("wan22", build))
-    vae.patcher = comfy.model_patcher.ModelPatcher(vae.first_stage_model, vae.device, vae.device)
-    vae.upscale_ratio, vae.downscale_ratio = ((each[0], 16, 16) for each in (vae.upscale_ratio, vae.downscale_ratio))
-    for frames in (1, 6):
-        samples = latent(2, 48, frames, 2, 3)
-        pixels = call("NinodesVAEDecode", samples=samples, vae=vae)
-        assert error_between(pixels, call("VAEDecode", samples=samples, vae=vae)) < 1e-4
-        assert "exact WAN 2.2 decode" in said()
-    assert error_between(call("NinodesTuneVAE", vae=vae).encode(pixels[:5]), vae.encode(pixels[:5])) == 0
-    assert "stock encode in fp32, because the engine has no encoder" in said()
-
-
 @pytest.mark.parametrize("frames", [1, 3, 14])
 def test_wan_encodes_as_stock(wan_vae, said, frames):
     pixels, tuned = latent(frames, 50, 67, 3)["samples"].sigmoid(), call("NinodesTuneVAE", vae=wan_vae)
@@ -115,7 +92,7 @@ def test_stocks_tile_inputs_matter_for_a_vae_that_is_left_to_stock(other):
 
 
 @pytest.mark.parametrize("other", [16], indirect=True)
-def test_a_vae_left_to_stock_follows_precision_and_the_budget(other, said, monkeypatch):
+def test_a_vae_left_to_stock_follows_precision(other, said):
     samples = latent(1, 16, 1, 2, 2)
     expected = call("VAEDecode", samples=samples, vae=other)
     with Operations() as seen:
@@ -125,8 +102,3 @@ def test_a_vae_left_to_stock_follows_precision_and_the_budget(other, said, monke
 
     assert error_between(call("NinodesVAEDecode", samples=samples, vae=other, precision="mixed"), expected) == 0
     assert "mixed needs our own engine" in said()
-
-    monkeypatch.setattr(other, "memory_used_decode", lambda shape, dtype: 2**30)
-    monkeypatch.setenv("ROCM_NINODES_MEMORY_GB", "0.5")
-    call("NinodesVAEDecode", samples=latent(1, 16, 1, 1, 2), vae=other)
-    assert "stock estimates 1.00 GB" in said()

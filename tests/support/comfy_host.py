@@ -2,6 +2,7 @@
 
 import asyncio
 import atexit
+import copy
 import importlib
 import shutil
 import sys
@@ -87,3 +88,27 @@ class Operations(TorchDispatchMode):
             if "conv" in name:
                 self.convolved.append(args[0].shape)
         return func(*args, **(kwargs or {}))
+
+
+def with_model(vae, build, channels, pixels):
+    """A copy of a causal video VAE around a narrow model, where the loader knows only the full size."""
+    other = copy.copy(vae)
+    other.first_stage_model, other.latent_channels = build().eval().to(vae.vae_dtype), channels
+    other.first_stage_model.load_state_dict(seeded.draw("narrow", build))
+    other.patcher = type(vae.patcher)(other.first_stage_model, vae.device, torch.device("cpu"))
+    other.upscale_ratio, other.downscale_ratio = (
+        (each[0], pixels, pixels) for each in (vae.upscale_ratio, vae.downscale_ratio)
+    )
+    return other
+
+
+def newer_video_vae(family, wan_vae):
+    from comfy.ldm.wan.vae2_2 import WanVAE
+
+    if family == "WAN 2.2":
+        return with_model(
+            wan_vae, lambda: WanVAE(dim=8, dec_dim=24, z_dim=48, temperal_downsample=[False, True, True]), 48, 16
+        )
+    if family == "HunyuanVideo 1.5":
+        return with_model(wan_vae, lambda: seeded.hunyuan_model((8, 16, 32, 64, 64)), 32, 16)
+    return call("VAELoader", vae_name=f"seeded_{family.lower().replace('-', '').replace('.', '')}_vae_tiny.safetensors")

@@ -29,7 +29,9 @@ def warm_decode(decode, precision=None, kernels="auto", loader="NinodesVAELoader
     name, shape = DECODES[decode]
     vae = call(loader if precision else "VAELoader", vae_name=name)
     node, options = ("NinodesVAEDecode", {"precision": precision}) if precision else ("VAEDecode", {})
-    with mock.patch.dict(os.environ, ROCM_NINODES_KERNELS="off"):  # what is checked once needs real values
+    with mock.patch.dict(
+        os.environ, ROCM_NINODES_KERNELS="off", ROCM_NINODES_SMALL_PICTURE="0"
+    ):  # what is checked once needs real values
         call(node, samples=latent(1, 16, *[1] * (len(shape) - 2)), vae=vae, **options)
     with simulated_gpu.switched(shapes_only=True), mock.patch.dict(os.environ, ROCM_NINODES_KERNELS=kernels):
         for _ in range(2):

@@ -17,6 +17,8 @@ SEEDED = [
     "text_encoders/seeded_clip_l.safetensors",
     "vae/seeded_flux_vae.safetensors",
     "vae/seeded_flux2_vae.safetensors",
+    "vae/seeded_ltx2_vae_tiny.safetensors",
+    "vae/seeded_ltx23_vae_tiny.safetensors",
     "vae/seeded_wan_vae.safetensors",
     "vae/seeded_wan_vae_narrow.safetensors",
     "vae/seeded_wan_vae_tiny.safetensors",

@@ -142,8 +142,8 @@ def test_any_padding_streams_as_the_whole_clip_would(device, padding, algorithm,
     ws, chunks = workspace(device, plain.weights, mixed=mixed, algorithm=algorithm), []
     for stream, (chunk,) in Stream(ws).split(together, clip):
         x = conv1x1(ws, "in", ws.admit(chunk))
-        skip = stream.delay("skip", x, 2 * padding.ahead)
         h = stream.conv("a", x, before=rms_norm(ws, "n", x), padding=padding)
+        skip = stream.delay("skip", x, 2 * padding.ahead, h)
         chunks.append(stream.conv("b", h, before=rms_norm(ws, "n", h), padding=padding, add_to=skip).cpu().clone())
     assert set(ws.algorithms) == {algorithm}
     assert is_close(torch.cat(chunks), expected, torch.float16 if mixed else torch.float32)

@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Callable, Sequence
-from functools import lru_cache
+from dataclasses import replace
+from functools import lru_cache, partial
 from itertools import product
 
 from torch import Tensor
@@ -13,6 +14,8 @@ from .choice import choose_convolution
 from .description import CAUSAL, STEP, Activation, Conv, Layer, Padding
 from .staged import REACH
 from .winograd import no_winograd
+
+_LEAST_SLICE = 64
 
 
 def conv3x3(
@@ -42,26 +45,42 @@ def conv3x3(
     if add_to is not None and add_to.shape != shape:
         raise UnsupportedError(f"{name} gives {conv.outputs} channels to a residual of {add_to.shape[3]}")
     out = ws.spare(shape, x) if add_to is None else add_to
-    if not count:
-        return out
+    if count:
+        _in_slices(ws, Layer(conv, x, out, before, add_to is not None, history, future))
+    return out
+
+
+def _in_slices(ws: Workspace, layer: Layer) -> None:
+    conv, out = layer.conv, layer.out
+    slices = min(math.ceil(conv.weight.numel() / ws.tiling.weight_values), conv.outputs // _LEAST_SLICE)
+    if slices < 2:
+        _in_blocks(ws, layer)
+        return
+    size = math.ceil(conv.outputs / slices / _LEAST_SLICE) * _LEAST_SLICE
+    for weight, bias, target in zip(conv.weight.split(size), conv.bias.split(size), out.split(size, 3), strict=True):
+        part = ws.buffer("slice", target.shape)
+        _in_blocks(ws, replace(layer, conv=replace(conv, weight=weight, bias=bias), out=part, add=False))
+        ws.perform(partial(target.add_ if layer.add else target.copy_, part))
+
+
+def _in_blocks(ws: Workspace, layer: Layer) -> None:
+    conv, count, (_, height, width, _) = layer.conv, len(layer.out), layer.x.shape
+    flops, pixels = 2 * conv.weight.numel(), math.prod(layer.out.shape[:3])
 
     def blocks(reach: int) -> tuple[int, int]:
-        pixels = ws.tiling.pixels(max(conv.inputs, conv.outputs), reach) / count
-        return _block_shape(height, width, pixels / max(scale, 1) ** 2)
+        room = ws.tiling.pixels(max(conv.inputs, conv.outputs), reach) / count
+        return _block_shape(height, width, room / max(conv.scale, 1) ** 2)
 
     def convolve() -> None:
-        algorithm = choose_convolution(ws, conv, math.prod(shape[:3]))
+        algorithm = choose_convolution(ws, conv, pixels)
         ws.algorithms[algorithm.name] += 1
-        ws.coarse_work += algorithm.coarse * flops * math.prod(shape[:3])
-        block = algorithm.run(ws, Layer(conv, x, out, before, add_to is not None, history, future))
-        rows, columns = blocks(algorithm.reach)
+        ws.coarse_work += algorithm.coarse * flops * pixels
+        block, (rows, columns) = algorithm.run(ws, layer), blocks(algorithm.reach)
         for top, left in product(range(0, height, rows), range(0, width, columns)):
             block(top, left, rows, columns)
-            ws.advance(flops * count * min(rows, height - top) * min(columns, width - left) * scale**2)
+            ws.advance(flops * count * min(rows, height - top) * min(columns, width - left) * conv.scale**2)
 
-    flops = 2 * conv.weight.numel()
-    ws.perform(convolve, _cost(ws, conv, flops * math.prod(shape[:3]), count + conv.taps - 1, blocks))
-    return out
+    ws.perform(convolve, _cost(ws, conv, flops * pixels, count + conv.taps - 1, blocks))
 
 
 def _load(ws: Workspace, name: str, x: Tensor, scale: float, padding: Padding, frames: int) -> Conv:

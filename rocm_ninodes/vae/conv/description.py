@@ -30,19 +30,23 @@ class Activation:
     silu: bool = True
     peak: Peak | None = None
     """A bound on its results, if the statistics gave one."""
+    epsilon: float = 0.0
+    """What an RMS norm adds to a pixel's mean square."""
 
     def __call__(self, source: Tensor, out: Tensor) -> None:
         if self.shift is None:
-            torch.mul(source, self.factors(source), out=out).mul_(self.scale)
+            torch.mul(source, self.factors(source, self.epsilon), out=out).mul_(self.scale)
         else:
             torch.addcmul(self.shift, source, self.scale, out=out)
         if self.silu:
             functional.silu(out, inplace=True)
 
     @staticmethod
-    def factors(source: Tensor) -> Tensor:
+    def factors(source: Tensor, epsilon: float = 0.0) -> Tensor:
         """`[..., C] -> [..., 1]` in fp32: one over each pixel's root mean square."""
         length: Tensor = torch.linalg.vector_norm(source, dim=-1, keepdim=True, dtype=torch.float32)
+        if epsilon:
+            return length.square_().div_(source.shape[-1]).add_(epsilon).rsqrt_()
         return length.clamp_min_(_MIN_LENGTH).reciprocal_().mul_(source.shape[-1] ** 0.5)
 
 

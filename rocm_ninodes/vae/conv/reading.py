@@ -26,7 +26,7 @@ def sources(layer: Layer) -> list[dict[str, Any] | None]:
     mode = 0 if before is None else 2 if before.shift is None else 1
 
     def source(clip: Tensor) -> dict[str, Any]:
-        factors = before.factors(clip) if before and mode == 2 else unused
+        factors = before.factors(clip, before.epsilon) if before and mode == 2 else unused
         return {"x": clip, "factors": factors, "scales": scales, "shifts": shifts, "mode": mode, **common}
 
     return [None if clip is None else source(clip) for clip in layer.clips]

@@ -96,6 +96,8 @@ def winograd(backend: Backend, ws: Workspace, conv: Conv) -> Kernel:
 
 def no_winograd(ws: Workspace, conv: Conv) -> str | None:
     """Why it cannot run a layer."""
+    if ws.tiling.lean:
+        return "memory is short"
     return "it has a stride" if conv.scale < 1 else too_narrow(conv) or racing.needs_precision(ws, mixed=False)
 
 

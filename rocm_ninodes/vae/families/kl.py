@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ..conv.blocks import conv3x3
-from ..layers import activate, add_projection, attend, conv1x1, group_norm
+from ..layers import conv1x1, group_norm, self_attention
 from ..workspace import Workspace
 from .record import Family, Network, Scales
 
@@ -65,7 +65,7 @@ def _blocks(ws: Workspace, name: str, x: Tensor) -> Tensor:
 
 def _middle(ws: Workspace, name: str, x: Tensor) -> Tensor:
     x = _residual(ws, f"{name}.block_1", x)
-    x = _attention(ws, f"{name}.attn_1", x)
+    x = self_attention(ws, f"{name}.attn_1", x, group_norm(ws, f"{name}.attn_1.norm", x, silu=False))
     return _residual(ws, f"{name}.block_2", x)
 
 
@@ -76,17 +76,8 @@ def _residual(ws: Workspace, name: str, x: Tensor) -> Tensor:
     return conv3x3(ws, f"{name}.conv2", h, before=group_norm(ws, f"{name}.norm2", h), add_to=x)
 
 
-def _attention(ws: Workspace, name: str, x: Tensor) -> Tensor:
-    h = activate(ws, group_norm(ws, f"{name}.norm", x, silu=False), x)
-    parts = ws.buffer("attention", (3, *x.shape))
-    q, k, v = (conv1x1(ws, f"{name}.{part}", h, out).flatten(0, 2) for part, out in zip("qkv", parts, strict=True))
-    attend(ws, q, k, v, h.flatten(0, 2))
-    ws.release("attention", "ping")
-    return add_projection(ws, f"{name}.proj_out", h, x)
-
-
 def _scales(names: Collection[str]) -> Scales:
-    halvings = sum(name.startswith("encoder.") and name.endswith("downsample.conv.weight") for name in names)
+    halvings = max(sum(name.endswith(f".{way}sample.conv.weight") for name in names) for way in ("up", "down"))
     return Scales(2 ** (halvings + ("bn.running_mean" in names)))
 
 

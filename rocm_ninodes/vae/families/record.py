@@ -19,10 +19,16 @@ class Network:
     """A weight that tells it from the networks listed after it."""
     prefixes: tuple[str, ...]
     """It reads every weight whose name starts with one of these."""
+    padding_mode: str = "zeros"
+    """That of ComfyUI's convolution modules in it."""
+    unused: tuple[str, ...] = ()
+    """Names of layers that ComfyUI builds and never runs."""
 
     def select(self, names: Iterable[str]) -> list[str]:
         """The names that belong to this network."""
-        return [name for name in names if name.startswith(self.prefixes)]
+        return [
+            name for name in names if name.startswith(self.prefixes) and not set(name.split(".")) & set(self.unused)
+        ]
 
 
 class Scales(NamedTuple):

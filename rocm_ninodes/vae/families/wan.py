@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ..conv.blocks import conv3x3
 from ..layers import activate, add_projection, attend, conv1x1, rms_norm
+from ..shuffling import Shuffle, patches
 from ..stream import Stream
 from ..workspace import Workspace
 from .record import Family, Network, Scales
@@ -42,7 +43,7 @@ def decode(ws: Workspace, z: Tensor) -> Iterator[Tensor]:
             x = _residual(stream, block, x)
         if level.resample is None:
             x = stream.conv("decoder.head.2", x, before=rms_norm(ws, "decoder.head.0", x))
-            yield _unpack_pixels(ws, x) if nested else x
+            yield patches(2).spread(ws, x) if nested else x
             return
 
         # The small levels have large weights, so more frames share the cost of preparing them.
@@ -63,21 +64,36 @@ def decode(ws: Workspace, z: Tensor) -> Iterator[Tensor]:
 
 
 def encode(ws: Workspace, clip: Tensor) -> Iterator[Tensor]:
-    """WAN 2.1: `[T, H, W, 3] -> [(T + 3) // 4, h, w, C]`, the mean of the latent's distribution."""
-    levels = _levels(ws, "encoder.downsamples")
+    """`[T, H, W, 3] -> [(T + 3) // 4, h, w, C]`, the mean of the latent's distribution."""
+    count = ws.count("encoder.downsamples.{}.downsamples.0.residual.2.weight")  # WAN 2.2 nests its levels
+    levels = [_levels(ws, f"encoder.downsamples.{index}.downsamples")[0] for index in range(count)]
+    levels = levels or _levels(ws, "encoder.downsamples")
     usable = len(clip) - (len(clip) - 1) % _FRAMES_PER_LATENT
     for stream, (chunk,) in Stream(ws).split(_FRAMES_PER_LATENT, clip[:usable]):
-        x = stream.conv("encoder.conv1", ws.admit(chunk))
+        x = ws.admit(chunk)
+        x = stream.conv("encoder.conv1", patches(2).gather(ws, x) if count else x)
         for level in levels:
+            skip = _shortcut_input(stream, x, level) if count else None
             for block in level.blocks:
                 x = _residual(stream, block, x)
             if level.resample:
                 x = conv3x3(ws, f"{level.resample}.resample.1", x, scale=0.5)
             if level.changes_time:
                 x = stream.halve_frames(f"{level.resample}.time_conv", x)
+            if skip is not None:
+                Shuffle(1 + level.changes_time, 1 + bool(level.resample)).add_means(ws, skip, x)
         x = _middle(stream, "encoder.middle", x)
         x = conv1x1(ws, "conv1", stream.conv("encoder.head.2", x, before=rms_norm(ws, "encoder.head.0", x)))
         yield x[..., : x.shape[3] // 2]
+
+
+def _shortcut_input(stream: Stream, x: Tensor, level: _Level) -> Tensor:
+    """A copy of `x`. Where frames are halved, the clip's first has one of zeros before it."""
+    if not (stream.first and level.changes_time):
+        return stream.hold("skip", x)
+    skip = stream.ws.buffer("skip", (2, *x.shape[1:]))
+    stream.ws.perform(lambda: (skip[0].zero_(), skip[1:].copy_(x)))
+    return skip
 
 
 def _levels(ws: Workspace, name: str) -> list[_Level]:
@@ -130,15 +146,6 @@ def _add_repeated(out: Tensor, x: Tensor, steps: int) -> None:
         )
 
 
-def _unpack_pixels(ws: Workspace, x: Tensor) -> Tensor:
-    """`[T, H, W, 4C] -> [T, 2H, 2W, C]`; the channels are ordered (colour, column, row)."""
-    count, height, width, packed = x.shape
-    out = ws.spare((count, 2 * height, 2 * width, packed // 4), x)
-    spread = x.unflatten(3, (-1, 2, 2)).permute(0, 1, 5, 2, 4, 3)
-    ws.perform(lambda: out.view(spread.shape).copy_(spread))
-    return out
-
-
 _SHARED = ("WanVAE", "Encoder3d", "Decoder3d", "ResidualBlock", "Resample")
 _CLASSES = {"comfy.ldm.wan.vae": (*_SHARED, "AttentionBlock", "CausalConv3d", "RMS_norm"), "comfy.ops": ("Conv2d",)}
 
@@ -153,7 +160,13 @@ WAN_21 = Family(
 )
 WAN_22 = Family(
     name="WAN 2.2",
-    networks={"decode": Network(decode, "decoder.upsamples.0.upsamples.0.residual.0.gamma", ("decoder.", "conv2."))},
+    networks={
+        "decode": Network(decode, "decoder.upsamples.0.upsamples.0.residual.0.gamma", ("decoder.", "conv2.")),
+        "encode": Network(encode, "encoder.downsamples.0.downsamples.0.residual.0.gamma", ("encoder.", "conv1.")),
+    },
     scales=lambda names: Scales(16, _FRAMES_PER_LATENT),
-    classes={**_CLASSES, "comfy.ldm.wan.vae2_2": (*_SHARED, "Up_ResidualBlock", "DupUp3D")},
+    classes={
+        **_CLASSES,
+        "comfy.ldm.wan.vae2_2": (*_SHARED, "Up_ResidualBlock", "DupUp3D", "Down_ResidualBlock", "AvgDown3D"),
+    },
 )

@@ -1,0 +1,72 @@
+"""The engine against the host's own code on a tiny input, before it is trusted with a structure."""
+
+from collections.abc import Hashable
+from typing import Any
+
+import comfy.model_management as management
+import torch
+
+from ...rocm_ninodes.errors import NinodesError, NonFiniteError, UnsupportedError
+from ...rocm_ninodes.flags import strict_math
+from ...rocm_ninodes.latents import is_finite
+from ...rocm_ninodes.vae.engine import run_plan
+from ...rocm_ninodes.vae.networks import family_of
+from ...rocm_ninodes.vae.plan import Job, best_plan
+from .. import host
+from ..run import Run
+from .clips import from_clip, to_clip
+from .stock import REFUSAL
+from .structure import fingerprint
+from .weights import BorrowedWeights
+
+_PROBE_EDGES = (3, 4)
+"""In latent pixels. Unequal, so that swapped axes show."""
+_verdicts: dict[Hashable, str | None] = {}
+"""By structure: why the engine must not run it, or None."""
+
+
+def verify(run: Run, vae: Any, network: str) -> None:
+    """Compare with the host on a tiny input, once for each structure."""
+    key = (network, vae.device, fingerprint(vae, network))
+    if key not in _verdicts:
+        try:
+            _verdicts[key] = _difference(run, vae, network)
+        except NonFiniteError:
+            return  # says nothing about the structure; the real run reports it
+        except (RuntimeError, TypeError) as error:
+            if host.is_out_of_memory(error):
+                raise NinodesError(f"The device has no memory left, even for a tiny trial. {REFUSAL}") from None
+            _verdicts[key] = f"a trial on {vae.device} failed: {error}"
+    if _verdicts[key] is not None:
+        raise UnsupportedError(_verdicts[key])
+
+
+def _difference(run: Run, vae: Any, network: str) -> str | None:
+    decoding, scales = network.endswith("decode"), family_of(network).scales(vae.first_stage_model.state_dict())
+    shape: tuple[int, ...] = (1, 2 if scales.frames else 1, *_PROBE_EDGES, vae.latent_channels)
+    if not decoding:
+        shape = (1, 1 + scales.frames, *(edge * scales.pixels for edge in _PROBE_EDGES), vae.output_channels)
+    clip = torch.randn(shape, generator=torch.Generator().manual_seed(0)).to(vae.vae_dtype)
+
+    weights = BorrowedWeights(vae, network, torch.float32)
+    plan = best_plan(Job(network, weights.shapes, shape, torch.float32, torch.float32, vae.device.type), run.policy)
+    ours = run_plan(
+        plan, weights, clip, vae.device, on_progress=lambda _: management.throw_exception_if_processing_interrupted()
+    )
+    if unread := sorted(set(weights) - ours.names_read):
+        return f"it has a weight that the engine does not use, {unread[0]}"
+
+    model = vae.first_stage_model
+    with torch.no_grad(), strict_math():
+        theirs = (model.decode if decoding else model.encode)(from_clip(vae, clip).contiguous().to(vae.device))
+    theirs = to_clip(theirs).float().cpu()
+    if theirs.shape != ours.output.shape:
+        return f"its result on a tiny input has shape {list(theirs.shape)}, not {list(ours.output.shape)}"
+    if not is_finite(theirs):
+        return None  # the host overflows in its own dtype, and the structure is known
+    error, size = (ours.output - theirs).abs(), theirs.abs()
+    if vae.vae_dtype == torch.float32:
+        same = error.max() <= 1e-3 * size.max()
+    else:
+        same = error.mean() <= 8 * torch.finfo(vae.vae_dtype).eps * size.mean()
+    return None if same else f"its result on a tiny input differs from the engine's by {error.max():.2g}"
