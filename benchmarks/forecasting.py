@@ -90,6 +90,8 @@ def samplers(flow: bool) -> list[dict[str, Any]]:
     """One kind of model, 3 pictures."""
     rows, bench = [], Bench(flow, 3)
     for sampler, scheduler in product(_SAMPLERS, _SCHEDULERS[flow]):
+        if sampler == "uni_pc" and not flow:  # the node stands aside
+            continue
         full, case = bench.sample(bench.model, STEPS, sampler, scheduler), {"sampler": sampler, "scheduler": scheduler}
         rows += [case | bench.compare(full, speed, sampler, scheduler) for speed in (2, 5)]
         print(*rows[-2:], sep="\n", file=sys.stderr)

@@ -78,6 +78,8 @@ class Forecast(Feature):
                 "this sampler adds fresh noise at each step, or is not one that a forecast can follow. "
                 "Use euler, dpmpp_2m, res_multistep or uni_pc"
             )
+        if not self.schedule.flow and "unipc" in self._sampler.sampler_function.__name__:
+            return "with this kind of model, uni_pc does better on fewer steps than on forecasts. Use dpmpp_2m"
         if self.allowed == self._whole:
             return f"a forecast needs at least {LEAST_CALLS} real steps, and more steps than that to save any"
         if any(a <= b * 1.002 for a, b in pairwise(sigmas)):

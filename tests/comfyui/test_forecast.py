@@ -58,6 +58,9 @@ def test_it_is_never_worse_than_fewer_steps(flow, scheduler, sampler_name):
     full, whole = sample(MODELS[flow], **settings)
     for speed in (2, 5):
         ours, calls = sample(MODELS[flow], speed, **settings)
+        if sampler_name == "uni_pc" and not flow:
+            assert (distance(ours, full), "uni_pc does better" in outcome().reason) == (0, True)
+            continue
         fewer, _ = sample(MODELS[flow], steps=20 // speed, **settings)
         assert len(calls) == len(whole) // speed
         lucky = (flow, scheduler, sampler_name, speed) == (False, "exponential", "res_multistep", 5)  # the docs name it
