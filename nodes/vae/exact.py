@@ -26,10 +26,8 @@ from .stock import REFUSAL
 from .verification import verify
 from .weights import BorrowedWeights
 
-SMALL_EDGE = 200
-"""On less than this squared, preparing the weights costs a picture more than the engine saves."""
-RACE_WORK = 4e12
-"""A CPU's races would more than double the first run of a smaller job, so there the engine goes by rules of thumb."""
+SMALL_EDGE = 256
+"""On less than this squared, preparing weights and racing cost a picture more than the engine saves."""
 _NOTHING = torch.empty(0)
 _MIXED_SHARE = 0.25
 """With less of the work on fp16 operands, what `mixed` saves is lost in the noise."""
@@ -67,15 +65,13 @@ def run_exact(
         return fields, BorrowedWeights(vae, network, torch.float32)
 
     def compute(plan: Plan, x: Tensor, before: float = 0, share: float = 1) -> Tensor:
-        races = vae.device.type != "cpu" or plan.work / len(x) >= RACE_WORK
         outcome = run_plan(
             plan,
             weights,
             x,
             vae.device,
             output_device=vae.output_device,
-            store=store_for(run.hardware) if races else None,
-            guess=not races,
+            store=store_for(run.hardware),
             kernels=kernels_for(run.hardware, vae.device, dtype, check, mixed),
             prepare=None if decoding else scaled,
             finish=scaled if decoding else None,

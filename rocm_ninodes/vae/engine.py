@@ -49,21 +49,20 @@ def run_plan(
     finish: Callable[[Tensor], Tensor] | None = None,
     on_progress: Callable[[float], None] = lambda share: None,
     product: str | None = None,
-    guess: bool = False,
 ) -> Outcome:
     """`[B, T, H, W, C] -> [B, T', H', W', K]`, one batch item at a time, into an output allocated once.
 
     `prepare` maps frames of the input and `finish` frames of the output. `on_progress` gets the share of the work
     that is done, many times a second, and may raise to cancel. Raises NonFiniteError on a NaN or an infinity.
     `algorithm` and `product` name candidates to use in place of the races' winners. If a kernel fails to launch, the
-    run starts again without kernels. With `guess`, a CPU's candidates are chosen by rules of thumb, without a race.
+    run starts again without kernels.
     """
     job = plan.job
     output = torch.empty(plan.output_shape, dtype=job.output_dtype, device=output_device)
 
     def attempt(kernels: Kernels | None) -> Outcome:
         ws = Workspace(weights, device, job.dtype, plan.tiling, store, algorithm, kernels, prepare=prepare)
-        ws.mixed, ws.product, ws.guess = job.mixed, product, guess
+        ws.mixed, ws.product = job.mixed, product
         ws.on_work = lambda done: on_progress(min(1.0, done / plan.work))
         try:
             with strict_math(), torch.autocast(device.type, enabled=False):

@@ -117,7 +117,7 @@ def choose_backend(ws: Workspace, pixels: int, shape: Shape | None = None, pixel
         return lambda: product(values, ws.buffer("ping", (1, rows, sample.groups, sample.outputs)))
 
     field = [each for each in CANDIDATES if not (exact and each.coarse)]
-    wanted = ws.product or (None if ws.kernels else "onednn" if ws.guess else ws.algorithm and "blas")
+    wanted = ws.product or (None if ws.algorithm is None or ws.kernels else "blas")
     winner = racing.select(ws, key, field, (ws, shape), prepare, edge, pixels, wanted)
     ws.products[winner.name] += 1
     backend = partial(winner.run, ws)

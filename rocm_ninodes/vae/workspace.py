@@ -102,8 +102,6 @@ class Workspace:
     """Whether operands may be rounded to fp16. The dtype is then fp32."""
     product: str | None = None
     """As `algorithm`, for matrix products."""
-    guess: bool = False
-    """Whether to go by rules of thumb on a CPU, in place of races."""
     planned_for: str = "cpu"
     """On the meta device, the kind of device that the run is planned for."""
     products: Counter[str] = field(default_factory=Counter)

@@ -185,8 +185,8 @@ def test_stocks_code_keeps_comfyuis_dtype_on_a_vae_that_we_load_in_fp32(gfx1151,
     assert (vae.vae_dtype, seen.dtypes) == (torch.float32, {torch.bfloat16})
 
 
-def test_small_pictures_go_to_stocks_code_in_our_precision_and_larger_ones_race_nothing(vae, monkeypatch, tmp_path):
-    monkeypatch.delenv("ROCM_NINODES_SMALL_PICTURE"), monkeypatch.setenv("ROCM_NINODES_CACHE_DIR", str(tmp_path))
+def test_small_pictures_go_to_stocks_code_in_our_precision(vae, monkeypatch):
+    monkeypatch.delenv("ROCM_NINODES_SMALL_PICTURE")
     samples = latent(2, 16, 3, 3)
     assert (
         error_between(call("NinodesVAEDecode", samples=samples, vae=vae), call("VAEDecode", samples=samples, vae=vae))
@@ -194,10 +194,9 @@ def test_small_pictures_go_to_stocks_code_in_our_precision_and_larger_ones_race_
     )
     assert (outcome().route, outcome().precision, outcome().warnings) == ("stock", "fp32", [])
     assert "this small" in outcome().reason
-    monkeypatch.setenv("ROCM_NINODES_SMALL_PICTURE", "64")
-    call("NinodesVAEDecode", samples=latent(1, 16, 8, 8), vae=vae)
-    assert any(name.startswith("winograd") for name in outcome().choices)
-    assert not list(tmp_path.iterdir())
+    monkeypatch.setenv("ROCM_NINODES_SMALL_PICTURE", "24")
+    call("NinodesVAEDecode", samples=samples, vae=vae)
+    assert outcome().route == "ours"
     monkeypatch.setenv("ROCM_NINODES_SMALL_PICTURE", "big")
     with pytest.raises(NinodesError, match="SMALL_PICTURE is 'big'"):
         call("NinodesVAEDecode", samples=samples, vae=vae)

@@ -46,7 +46,7 @@ def test_a_half_dark_latent_in_small_tiles_equals_the_untiled_decode(vae, said, 
 
 
 def test_the_tile_bounds_the_area_that_an_operation_touches(vae, monkeypatch):
-    monkeypatch.setattr(pack("rocm_ninodes.vae.conv.choice"), "_guess", lambda *layer: "direct")
+    monkeypatch.setattr(pack("nodes.vae.exact"), "store_for", lambda hardware: None)  # every layer stays a convolution
     call("NinodesVAEDecode", samples=latent(1, 16, 1, 1), vae=vae)
     largest = {}
     for tile in (32, 64):

@@ -8,15 +8,13 @@ from torch import Tensor
 from ...candidates import applicable
 from .. import racing
 from ..gemm import choose_backend
-from ..products import has_onednn
 from ..workspace import Tiling, Workspace
 from . import direct, fused, staged, unfolded, winograd
-from .description import Activation, Algorithm, Conv, Convolution, Layer, has_few_outputs
+from .description import Activation, Algorithm, Conv, Convolution, Layer
 
 __all__ = ["ALGORITHMS", "CANDIDATES", "candidates", "choose_algorithm", "choose_backend", "choose_convolution"]
 
 CANDIDATES = [*direct.CANDIDATES, *winograd.CANDIDATES, *unfolded.CANDIDATES, *fused.CANDIDATES, *staged.CANDIDATES]
-_WINOGRAD_PIXELS = 48 * 48
 ALGORITHMS: dict[str, Algorithm] = {each.name: each.run for each in CANDIDATES}
 
 
@@ -49,19 +47,6 @@ def choose_convolution(ws: Workspace, conv: Conv, pixels: int) -> Convolution:
         return sample
 
     key = f"conv {conv.inputs}x{conv.outputs}x{conv.taps} scale {conv.scale}"
-    winner = racing.select(
-        ws, key, CANDIDATES, (ws, conv), prepare, edge, pixels, ws.algorithm or _guess(ws, conv, pixels)
-    )
+    winner = racing.select(ws, key, CANDIDATES, (ws, conv), prepare, edge, pixels, ws.algorithm)
     assert isinstance(winner, Convolution)
     return winner
-
-
-def _guess(ws: Workspace, conv: Conv, pixels: int) -> str | None:
-    """What wins a CPU's races: Winograd, once a layer has enough pixels to pay for transforming its filters."""
-    if not ws.guess or ws.kernels:
-        return None
-    if has_few_outputs(conv):
-        return "shifted"
-    if pixels < _WINOGRAD_PIXELS:
-        return "direct"
-    return "winograd-grouped" if has_onednn(ws.device, ws.dtype) else "winograd"
