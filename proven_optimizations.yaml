@@ -40,7 +40,7 @@ optimizations:
     preconditions:
       - {metric: convolution_unfolds, op: "==", threshold: 1}
     failure_modes:
-      - Two whole activations stay in memory. If they do not fit, the node falls back to stock's blended tiles.
+      - Two whole activations stay in memory. If they do not fit, the node falls back to blended tiles.
     measured_speedup_range: {metric: peak_bytes, low: 4, high: 20, device: "Intel Xeon 2.60GHz, 2 threads"}
     fixture_pair:
       baseline_db: benchmarks/fixtures/layers-in-blocks/baseline.db
@@ -107,7 +107,7 @@ optimizations:
       - {metric: convolution_unfolds, op: "==", threshold: 1}
       - {metric: frames, op: ">=", threshold: 5}
     failure_modes:
-      - The carried frames grow with the picture's area. If they do not fit, the node falls back to stock's blended tiles.
+      - The carried frames grow with the picture's area. If they do not fit, the node falls back to blended tiles.
       - Blocks are multiples of 6 pixels, so a picture of about 100 pixels may take more multiplications than in stock.
     measured_speedup_range: {metric: seconds, low: 1.3, high: 8, device: "Intel Xeon 2.60GHz, 2 threads"}
     fixture_pair:
@@ -132,7 +132,7 @@ optimizations:
     failure_modes:
       - A tensor that ComfyUI reshapes or splits before use is read whole first.
       - .ckpt files and DynamicVRAM use stock's reader.
-    measured_speedup_range: {metric: peak_bytes, low: 1.8, high: 2.1, device: "Intel Xeon 2.60GHz, 2 threads"}
+    measured_speedup_range: {metric: peak_bytes, low: 1.8, high: 2.1, device: "AMD EPYC, 2 threads"}
     fixture_pair:
       baseline_db: benchmarks/fixtures/one-copy-load/baseline.db
       optimized_db: benchmarks/fixtures/one-copy-load/optimized.db
@@ -162,8 +162,7 @@ optimizations:
       description_md: benchmarks/fixtures/prompt-reuse/description.md
     tests:
       - tests/comfyui/test_samplers.py::test_wan_does_its_prompt_work_once_and_leaves_no_hook
-    captures:
-      - data/captured/seeded/wan-NinodesKSampler.pkl
+      - tests/comfyui/test_contract.py::test_a_sampler_capture_samples_to_its_recorded_latent
 
   - id: collapsed-padding
     status: measured
@@ -228,12 +227,42 @@ optimizations:
     bottleneck_type: memory_transfer
     technique: Triton kernels that fuse norm, SiLU, transforms and the residual
     description: >-
-      Winograd transforms for fp32, and an implicit GEMM on WMMA for 16 bits. They have not run on any GPU.
+      Winograd transforms and statistics for fp32, and an implicit GEMM on WMMA for 16 bits. They have not run on any GPU.
     advice: Triton is here, so fused VAE kernels take part in the race. ROCM_NINODES_KERNELS=off keeps them out.
-    source_citation: rocm_ninodes/kernels/sources.py; python -m benchmarks.counts
+    source_citation: rocm_ninodes/kernels/sources; python -m benchmarks.counts
     preconditions:
       - {metric: has_kernels, op: "==", threshold: 1}
     failure_modes:
       - A compiler failure, a wrong result or a lost race leaves the eager path.
     tests:
       - tests/unit/test_kernels.py::test_in_the_interpreter
+
+  - id: split-products
+    status: needs_gpu
+    bottleneck_type: compute
+    technique: fp32 products as three fp16 ones
+    description: Each operand becomes two fp16 halves, and the matrix units sum three products in fp32.
+    advice: On this chip the exact decode can use the 16-bit matrix units. `rocm-ninodes selftest` times it.
+    source_citation: rocm_ninodes/halves.py; python -m benchmarks.counts
+    preconditions:
+      - {metric: is_gfx1151, op: "==", threshold: 1}
+    failure_modes:
+      - Without Triton the halves go through memory, which costs most of the gain.
+      - A torch or a library that lacks 16-bit products with fp32 results fails its check, and is left out.
+    tests:
+      - tests/unit/test_candidates.py::test_a_product_gives_the_plain_result
+
+  - id: mixed-precision
+    status: needs_gpu
+    bottleneck_type: compute
+    technique: fp16 operands with fp32 sums and an fp32 residual stream
+    description: Operands are scaled by a power of two from their peak, so they cannot overflow.
+    advice: For a faster decode within 1.5e-3 of the exact one, set precision to mixed.
+    source_citation: rocm_ninodes/vae/conv/staged.py; python -m benchmarks.counts
+    preconditions:
+      - {metric: has_kernels, op: "==", threshold: 1}
+    failure_modes:
+      - It is not exact, so it is never the default.
+      - On a CPU, or where fp32 wins the races, it gains nothing, and says so.
+    tests:
+      - tests/unit/test_candidates.py::test_a_huge_or_tiny_residual_stream_neither_overflows_nor_vanishes

@@ -17,7 +17,7 @@ from rocm_ninodes.server import Host, serve
 from tools import environment
 from tools.check import SIMULATION
 
-_VAES = ("vae/seeded_flux_vae.safetensors", "vae/seeded_wan_vae.safetensors")
+_VAES = [f"vae/seeded_{name}_vae.safetensors" for name in ("flux", "wan", "ltx23", "hunyuan15")]
 _WANS = ("diffusion_models/seeded_wan_wide.safetensors", "diffusion_models/seeded_wan_wide2.safetensors")
 
 

@@ -111,7 +111,8 @@ class NinodesVAEDecodeTiled(io.ComfyNode):
         return node_schema(
             "VAEDecodeTiled",
             "VAE Decode (Tiled)",
-            "Decodes in tiles that cannot show: the result equals the untiled decode, with no seams or flicker.",
+            "Decodes with no seams or flicker for SD, Flux, WAN, Qwen-Image, LTX-2 and HunyuanVideo 1.5. "
+            "Other VAEs get stock's blended tiles.",
             [*_decode_inputs(), *widgets, vae_precision_input(_PRECISION)],
             [_image_output()],
             ["tiled decode", "decode video"],

@@ -4,7 +4,17 @@ import copy
 
 import pytest
 import torch
-from comfy_host import NinodesError, Operations, call, error_between, latent, management, newer_video_vae, pack
+from comfy_host import (
+    NinodesError,
+    Operations,
+    call,
+    error_between,
+    latent,
+    management,
+    newer_video_vae,
+    on_one_host,
+    pack,
+)
 
 Policy = pack("rocm_ninodes.policy").Policy
 Ceiling, plans = pack("rocm_ninodes.ceiling").Ceiling, pack("rocm_ninodes.vae.plan")
@@ -34,6 +44,7 @@ def left_to_stock(vae, monkeypatch):
     return vae
 
 
+@on_one_host
 def test_the_engine_gets_leaner_then_blends_then_refuses_and_always_fits(monkeypatch):
     vae, samples = call("VAELoader", vae_name="seeded_wan_vae_tiny.safetensors"), latent(1, 16, 2, 7, 20)
 
@@ -61,6 +72,7 @@ def test_the_engine_gets_leaner_then_blends_then_refuses_and_always_fits(monkeyp
         decode()
 
 
+@on_one_host
 def test_an_encode_blends_too(vae, monkeypatch):
     pixels, tuned = latent(2, 72, 200, 3)["samples"].sigmoid(), call("NinodesTuneVAE", vae=vae)
     expected = tuned.encode(pixels)

@@ -4,7 +4,7 @@ import types
 
 import pytest
 import torch
-from comfy_host import NinodesError, call, error_between, latent, management, pack, prompt
+from comfy_host import NinodesError, call, error_between, latent, management, on_one_host, pack, prompt
 
 trained = pack("nodes.probe.trained")
 
@@ -53,6 +53,7 @@ def outcome():
 @pytest.mark.parametrize(
     "sampler_name", ["euler", "heun", "dpm_2", "dpmpp_2m", "uni_pc", "res_multistep", "ipndm", "lms"]
 )
+@on_one_host
 def test_it_is_never_worse_than_fewer_steps(flow, scheduler, sampler_name):
     settings = {"sampler_name": sampler_name, "scheduler": scheduler}
     full, whole = sample(MODELS[flow], **settings)

@@ -2,7 +2,7 @@ import dataclasses
 
 import pytest
 import torch
-from comfy_host import call, error_between, latent, management, newer_video_vae, pack, seeded
+from comfy_host import call, error_between, latent, management, newer_video_vae, on_one_host, pack, seeded
 
 from rocm_ninodes.capture.replay import replay
 
@@ -100,6 +100,7 @@ def planned(network, build, shape, kind="cuda"):
     return plans.best_plan(job, pack("rocm_ninodes.policy").Policy("gfx1151", 0, 0, True))
 
 
+@on_one_host
 def test_planned_memory_at_real_width():
     from comfy.ldm.lightricks.vae.causal_video_autoencoder import VideoVAE
 
@@ -110,6 +111,5 @@ def test_planned_memory_at_real_width():
 
     hunyuan = planned("HunyuanVideo 1.5 decode", seeded.hunyuan_model, (1, 31, 45, 80, 32))
     sizes = [(each.scratch_bytes + each.output_bytes) / 2**30 for each in (ltx(31), hunyuan)]
-    print(sizes, ltx(62).scratch_bytes / ltx(7).scratch_bytes)
     assert max(sizes) <= 24
     assert ltx(62).scratch_bytes <= 1.15 * ltx(7).scratch_bytes

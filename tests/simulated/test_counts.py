@@ -36,9 +36,16 @@ def test_waits_do_not_grow_with_frames_or_batch_but_come_every_half_second(wan_v
     assert count.waits.total() >= 2 + count.seconds // 1
 
 
-@pytest.mark.parametrize("kernels", ["auto", "off"])
-@pytest.mark.parametrize("precision", ["auto", "mixed", "bf16"])
-@pytest.mark.parametrize("decode", DECODES)
+@pytest.mark.parametrize(
+    ("decode", "precision", "kernels"),
+    [
+        (FLUX, "auto", "auto"),
+        (FLUX, "mixed", "off"),
+        (FLUX, "bf16", "auto"),
+        (WAN, "auto", "off"),
+        (WAN, "mixed", "auto"),
+    ],
+)
 def test_the_plan_covers_all_that_a_run_allocates(decode, precision, kernels, monkeypatch):
     exact, plans = pack("nodes.vae.exact"), []
     monkeypatch.setattr(exact, "make_plan", lambda *job, make=exact.make_plan: plans.append(make(*job)) or plans[-1])

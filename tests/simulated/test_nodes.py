@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from comfy_host import NinodesError, call, error_between, latent, management, nodes, pack, prompt
+from comfy_host import NinodesError, call, error_between, latent, management, newer_video_vae, nodes, pack, prompt
 from simulated_gpu import GPU, counted
 
 from rocm_ninodes.capture.replay import MIXED_TOLERANCE, TOLERANCE, Settings, replay
@@ -89,6 +89,24 @@ def test_pictures_and_clips_match_stocks_fp32_both_ways(checkpoint, wan_vae, mon
         assert "cublas" in count.libraries
     assert error_between(tuned.encode(pixels), plain.encode(pixels)) < 2 * BOUNDS[precision]
     assert torch.backends.cuda.preferred_blas_library() == library
+
+
+@pytest.mark.parametrize("family", ["LTX-2", "HunyuanVideo 1.5"])
+def test_the_newer_video_families_run_on_the_kernels(wan_vae, monkeypatch, family):
+    monkeypatch.setenv("ROCM_NINODES_KERNELS", "force")
+    vae = newer_video_vae(family, in_fp32(wan_vae))
+    vae.first_stage_model.float()
+    vae.vae_dtype, samples = torch.float32, latent(1, vae.latent_channels, 2, 2, 2)
+    expected = call("VAEDecode", samples=samples, vae=vae)
+    for precision, bound in BOUNDS.items():
+        assert error_between(call("NinodesVAEDecode", samples=samples, vae=vae, precision=precision), expected) < bound
+        assert any(name.startswith("fused") for name in last().choices)
+
+
+def test_a_forecast_runs(flux):
+    inputs = {"positive": prompt(), "negative": prompt(), "latent_image": latent(1, 16, 4, 4), "steps": 8, "cfg": 1.0}
+    call("KSampler", model=call("NinodesForecastSteps", model=flux), **inputs)
+    assert last().figures["real"] == 4
 
 
 def test_mixed_says_when_it_gains_nothing(checkpoint, monkeypatch):

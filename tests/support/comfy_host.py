@@ -9,6 +9,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+import pytest
 import torch
 from places import COMFYUI, MODELS, ROOT, SIMULATED
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -24,6 +25,7 @@ folder_paths, nodes = importlib.import_module("folder_paths"), importlib.import_
 management = importlib.import_module("comfy.model_management")
 VERSION = importlib.import_module("comfyui_version").__version__
 IS_OLDEST = VERSION == "0.16.3"
+on_one_host = pytest.mark.skipif(IS_OLDEST, reason="it is slow, and about our own code")
 
 (BASE / "custom_nodes").mkdir()
 for kind in ("checkpoints", "diffusion_models", "text_encoders", "vae", "loras"):

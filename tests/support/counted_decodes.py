@@ -1,18 +1,24 @@
 """Full-size decodes by the real nodes on the simulated gfx1151, with shapes only."""
 
+import gc
 import os
+import sys
 from typing import NamedTuple
 from unittest import mock
 
 import simulated_gpu
 import torch
-from comfy_host import call, latent, pack
+from comfy_host import call, latent, management, pack
 
 from rocm_ninodes.text import table
 
 DECODES = {
     "Flux 1024x1024": ("seeded_flux_vae.safetensors", (1, 16, 128, 128)),
     "WAN 2.1 320x320x17": ("seeded_wan_vae.safetensors", (1, 16, 5, 40, 40)),
+}
+LARGE = {
+    "LTX-2.3 768x512x49": ("seeded_ltx23_vae.safetensors", (1, 128, 7, 16, 24)),
+    "HunyuanVideo 1.5 640x368x17": ("seeded_hunyuan15_vae.safetensors", (1, 32, 5, 23, 40)),
 }
 
 
@@ -26,13 +32,14 @@ class Figures(NamedTuple):
 
 def warm_decode(decode, precision=None, kernels="auto", loader="NinodesVAELoader"):
     """By stock's nodes if no precision is given. The first decode holds the races, which the paper clock decides."""
-    name, shape = DECODES[decode]
+    management.unload_all_models(), gc.collect()
+    name, shape = (DECODES | LARGE)[decode]
     vae = call(loader if precision else "VAELoader", vae_name=name)
     node, options = ("NinodesVAEDecode", {"precision": precision}) if precision else ("VAEDecode", {})
     with mock.patch.dict(
         os.environ, ROCM_NINODES_KERNELS="off", ROCM_NINODES_SMALL_PICTURE="0"
     ):  # what is checked once needs real values
-        call(node, samples=latent(1, 16, *[1] * (len(shape) - 2)), vae=vae, **options)
+        call(node, samples=latent(*shape[:2], *[1] * (len(shape) - 2)), vae=vae, **options)
     with simulated_gpu.switched(shapes_only=True), mock.patch.dict(os.environ, ROCM_NINODES_KERNELS=kernels):
         for _ in range(2):
             with simulated_gpu.counted() as count:
@@ -57,14 +64,17 @@ def _in_the_cache():
 
 def main():
     rows = []
-    for decode in DECODES:
+    for decode in (each for each in DECODES | LARGE if each.startswith(tuple(sys.argv[1:]) or "")):
         stock = figures(warm_decode(decode))
-        ways = [(precision, kernels) for kernels in ("auto", "off") for precision in ("auto", "mixed", "bf16")]
-        found = {"stock, bf16": stock}
-        found |= {way[0] + ", no Triton" * (way[1] == "off"): figures(warm_decode(decode, *way)) for way in ways}
-        found["auto, stock's loader"] = figures(warm_decode(decode, "auto", loader="VAELoader"))
-        with _in_the_cache():
-            found["auto, blocks in the cache"] = figures(warm_decode(decode, "auto"))
+        found = {"stock, bf16": stock} | {way: figures(warm_decode(decode, way)) for way in ("auto", "mixed")}
+        if decode in DECODES:
+            found["bf16"] = figures(warm_decode(decode, "bf16"))
+            found |= {
+                f"{way}, no Triton": figures(warm_decode(decode, way, "off")) for way in ("auto", "mixed", "bf16")
+            }
+            found["auto, stock's loader"] = figures(warm_decode(decode, "auto", loader="VAELoader"))
+            with _in_the_cache():
+                found["auto, blocks in the cache"] = figures(warm_decode(decode, "auto"))
         for way, each in found.items():
             counts = (each.operators, each.waits, f"{each.flops / 1e12:.1f}", f"{each.moved / 2**30:.0f}")
             rows.append(
