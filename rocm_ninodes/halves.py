@@ -46,14 +46,14 @@ def round_in_place(values: Tensor) -> Tensor:
 def operand(values: Tensor, unit: Tensor, *, split: bool, right: bool = False) -> Tensor:
     """`[..., C] -> [..., C]` in fp16; or with `split` `[..., 3C]`, so that one product of two sums all three."""
     out = values.new_empty((*values.shape[:-1], 3 if split else 1, values.shape[-1]), dtype=torch.float16)
-    high, *others = out.unbind(-2)
+    *others, high = out.unbind(-2)  # the small products come first, or a large sum would round them
     torch.div(values, unit, out=high)
-    if split:  # high, high, -low on the left meet high, low, -high on the right
+    if split:  # high, -low, high on the left meet low, -high, high on the right
         low, again = others if right else others[::-1]
         torch.addcdiv(high, values, unit, value=-1, out=low)
         again.copy_(high)
         if right:
-            out[..., 1:, :].neg_()
+            out[..., :2, :].neg_()
     return out.flatten(-2)
 
 

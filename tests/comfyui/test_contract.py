@@ -3,7 +3,7 @@ import pickle
 
 import interface
 import pytest
-from comfy_host import NinodesError, call, error_between, latent, nodes, pack, prompt
+from comfy_host import IS_OLDEST, NinodesError, call, error_between, latent, nodes, pack, prompt
 from places import CAPTURES, ROOT
 
 from rocm_ninodes.capture.reader import load_capture
@@ -154,6 +154,8 @@ def test_the_released_nodes_keep_their_inputs_in_order():
 
 @pytest.mark.parametrize("path", sorted((CAPTURES / "seeded").glob("*KSampler.pkl")), ids=lambda path: path.stem)
 def test_a_sampler_capture_samples_to_its_recorded_latent(path, gfx1151):
+    if IS_OLDEST and path.stem.startswith("flux"):
+        pytest.skip("this ComfyUI cannot load the narrow VAE in that checkpoint")
     capture = load_capture(path)
     (source,) = capture["sources"]["nodes"].values()
     model = call(

@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 from comfy_host import (
+    IS_OLDEST,
     NinodesError,
     Operations,
     call,
@@ -110,9 +111,10 @@ def test_stock_decodes_whole_whenever_that_really_fits(wan_vae, monkeypatch):
 
     assert error_between(within(int(1.05 * peak), monkeypatch, decode), expected) == 0
     assert (outcome().route, outcome().warnings) == ("stock", [])
-    monkeypatch.setattr(pack("nodes.vae.stock"), "_TILES", (100,))
-    assert within(int(0.95 * peak), monkeypatch, decode).shape == expected.shape
-    assert (outcome().route, "colours may shift" in outcome().warnings[0]) == ("blended", True)
+    if not IS_OLDEST:  # there, tiles of so small a clip need as much as the whole, and are refused
+        monkeypatch.setattr(pack("nodes.vae.stock"), "_TILES", (100,))
+        assert within(int(0.95 * peak), monkeypatch, decode).shape == expected.shape
+        assert (outcome().route, "colours may shift" in outcome().warnings[0]) == ("blended", True)
     monkeypatch.setenv("ROCM_NINODES_MEMORY_GB", repr(1.05 * expected.nbytes / 2**30))
     with pytest.raises(NinodesError, match="does not fit the memory budget.* MB"):
         decode()

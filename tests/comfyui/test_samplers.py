@@ -303,9 +303,8 @@ def test_a_retry_starts_the_features_afresh_and_they_do_not_object_to_each_other
         steps.append(1)
         return executor(*arguments, **options) * (torch.nan if len(steps) == 3 else 1)
 
-    model = wan.clone()
+    model = pack("nodes.host").cast_clone(wan, torch.bfloat16)
     model.add_object_patch("manual_cast_dtype", torch.bfloat16)
-    model.force_cast_weights = True
     model.add_wrapper("predict_noise", poison)
     call("NinodesKSampler", **video_inputs(model))
     outcome = pack("nodes.run").RECENT[-1]

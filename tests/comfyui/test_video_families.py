@@ -2,7 +2,7 @@ import dataclasses
 
 import pytest
 import torch
-from comfy_host import call, error_between, latent, management, newer_video_vae, on_one_host, pack, seeded
+from comfy_host import IS_OLDEST, call, error_between, latent, management, newer_video_vae, on_one_host, pack, seeded
 
 from rocm_ninodes.capture.replay import replay
 
@@ -48,7 +48,9 @@ def test_decodes_as_stock_untiled_at_any_tile_chunk_batch_and_length(
 def test_encodes_as_stock(family, said, frames):
     name, vae = family
     pixels = latent(frames, 70, 100, 3)["samples"].sigmoid()
-    assert error_between(call("NinodesTuneVAE", vae=vae).encode(pixels), vae.encode(pixels)) < 1e-4
+    # The oldest ComfyUI refuses the frames that later ones drop.
+    expected = vae.encode(pixels[: 1 + (frames - 1) // 8 * 8] if IS_OLDEST and "LTX" in name else pixels)
+    assert error_between(call("NinodesTuneVAE", vae=vae).encode(pixels), expected) < 1e-4
     assert f"exact {name.removesuffix('.3')} encode to" in said()
 
 

@@ -100,6 +100,9 @@ class OnGpu(torch.Tensor):
     def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
         return _run(func, args, kwargs or {})
 
+    def tolist(self):  # torch refuses this for any subclass
+        return self.cpu().tolist()
+
 
 class Mode(TorchDispatchMode):
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
