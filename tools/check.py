@@ -17,6 +17,8 @@ from .environment import HOSTS, NEWEST, ROOT, WORK
 MIN_COVERAGE = 90
 SIMULATION = {"PYTHONPATH": str(ROOT / "tests" / "support" / "gpu_site"), "SIMULATED_REFERENCES": "1"}
 ON_THE_GPU = ["tests/simulated", "tests/unit", "-m", "gpu"]
+COUNTS = "tests/simulated/test_counts.py"
+"""These are nearly all Python, which measuring coverage slows."""
 STANDALONE = ("unit", "replay", "packaging", "released")
 Step = tuple[str, list[str], dict[str, str]]
 
@@ -47,10 +49,13 @@ def main() -> int:
             ("mypy", [python, "-m", "tools.typecheck"], {}),
             ("seeded models", [python, "-c", seeded], {**newest, "PYTHONPATH": str(ROOT / "tests" / "support")}),
         ]
-        simulated = covered("tests on the simulated gfx1151", ON_THE_GPU, {**newest, **SIMULATION})
+        simulated = [
+            covered("tests on the simulated gfx1151", [*ON_THE_GPU, "--ignore", COUNTS], {**newest, **SIMULATION}),
+            ("full-size counts on the simulated gfx1151", [*pytest, COUNTS], {**newest, **SIMULATION}),
+        ]
         second = [  # the longest first
             covered("tests of the commands and the UI", ["tests/commands"], newest),
-            *[simulated] * (can_simulate or "CI" in os.environ),
+            *simulated * (can_simulate or "CI" in os.environ),
             *(
                 covered(f"tests in ComfyUI {name}", ["tests/comfyui"], {"COMFYUI_PATH": path})
                 for name, path in hosts.items()
