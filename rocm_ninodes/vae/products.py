@@ -68,7 +68,7 @@ def grouped(weights: Tensor) -> Product:
         nonlocal packed
         image = values.flatten(2).unsqueeze(0).permute(0, 3, 1, 2)
         if packed is None:
-            filters = weights.contiguous().flatten(0, 1).unsqueeze(3)  # the packer ignores strides
+            filters = weights.mT.contiguous().flatten(0, 1).unsqueeze(2).movedim(3, 1)  # channels last, as it packs
             packed = torch.ops.mkldnn._reorder_convolution_weight(filters, *geometry, image.shape)
         result: Tensor = torch.ops.mkldnn._convolution_pointwise(image, packed, None, *geometry, "none", [], "")
         return torch.unflatten(result[0].permute(1, 2, 0), 2, (groups, outputs))

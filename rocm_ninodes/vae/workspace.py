@@ -58,16 +58,17 @@ class Tiling:
     MIN_PIXELS = 56 * 56
     """Below this a block does too little arithmetic for each weight that it reads."""
 
-    def pixels(self, channels: int, reach: int = 1) -> int:
-        """The pixels in one block of a layer, for an algorithm that takes `reach` times the usual values."""
-        return min(
-            self.tile**2,
-            max(self.MIN_PIXELS // (16 if self.lean else 1), min(reach * self.block_values, _MOST_VALUES) // channels),
-        )
+    def pixels(self, channels: int, reach: int = 1, weights: int = 0) -> int:
+        """The pixels in one block of a layer, for an algorithm that takes `reach` times the usual values.
+
+        Every block reads all of a layer's `weights`, so a block should be no smaller than they are.
+        """
+        values = min(max(reach * self.block_values, 0 if self.lean else weights), _MOST_VALUES)
+        return min(self.tile**2, max(self.MIN_PIXELS // (16 if self.lean else 1), values // channels))
 
     def chunk(self, frame_values: int) -> int:
         """The frames that go through a layer together, where their size is known: fewer large ones, or more small."""
-        return max(1, min(2 * self.frames, self.frames * _CHUNK_VALUES // frame_values))
+        return max(1, min(2 * self.frames**2, self.frames * _CHUNK_VALUES // frame_values))
 
 
 @dataclass

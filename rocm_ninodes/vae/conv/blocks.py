@@ -68,7 +68,7 @@ def _in_blocks(ws: Workspace, layer: Layer) -> None:
     flops, pixels = 2 * conv.weight.numel(), math.prod(layer.out.shape[:3])
 
     def blocks(reach: int) -> tuple[int, int]:
-        room = ws.tiling.pixels(max(conv.inputs, conv.outputs), reach) / count
+        room = ws.tiling.pixels(max(conv.inputs, conv.outputs), reach, _weights(conv)) / count
         return _block_shape(height, width, room / max(conv.scale, 1) ** 2)
 
     def convolve() -> None:
@@ -81,6 +81,11 @@ def _in_blocks(ws: Workspace, layer: Layer) -> None:
             ws.advance(flops * count * min(rows, height - top) * min(columns, width - left) * conv.scale**2)
 
     ws.perform(convolve, _cost(ws, conv, flops * pixels, count + conv.taps - 1, blocks))
+
+
+def _weights(conv: Conv) -> int:
+    """As a block's size counts them. The frames of a video share a block, which leaves each of them little."""
+    return conv.weight.numel() * 3 // 2 * (conv.taps > 1)
 
 
 def _load(ws: Workspace, name: str, x: Tensor, scale: float, padding: Padding, frames: int) -> Conv:

@@ -80,6 +80,6 @@ def _no_shifting(ws: Workspace, conv: Conv) -> str | None:
 
 
 CANDIDATES = [
-    *in_each_library(Convolution("direct", partial(gathered, direct), "direct")),
+    *in_each_library(Convolution("direct", partial(gathered, direct, any_size=True), "direct")),
     *in_each_library(Convolution("shifted", partial(gathered, shifted), "direct", _no_shifting)),
 ]

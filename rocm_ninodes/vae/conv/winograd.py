@@ -51,11 +51,11 @@ def backend_for(ws: Workspace, conv: Conv, pixels: int) -> Backend:
 def prepare_product(backend: Backend, ws: Workspace, conv: Conv) -> Product:
     """The products with the layer's transformed filters. Columns are outermost, as in the transformed input."""
     both_ways = on_device(ws.device, _both_ways, conv.scale == 2).to(ws.dtype)
-    order = (0, 1, 2, 3) if backend is grouped else (0, 1, 3, 2)  # as the backend reads them, which saves a copy
+    order = (0, 3, 1, 2) if backend is onednn else (0, 1, 3, 2)  # as the backend reads them, which saves a copy
     filters = conv.weight.flatten(3).movedim(3, 0).permute(order)
     transformed = ws.buffer("filters", (len(both_ways), *filters.shape[1:]))
     torch.mm(both_ways, filters.reshape(9, -1), out=transformed.view(len(both_ways), -1))
-    return backend(transformed.permute(order))
+    return backend(transformed.permute(*map(order.index, range(4))))
 
 
 def winograd(backend: Backend, ws: Workspace, conv: Conv) -> Kernel:
