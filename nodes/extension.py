@@ -11,8 +11,21 @@ from .loading.schemas import (
 )
 from .replacements import register_replacements
 from .report_node import NinodesReport
-from .sampling.schemas import NinodesForecastSteps, NinodesKSampler, NinodesKSamplerAdvanced, NinodesTuneModel
-from .vae.schemas import NinodesTuneVAE, NinodesVAEDecode, NinodesVAEDecodeTiled
+from .sampling.schemas import (
+    NinodesForecastSteps,
+    NinodesKSampler,
+    NinodesKSamplerAdvanced,
+    NinodesSamplerCustom,
+    NinodesSamplerCustomAdvanced,
+    NinodesTuneModel,
+)
+from .vae.schemas import (
+    NinodesTuneVAE,
+    NinodesVAEDecode,
+    NinodesVAEDecodeTiled,
+    NinodesVAEEncode,
+    NinodesVAEEncodeTiled,
+)
 
 NODES: list[type[io.ComfyNode]] = [
     NinodesCheckpointLoaderSimple,
@@ -22,10 +35,14 @@ NODES: list[type[io.ComfyNode]] = [
     NinodesVAELoader,
     NinodesKSampler,
     NinodesKSamplerAdvanced,
+    NinodesSamplerCustom,
+    NinodesSamplerCustomAdvanced,
     NinodesTuneModel,
     NinodesForecastSteps,
     NinodesVAEDecode,
     NinodesVAEDecodeTiled,
+    NinodesVAEEncode,
+    NinodesVAEEncodeTiled,
     NinodesTuneVAE,
     NinodesReport,
 ]

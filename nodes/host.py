@@ -45,6 +45,12 @@ def on_device(device: torch.device) -> AbstractContextManager[object]:
     return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
 
 
+def compute_dtype(model: Any) -> torch.dtype:
+    """The dtype that this patcher's denoiser computes in, whichever clone of it is loaded now."""
+    dtype: torch.dtype = model.get_model_object("manual_cast_dtype") or model.model.get_dtype()
+    return dtype
+
+
 def cast_clone(patcher: Any, dtype: torch.dtype | None) -> Any:
     """A clone of a model patcher whose layers cast their weights as they run, so the stored weights stay as they are.
 

@@ -4,16 +4,27 @@ from collections.abc import Mapping
 from typing import Any
 
 import comfy.model_patcher
+import comfy.samplers
 import comfy.sd
 import torch
 from torch import Tensor
 
 _SAMPLES_PER_WEIGHT = 4
-_MODEL_INPUTS = ("model", "vae")
+_MODEL_INPUTS = ("model", "vae", "sampler", "noise")
+_ADDED = ("cross_attn", "model_conds", "uuid")
+_GUIDERS = ("BasicGuider", "CFGGuider")
 
 
 def describe_object(value: Any) -> Mapping[str, object]:
     """Facts about a MODEL, a CLIP or a VAE, with a few values of each weight in place of the weights."""
+    if isinstance(value, comfy.samplers.CFGGuider):  # its prompts as a guider node takes them, and never their text
+        return {
+            "cfg": value.cfg,
+            **{
+                name: [[each.get("cross_attn"), {k: v for k, v in each.items() if k not in _ADDED}] for each in conds]
+                for name, conds in value.original_conds.items()
+            },
+        }
     patcher = value.patcher if isinstance(value, comfy.sd.VAE | comfy.sd.CLIP) and hasattr(value, "patcher") else value
     if not isinstance(patcher, comfy.model_patcher.ModelPatcher):
         return {}
@@ -46,7 +57,7 @@ def host_version() -> str:
 
 
 def model_sources() -> dict[str, Any]:
-    """The part of the running workflow that made the current node's MODEL and VAE, and the links to it."""
+    """What made the current node's MODEL, VAE, sampler and noise in the running workflow, and the links to it."""
     from comfy_execution.utils import get_executing_context
     from server import PromptServer
 
@@ -54,6 +65,9 @@ def model_sources() -> dict[str, Any]:
     running = list(server.prompt_queue.currently_running.values()) if context and server else []
     prompt: dict[str, Any] = next((item[2] for item in running if item[1] == context.prompt_id), {})
     inputs = prompt.get(context.node_id, {}).get("inputs", {}) if prompt else {}
+    guider = prompt.get(inputs["guider"][0], {}) if isinstance(inputs.get("guider"), list) else {}
+    if known := guider.get("class_type") in _GUIDERS:
+        inputs = {**inputs, "model": guider["inputs"].get("model")}
     links = {name: inputs[name] for name in _MODEL_INPUTS if isinstance(inputs.get(name), list)}
 
     nodes: dict[str, Any] = {}
@@ -62,4 +76,4 @@ def model_sources() -> dict[str, Any]:
         if (key := waiting.pop()) not in nodes and key in prompt:
             nodes[key] = {"class_type": prompt[key]["class_type"], "inputs": prompt[key].get("inputs", {})}
             waiting += [value[0] for value in nodes[key]["inputs"].values() if isinstance(value, list) and value]
-    return {"links": links, "nodes": nodes}
+    return {"links": links, "nodes": nodes, **({"guider": guider["class_type"]} if known else {})}

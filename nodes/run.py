@@ -43,9 +43,9 @@ class Run:
         self.plan: object = None
         self.computation: Computation | None = None
 
-    def refresh(self) -> None:
+    def refresh(self, hardware: Hardware | None = None) -> None:
         """Read the device, at the start and again after ComfyUI has loaded or evicted models."""
-        self.hardware = describe(self.device)
+        self.hardware = hardware or describe(self.device)
         self.policy = policy_for(self.hardware)
         self.outcome.profile = self.policy.profile
 

@@ -8,7 +8,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from .race import fastest
+from .race import clear_winner, fastest
 from .store import Store
 
 _Run = TypeVar("_Run")
@@ -42,6 +42,8 @@ class Race(NamedTuple):
     """The size of the real work."""
     device: torch.device
     checkpoint: Callable[[], None] = lambda: None
+    clearly: bool = False
+    """Whether the reference stays unless it loses by more than the noise."""
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,8 @@ class Choice(Generic[_Run]):
     winner: Candidate[_Run]
     aside: Mapping[str, str]
     """Why each of the others does not."""
+    saved: float = 0.0
+    """The seconds by which a clear winner beats the reference."""
 
 
 def applicable(candidates: Sequence[Candidate[_Run]], *case: object) -> list[Candidate[_Run]]:
@@ -66,6 +70,7 @@ def choose(
     field = {each.name: each for each in candidates if each.name not in aside}
     (name,) = {each.reference for each in field.values()}
     failed: list[str] = []
+    saved = 0.0
     if wanted is not None:
         name, reason = wanted if wanted in field else name, f"{wanted} was asked for"
     elif race is None or len(field) == 1:
@@ -75,6 +80,8 @@ def choose(
         coarse = [each.name for each in field.values() if each.coarse]
         name = fastest(race.store, race.key, entrants, race.samples, race.device, race.checkpoint, coarse)
         times = race.store.get(race.key) or {}
+        if race.clearly and entrants.keys() <= times.keys():
+            name, saved = clear_winner(race.key, list(entrants), times, race.samples)
         reason, failed = "it lost the race", [each for each in field if each in times and times[each] is None]
     aside |= {each: "it failed its check" if each in failed else reason for each in field if each != name}
-    return Choice(field[name], aside)
+    return Choice(field[name], aside, saved)

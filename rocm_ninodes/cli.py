@@ -4,8 +4,11 @@ import argparse
 import io
 import json
 import os
+import signal
 import sys
-from collections.abc import Callable, Sequence
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from . import __version__
@@ -26,16 +29,27 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a Windows pipe cannot take every file name
     try:
-        return int(arguments.run(arguments))
+        with _ending_tidily():
+            return int(arguments.run(arguments))
     except (NinodesError, OSError) as error:
         print(f"rocm-ninodes: {error}", file=sys.stderr)
     except ModuleNotFoundError as error:
-        if error.name != "torch":
+        if error.name not in ("torch", "PIL", "av"):
             raise
-        print("rocm-ninodes: this command needs torch. Run it with the Python that runs ComfyUI.", file=sys.stderr)
+        print(f"rocm-ninodes: this needs {error.name}. Run it with the Python that runs ComfyUI.", file=sys.stderr)
     except KeyboardInterrupt:
         return 130
     return 2
+
+
+@contextmanager
+def _ending_tidily() -> Iterator[None]:
+    """Being told to stop, or losing the terminal, unwinds as Ctrl+C does: servers and temporary folders go too."""
+    with ExitStack() as undo:
+        for name in ("SIGTERM", "SIGHUP", "SIGBREAK") if threading.current_thread() is threading.main_thread() else ():
+            if (number := getattr(signal, name, None)) and signal.getsignal(number) == signal.SIG_DFL:
+                undo.callback(signal.signal, number, signal.signal(number, lambda number, _: sys.exit(128 + number)))
+        yield
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -52,7 +66,9 @@ def _parser() -> argparse.ArgumentParser:
     install.add_argument("comfyui", type=Path, metavar="COMFYUI_DIR", help="a folder that holds custom_nodes")
 
     convert = command("convert", _convert)
-    convert.add_argument("source", type=Path, metavar="IN", help="a workflow as JSON, or a PNG that holds one")
+    convert.add_argument(
+        "source", type=Path, metavar="IN", help="a workflow as JSON, or a picture or an animation that holds one"
+    )
     convert.add_argument("-o", "--out", type=Path, required=True, help="the file to write")
     convert.add_argument("--to-stock", action="store_true", help="swap our nodes for stock's")
 

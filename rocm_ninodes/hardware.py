@@ -10,6 +10,8 @@ import psutil
 import torch
 
 PCI_DEVICES = Path("/sys/bus/pci/devices")
+CACHE_BYTES = 32 << 20
+"""The last-level cache of gfx1151."""
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,8 @@
 """Timing alternatives against each other, once."""
 
 import time
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
+from statistics import median
 from typing import Any, TypeVar
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from .errors import KernelError
 from .hardware import synchronize
+from .journal import decision
 from .latents import is_finite
 from .log import logger
 from .store import Store
@@ -19,6 +21,9 @@ Entrant = Callable[[], Callable[[], Tensor]]
 Times = dict[str, list[float] | None]
 """By entrant: the seconds to prepare and for one sample, or None if it failed."""
 
+NOISE = "noise"
+"""In stored times, the key under which each entrant has the spread of its runs, as a share of its time."""
+LEAST_GAIN = 0.03
 _CONTENDING = 1.4
 _Result = TypeVar("_Result")
 
@@ -43,8 +48,25 @@ def fastest(
         times = _race(key, entrants, samples, device, checkpoint, coarse)
         if times is None:
             return next(iter(entrants))
-        store.put(key, times)
+        if _is_complete(theirs := store.get(key), entrants):  # another ComfyUI has raced meanwhile
+            times = theirs
+        else:
+            store.put(key, times)
     return _winner({name: times[name] for name in entrants}, samples)
+
+
+@decision("race", lambda result: result[0], outward=True)
+def clear_winner(key: str, names: Sequence[str], times: Mapping[str, Any], samples: float) -> tuple[str, float]:
+    """The first of `names`, unless another beats it by more than their runs' noise. Also the seconds that that saves.
+
+    `times` is what the store holds under `key`. A capture keeps both, so that a replay makes the same choice.
+    """
+    totals, noise = _totals({name: times[name] for name in names}, samples), times.get(NOISE, {})
+    usual = totals[names[0]]
+    margins = {name: LEAST_GAIN + noise.get(names[0], 0) + noise.get(name, 0) for name in totals}
+    clear = [name for name in totals if totals[name] < usual * (1 - margins[name])]
+    winner = min(clear, key=totals.__getitem__, default=names[0])
+    return winner, usual - totals[winner]
 
 
 def agrees(result: Tensor, reference: Tensor, tolerance: float) -> bool:
@@ -74,7 +96,7 @@ def _race(
     device: torch.device,
     checkpoint: Callable[[], None],
     coarse: Collection[str],
-) -> Times | None:
+) -> dict[str, Any] | None:
     """None if the sample is not finite, and so can judge nothing."""
 
     def timed(action: Callable[[], _Result]) -> tuple[_Result, float]:
@@ -89,11 +111,13 @@ def _race(
         run, preparation = timed(entrants[name])
         result, first = timed(run)
         result = result.clone()
-        seconds = min(timed(run)[1] for _ in range(runs))
+        laps[name] += [timed(run)[1] for _ in range(runs)]
+        seconds = min(laps[name][-runs:])
         return result, [preparation + max(first - seconds, 0.0), seconds]
 
     first, *others = entrants
     times: Times = {}
+    laps: dict[str, list[float]] = {name: [] for name in entrants}
     reference, times[first] = heat(first, 1)
     if not is_finite(reference):
         return None
@@ -114,11 +138,15 @@ def _race(
     for name, pair in finishers.items():
         if pair[1] <= _CONTENDING * best or name == _winner(times, samples):
             times[name] = list(map(min, pair, heat(name, 2)[1]))
-    return times
+    return {**times, NOISE: {name: median(laps[name]) / max(min(laps[name]), 1e-9) - 1 for name in finishers}}
+
+
+def _totals(times: Times, samples: float) -> dict[str, float]:
+    return {name: pair[0] + samples * pair[1] for name, pair in times.items() if pair is not None}
 
 
 def _winner(times: Times, samples: float) -> str:
-    totals = {name: pair[0] + samples * pair[1] for name, pair in times.items() if pair is not None}
+    totals = _totals(times, samples)
     return min(totals, key=totals.__getitem__)
 
 

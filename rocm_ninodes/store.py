@@ -3,12 +3,14 @@
 import hashlib
 import json
 import os
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from .errors import NinodesError
 from .hardware import Hardware
 from .log import logger
 from .text import write_atomically
@@ -16,10 +18,20 @@ from .text import write_atomically
 FORMAT = 1
 
 
+def folder_from(variable: str, text: str) -> Path:
+    """The folder that an environment variable's text names."""
+    try:
+        return Path(text).expanduser()
+    except RuntimeError:
+        raise NinodesError(
+            f"{variable} is {text!r}, which names the home folder of a user who does not exist. Write ~/ for your own."
+        ) from None
+
+
 def cache_dir() -> Path:
     """ROCM_NINODES_CACHE_DIR, or a folder in the user's cache directory."""
     if chosen := os.environ.get("ROCM_NINODES_CACHE_DIR", "").strip():
-        return Path(chosen).expanduser()
+        return folder_from("ROCM_NINODES_CACHE_DIR", chosen)
     base = os.environ.get("LOCALAPPDATA" if os.name == "nt" else "XDG_CACHE_HOME")
     return Path(base or os.path.expanduser("~/.cache")) / "rocm-ninodes"
 
@@ -34,20 +46,21 @@ class Store:
 
     def __init__(self, path: Path, owner: str = "") -> None:
         self.path, self.owner = path, owner
-        self._entries = self._read()
+        self._entries: dict[str, Any] = {}
+        self._version: object = None
         self._writable = True
 
     def get(self, key: str) -> Any:
         """The stored value, or None."""
-        return self._entries.get(key)
+        return self._current().get(key)
 
     def items(self) -> list[tuple[str, Any]]:
         """Every key with its value."""
-        return list(self._entries.items())
+        return list(self._current().items())
 
     def put(self, key: str, value: Any) -> None:
         """Store a value, beside whatever another process has stored meanwhile."""
-        self._entries = {**self._read(), **self._entries, key: value}
+        self._entries = {**self._current(), key: value}
         if not self._writable:
             return
         document = {"format": FORMAT, "device": self.owner, "entries": self._entries}
@@ -60,6 +73,14 @@ class Store:
                 "Set ROCM_NINODES_CACHE_DIR to a writable folder.",
                 error,
             )
+
+    def _current(self) -> dict[str, Any]:
+        """With what another process has stored meanwhile."""
+        with suppress(OSError):
+            state = self.path.stat()
+            if (version := (state.st_ino, state.st_mtime_ns, state.st_size)) != self._version:
+                self._entries, self._version = self._entries | self._read(), version
+        return self._entries
 
     def _read(self) -> dict[str, Any]:
         try:

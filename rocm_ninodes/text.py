@@ -1,31 +1,68 @@
 """Files as people save them, and text for a terminal."""
 
+import errno
 import json
+import os
 import uuid
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from .errors import NinodesError
+from .log import logger, size_text
+
+MAX_BYTES = 64 << 20
+"""For a text file that has no lower limit."""
 
 
-def read_bytes(path: Path) -> bytes:
-    """A file's contents, or an error that names it."""
+@contextmanager
+def opened(path: Path) -> Iterator[BinaryIO]:
+    """An ordinary file for reading, or an error that names it."""
     try:
-        return path.read_bytes()
+        if path.exists() and not (path.is_file() or path.is_dir()):  # a device or a pipe has no size, and may not end
+            raise NinodesError(f"{path} is not an ordinary file.")
+        with path.open("rb") as file:
+            yield file
     except OSError as error:
         raise NinodesError(f"{path} cannot be read: {error.strerror}.") from error
 
 
-def write_atomically(path: Path, data: bytes) -> None:
-    """Write a file so that a reader sees all of it or none of it."""
+def check_size(name: str, size: int, limit: int, what: str) -> None:
+    """Raise if a file is larger than `what` may be."""
+    if size > limit:
+        raise NinodesError(
+            f"{name} has {size_text(size)}, and the limit for {what} is {size_text(limit)}. Is it the right file?"
+        )
+
+
+def read_bytes(path: Path, limit: int = MAX_BYTES, what: str = "such a file") -> bytes:
+    """A file's contents, or an error that names it."""
+    with opened(path) as file:
+        check_size(path.name, path.stat().st_size, limit, what)
+        return file.read()
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[BinaryIO]:
+    """A file that a reader sees all of or none of. Through a symbolic link, its target is written."""
+    path = Path(os.path.realpath(path))
+    if path.is_dir():
+        raise IsADirectoryError(errno.EISDIR, "it is a folder, and a file name is needed", str(path))
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{uuid.uuid4().hex}.part")
     try:
-        partial.write_bytes(data)
+        with partial.open("wb") as file:
+            yield file
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def write_atomically(path: Path, data: bytes) -> None:
+    """Write a file so that a reader sees all of it or none of it."""
+    with writing(path) as file:
+        file.write(data)
 
 
 def parse_json(data: bytes, name: str) -> Any:
@@ -34,14 +71,19 @@ def parse_json(data: bytes, name: str) -> Any:
         try:
             return json.loads(data)
         except UnicodeDecodeError:
-            return json.loads(data.decode("cp1252"))
+            document = json.loads(data.decode("cp1252"))
+    except UnicodeDecodeError:
+        raise NinodesError(f"{name} is not Unicode text. Save it as UTF-8.") from None
     except (ValueError, RecursionError) as error:
-        raise NinodesError(f"{name} is not JSON: {error}.") from None
+        advice = "" if data.isascii() else " If it has been edited, save it as UTF-8."
+        raise NinodesError(f"{name} is not JSON: {error}.{advice}") from None
+    logger.warning("%s is not Unicode, so any text that is not Western is garbled. Save it as UTF-8.", name)
+    return document
 
 
-def read_json(path: Path) -> Any:
+def read_json(path: Path, limit: int = MAX_BYTES, what: str = "such a file") -> Any:
     """A JSON file, however an editor has saved it."""
-    return parse_json(read_bytes(path), path.name)
+    return parse_json(read_bytes(path, limit, what), path.name)
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:

@@ -1,9 +1,8 @@
 """Handing open files to ComfyUI's own constructors, and checking what they built."""
 
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import partial
 from typing import Any
 
 import comfy.diffusers_convert
@@ -25,8 +24,9 @@ from ...rocm_ninodes.vae.networks import NETWORKS, find_network
 from .. import host
 from ..run import Run, perform
 from ..vae.structure import is_customised, recognise
-from ..vae.tuned import TunedVAE
+from ..vae.tuned import tune
 from .files import ModelFile, model_files
+from .unset import Unset, mostly_unset, unset_weights
 
 WEIGHT_DTYPES: dict[str, dict[str, Any]] = {
     "default": {},
@@ -42,7 +42,11 @@ def load_checkpoint(
 ) -> tuple[Any, ...]:
     """The model, the CLIP and the VAE. With `only`, just the one at that index is built."""
     dtype = _stored_dtype(precision)
-    with model_files(run, "checkpoints", [ckpt_name], "a checkpoint") as (file,), _explained(file, "a checkpoint"):
+    with (
+        model_files(run, "checkpoints", [ckpt_name]) as (file,),
+        _explained([file], "a checkpoint"),
+        unset_weights("diffusion_model") as unset,
+    ):
         shapes, vae_tensors = _shapes(file.tensors), dict(file.tensors)
         built = comfy.sd.load_state_dict_guess_config(
             file.tensors,
@@ -58,7 +62,7 @@ def load_checkpoint(
             raise wrong_kind(ckpt_name, file.kind, "a checkpoint")
         model, clip, vae = built[:3]
         if model is not None:
-            _check_denoiser(run, ckpt_name, model, shapes)
+            _check_denoiser(run, file, "a checkpoint", unset)
         if vae is None and only in (None, 2):
             vae, problem = _build_vae(run, _vae_part(vae_tensors, shapes, model, file), file, precision)
             if problem:  # the model may still be used with another VAE
@@ -74,12 +78,16 @@ def load_denoiser(run: Run, unet_name: str, weight_dtype: str, **flags: bool) ->
     wanted = "a diffusion model"
     if weight_dtype not in WEIGHT_DTYPES:
         raise NinodesError(f"weight_dtype {weight_dtype} is newer than this pack. Use stock's Load Diffusion Model.")
-    with model_files(run, "diffusion_models", [unet_name], wanted) as (file,), _explained(file, wanted):
-        shapes, options = _shapes(file.tensors), dict(WEIGHT_DTYPES[weight_dtype])
+    with (
+        model_files(run, "diffusion_models", [unet_name]) as (file,),
+        _explained([file], wanted),
+        unset_weights("diffusion_model") as unset,
+    ):
+        options = dict(WEIGHT_DTYPES[weight_dtype])
         model = comfy.sd.load_diffusion_model_state_dict(file.tensors, options, metadata=file.metadata, **flags)
         if model is None:
             raise wrong_kind(unet_name, file.kind, wanted)
-        _check_denoiser(run, unet_name, model, shapes)
+        _check_denoiser(run, file, wanted, unset)
     _set_reload(model, load_denoiser, 0, unet_name=unet_name, weight_dtype=weight_dtype)
     return (model,)
 
@@ -87,7 +95,12 @@ def load_denoiser(run: Run, unet_name: str, weight_dtype: str, **flags: bool) ->
 def load_text_encoder(run: Run, type: str, device: str, disable_dynamic: bool = False, **names: str) -> tuple[Any]:
     """One CLIP from one or more files."""
     cpu = torch.device("cpu")
-    with model_files(run, "text_encoders", list(names.values()), "a text encoder") as files:
+    wanted = "a text encoder"
+    with (
+        model_files(run, "text_encoders", list(names.values())) as files,
+        _explained(files, wanted),
+        unset_weights("transformer") as unset,
+    ):
         clip = comfy.sd.load_text_encoder_state_dicts(
             [comfy.utils.convert_old_quants(file.tensors, metadata=file.metadata)[0] for file in files],
             embedding_directory=folder_paths.get_folder_paths("embeddings"),
@@ -95,6 +108,14 @@ def load_text_encoder(run: Run, type: str, device: str, disable_dynamic: bool = 
             model_options={"load_device": cpu, "offload_device": cpu} if device == "cpu" else {},
             disable_dynamic=disable_dynamic,
         )
+        odd = _suspect(files, wanted)
+        if any(mostly_unset(*each) for each in unset.items()):  # stock would encode prompts with noise
+            if odd is not None:
+                raise wrong_kind(odd.name, odd.kind, wanted)
+            run.warn(
+                f"{' and '.join(names.values())} leaves a text encoder of type {type} without weights. "
+                "Check the type and the files."
+            )
     _set_reload(clip, load_text_encoder, 0, type=type, device=device, **names)
     return (clip,)
 
@@ -107,7 +128,7 @@ def load_vae(run: Run, vae_name: str, precision: str, **flags: bool) -> tuple[An
         run.outcome.work = f"{vae_name} by stock's loader"
         run.outcome.route, run.outcome.reason = STOCK, "it is a built-in VAE"
         return (_tuned(loader().load_vae(vae_name)[0], precision),)
-    with model_files(run, "vae", [vae_name], "a VAE") as (file,), _explained(file, "a VAE"):
+    with model_files(run, "vae", [vae_name]) as (file,), _explained([file], "a VAE"):
         vae, problem = _build_vae(run, file.tensors, file, precision)
         if vae.first_stage_model is None:
             raise wrong_kind(vae_name, file.kind, "a VAE")
@@ -122,24 +143,31 @@ def _build_vae(run: Run, tensors: Mapping[str, Tensor], file: ModelFile, precisi
     names: Mapping[str, Tensor] = _shapes(tensors)
     if _DIFFUSERS_VAE in names:
         names = comfy.diffusers_convert.convert_vae_state_dict(names)
-    build = partial(comfy.sd.VAE, metadata=file.metadata)
+    missing: set[str] = set()
+
+    def build(dtype: torch.dtype | None) -> Any:
+        with unset_weights("decoder") as unset:
+            built = comfy.sd.VAE(dict(tensors), dtype=dtype, metadata=file.metadata)
+        missing.update(*filter(None, unset.values()))
+        return built
+
     dtype, vae = _stored_dtype(precision), None
     exact_dtype = dtype or (torch.float32 if run.policy.tuned or precision == MIXED else None)
     try:
         find_network(names, "decode")
-        vae = build(dict(tensors), dtype=exact_dtype)
+        vae = build(exact_dtype)
         needed = NETWORKS[recognise(vae, "decode")].select(vae.get_sd())
         if exact_dtype != dtype:  # for whatever is left to stock's code, which would need twice the memory in fp32
             vae.ninodes_host_dtype = management.vae_dtype(vae.device, vae.working_dtypes)
     except UnsupportedError:
         needed = []
         if vae is None or exact_dtype != dtype:  # it only looked like one that the engine runs
-            vae = build(dict(tensors), dtype=dtype)
+            vae = build(dtype)
     if vae.first_stage_model is None:
         return vae, None
     run.outcome.details.append(f"VAE in {dtype_name(vae.vae_dtype)}")
-    missing = [name for name in needed if name.startswith("decoder.") and name not in names]
-    return _tuned(vae, precision), f"lacks the weights {listing(missing)}" if missing else None
+    lacking = [name for name in needed if name.startswith("decoder.") and name in missing]
+    return _tuned(vae, precision), f"lacks the weights {listing(lacking)}" if lacking else None
 
 
 def _stored_dtype(precision: str) -> torch.dtype | None:
@@ -148,7 +176,7 @@ def _stored_dtype(precision: str) -> torch.dtype | None:
 
 
 def _tuned(vae: Any, precision: str) -> Any:
-    return vae if is_customised(vae) else TunedVAE(vae, precision)
+    return vae if is_customised(vae) else tune(vae, precision)
 
 
 def _vae_part(tensors: dict[str, Tensor], shapes: dict[str, Tensor], model: Any, file: ModelFile) -> dict[str, Tensor]:
@@ -161,19 +189,23 @@ def _vae_part(tensors: dict[str, Tensor], shapes: dict[str, Tensor], model: Any,
     return dict(config.process_vae_state_dict(part))
 
 
-def _check_denoiser(run: Run, name: str, model: Any, shapes: dict[str, Tensor]) -> None:
-    prefix = comfy.model_detection.unet_prefix_from_state_dict(shapes)
-    stored = {key.removeprefix(prefix): shape for key, shape in shapes.items() if key.startswith(prefix)} or shapes
-    try:
-        stored = model.model.model_config.process_unet_state_dict(dict(stored))
-    except (RuntimeError, KeyError):
-        return  # the conversion needs real values, so the names alone cannot be compared
-    needed = [key for key, _ in model.model.diffusion_model.named_parameters() if key.endswith((".weight", ".bias"))]
-    missing = [key for key in needed if key not in stored]
-    # Where most names differ, ComfyUI has converted the file from another naming.
-    if missing and len(missing) < len(needed) / 2:
-        others = check_complete(name, missing, [key for key in needed if key in stored])
-        run.warn(f"{name} lacks {listing(others)}. If the pictures are noise or black, download it again.")
+def _check_denoiser(run: Run, file: ModelFile, wanted: str, unset: Unset) -> None:
+    for denoiser, keys in unset.items():
+        layers = ((name, each) for name, each in denoiser.named_modules() if hasattr(each, "in_features"))
+        empty = {f"{name}.weight" for name, each in layers if getattr(each, "weight", 0) is None}  # a quantized one
+        if keys is None or not (missing := sorted(keys | empty)):
+            continue
+        if _suspect([file], wanted) and mostly_unset(denoiser, keys):
+            raise wrong_kind(file.name, file.kind, wanted)
+        present = [key for key, _ in denoiser.named_parameters() if key not in keys]
+        others = check_complete(file.name, missing, present)
+        run.warn(f"{file.name} lacks {listing(others)}. If the pictures are noise or black, download it again.")
+
+
+def _suspect(files: Sequence[ModelFile], wanted: str) -> ModelFile | None:
+    """One whose names suggest another kind of model. That explains a failure, and is never the reason for one."""
+    alike = (None, wanted, "a checkpoint", *["a diffusion model"] * (wanted == "a checkpoint"))
+    return next((file for file in files if file.kind not in alike), None)
 
 
 def _shapes(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -183,18 +215,22 @@ def _shapes(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
 
 
 @contextmanager
-def _explained(file: ModelFile, wanted: str) -> Iterator[None]:
+def _explained(files: Sequence[ModelFile], wanted: str) -> Iterator[None]:
     """Name the file when ComfyUI trips over a tensor that is absent or has another shape than it expects."""
     try:
         yield
     except NinodesError:
         raise
-    except (KeyError, RuntimeError) as error:
-        if host.is_out_of_memory(error) or not (isinstance(error, KeyError) or "size mismatch" in str(error)):
+    except (LookupError, RuntimeError, AttributeError, TypeError, ValueError) as error:
+        odd, lines = (
+            _suspect(files, wanted),
+            [each.strip() for each in str(error).splitlines() if "size mismatch" in each],
+        )
+        if host.is_out_of_memory(error) or not (odd or lines or isinstance(error, KeyError)):
             raise
-        lines = [line.strip() for line in str(error).splitlines() if "size mismatch" in line]
-        detail = lines[0] if lines else f"It lacks the weight {error}."
-        raise NinodesError(f"{wrong_kind(file.name, file.kind, wanted)} {detail}") from error
+        detail = f" {lines[0]}" if lines else f" It lacks the weight {error}." * isinstance(error, KeyError)
+        name = odd.name if odd else " or ".join(file.name for file in files)
+        raise NinodesError(f"{wrong_kind(name, odd and odd.kind, wanted)}{detail}") from error
 
 
 def _set_reload(part: Any, load: Callable[..., tuple[Any, ...]], index: int, **inputs: Any) -> None:

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ...rocm_ninodes.errors import UnsupportedError
 from ...rocm_ninodes.loading.header import Header, read_header
-from ...rocm_ninodes.loading.identity import HEAD_BYTES, bad_file, container_of, kind_of, wrong_kind
+from ...rocm_ninodes.loading.identity import HEAD_BYTES, bad_file, container_of, kind_of
 from ...rocm_ninodes.loading.lazy import lazy_state_dict
 from ...rocm_ninodes.loading.reader import Reader
 from ...rocm_ninodes.log import size_text
@@ -22,13 +22,7 @@ from ...rocm_ninodes.outcome import STOCK
 from .. import host
 from ..run import Run
 
-_REFUSED = {
-    "a checkpoint": ("a LoRA", "a VAE"),
-    "a diffusion model": ("a LoRA", "a VAE"),
-    "a text encoder": ("a LoRA", "a VAE", "a ControlNet", "a diffusion model"),  # stock would build a CLIP of noise
-    "a VAE": ("a LoRA",),
-}
-"""By what a loader wants: the kinds that it refuses before ComfyUI has had a look."""
+_COPIED_SHARE = 0.05
 _CACHE_SHARE = 0.25
 """A file above this share of the free memory is not left in the system's file cache."""
 
@@ -51,35 +45,42 @@ def file_state(folder: str, *names: str | None) -> str:
 
 
 @contextmanager
-def model_files(run: Run, folder: str, names: Sequence[str], wanted: str) -> Iterator[list[ModelFile]]:
+def model_files(run: Run, folder: str, names: Sequence[str]) -> Iterator[list[ModelFile]]:
     """The named files of a models folder. All are checked before any is read."""
     paths = [folder_paths.get_full_path_or_raise(folder, name) for name in names]
     with ExitStack() as stack:
         files = [stack.enter_context(_open(name, path)) for name, path in zip(names, paths, strict=True)]
         sizes = [os.fstat(file.fileno()).st_size for file in files]
-        headers = [_check(run, *each, wanted) for each in zip(names, files, sizes, strict=True)]
+        headers = [_check(run, *each) for each in zip(names, files, sizes, strict=True)]
         if sum(sizes) > run.policy.budget:
             run.warn(
                 f"{' and '.join(names)} takes {size_text(sum(sizes))}, and the memory budget is "
                 f"{size_text(run.policy.budget)}. Expect offloading or swapping; an fp8 version would be smaller."
             )
 
-        on_read, opened, routes = _progress(sum(sizes)), [], []
+        on_read, opened, readers = _progress(sum(sizes)), [], list[Reader | None]()
         for name, path, file, size, header in zip(names, paths, files, sizes, headers, strict=True):
             if isinstance(header, str):
                 tensors, metadata = comfy.utils.load_torch_file(path, return_metadata=True)
-                _check_kind(name, kind_of(tensors), wanted)
-                routes.append(f"{name} ({size_text(size)}) by stock's reader")
+                readers.append(None)
             else:
                 reader = Reader(name, file, on_read, evict=size > _CACHE_SHARE * run.hardware.host_available)
                 stack.callback(reader.close)
                 tensors, metadata = stack.enter_context(lazy_state_dict(reader, header.entries)), header.metadata
-                routes.append(f"{name} ({size_text(size)}) read in one copy")
+                readers.append(reader)
             opened.append(ModelFile(name, kind_of(tensors), tensors, metadata))
-        run.outcome.work = ", ".join(routes)
         if reasons := dict.fromkeys(header for header in headers if isinstance(header, str)):
             run.outcome.route, run.outcome.reason = STOCK, " and ".join(reasons)
         yield opened
+    run.outcome.work = ", ".join(map(_how_read, names, sizes, readers))
+
+
+def _how_read(name: str, size: int, reader: Reader | None) -> str:
+    if reader is None:
+        return f"{name} ({size_text(size)}) by stock's reader"
+    if reader.copied_bytes > _COPIED_SHARE * size:
+        return f"{name} ({size_text(size)}) read with a second copy of {size_text(reader.copied_bytes)}"
+    return f"{name} ({size_text(size)}) read in one copy"
 
 
 def _open(name: str, path: str) -> BinaryIO:
@@ -90,7 +91,7 @@ def _open(name: str, path: str) -> BinaryIO:
         raise bad_file(name, f"cannot be opened ({error.strerror})", advice) from error
 
 
-def _check(run: Run, name: str, file: BinaryIO, size: int, wanted: str) -> Header | str:
+def _check(run: Run, name: str, file: BinaryIO, size: int) -> Header | str:
     """The file's header, or the reason to leave it to stock's reader."""
     container = container_of(name, file.read(HEAD_BYTES))
     if container == "zip" and not zipfile.is_zipfile(file):
@@ -103,15 +104,9 @@ def _check(run: Run, name: str, file: BinaryIO, size: int, wanted: str) -> Heade
         header = read_header(name, file, size)
     except UnsupportedError as reason:
         return str(reason)
-    _check_kind(name, kind_of(header.entries), wanted)
     if header.stray_bytes:
         run.warn(f"{name} has {header.stray_bytes:,} stray bytes after its last tensor. They are ignored.")
     return "DynamicVRAM maps weights itself" if comfy.memory_management.aimdo_enabled else header
-
-
-def _check_kind(name: str, kind: str | None, wanted: str) -> None:
-    if kind in _REFUSED[wanted]:
-        raise wrong_kind(name, kind, wanted)
 
 
 def _progress(total: int) -> Callable[[int], None]:

@@ -21,6 +21,7 @@ from ...rocm_ninodes.bench.gauges import flop_counter, measure_exactly, unfoldin
 from ...rocm_ninodes.capture.reader import load_capture
 from ...rocm_ninodes.hardware import describe
 from ...rocm_ninodes.policy import dtype_name, policy_for
+from ...rocm_ninodes.store import store_for
 from ..recording import host_version, weight_sample
 from .trained import trained_model
 
@@ -110,6 +111,17 @@ class Facts(_Instrument):
         return {"ui": {"text": [json.dumps(facts)]}, "result": (None,) * 3}
 
 
+class Races(_Instrument):
+    """Stores the times that a capture has recorded, so that its races are not run again."""
+
+    OUTPUT_NODE = True
+
+    def work(self, times: dict[str, Any]) -> tuple[Any, ...]:
+        for key, value in times.items():
+            store_for(describe(management.get_torch_device())).put(key, value)
+        return ()
+
+
 class Noise(_Instrument):
     """A seeded LATENT, and a seeded IMAGE, of one shape."""
 
@@ -134,10 +146,11 @@ class Prompt(_Instrument):
 
 
 class Captured(_Instrument):
-    """One input of a capture. A bare latent tensor is also given as a LATENT."""
+    """One input of a capture, or a part of one. A bare latent tensor is also given as a LATENT."""
 
-    def work(self, path: str, name: str) -> tuple[Any, ...]:
+    def work(self, path: str, name: str, part: str | None = None) -> tuple[Any, ...]:
         value = load_capture(path)["inputs"][name]
+        value = value if part is None else value[part]
         return value, {"samples": value}
 
 
@@ -201,5 +214,8 @@ def _keep(value: Any, prefix: str) -> None:
 
 NODE_CLASS_MAPPINGS: dict[str, Any] = {
     "NinodesProbe": Probe,
-    **{f"NinodesProbe{kind.__name__}": kind for kind in (Facts, Noise, Prompt, Captured, PlainRead, Trained, Sheet)},
+    **{
+        f"NinodesProbe{kind.__name__}": kind
+        for kind in (Facts, Races, Noise, Prompt, Captured, PlainRead, Trained, Sheet)
+    },
 }

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
@@ -19,6 +19,8 @@ class Feature(ABC):
         self.run, self.guider = run, guider
         self.counts: Counter[str] = Counter()
         """What it has saved, by name."""
+        self.seconds_saved = 0.0
+        """By the times of its races."""
 
     @property
     def denoiser(self) -> Any:
@@ -36,6 +38,16 @@ class Feature(ABC):
     @abstractmethod
     def attached(self) -> AbstractContextManager[object]:
         """For the length of one attempt. It leaves nothing behind."""
+
+    @contextmanager
+    def wrapping(self, kind: str, wrapper: Callable[..., Any]) -> Iterator[None]:
+        """Add the innermost wrapper of a kind to the run's own copy of the options."""
+        wrappers = self.guider.model_options["transformer_options"].setdefault("wrappers", {}).setdefault(kind, {})
+        wrappers[key := f"rocm_ninodes {type(self).__name__}"] = [wrapper]
+        try:
+            yield
+        finally:
+            del wrappers[key]
 
     def reset(self) -> None:
         """Forget an attempt that failed."""
@@ -55,3 +67,6 @@ def attached(run: Run, features: Sequence[Feature]) -> Iterator[None]:
         run.outcome.choices.update(feature.counts)
         if objection is not None:
             run.outcome.aside[feature.absence] = objection
+    if saved := sum(feature.seconds_saved for feature in objections):
+        run.outcome.figures["seconds saved"] = saved
+        run.outcome.details.append(f"about {saved:.3g} s saved by faster layers")

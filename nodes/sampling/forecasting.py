@@ -115,13 +115,10 @@ class Forecast(Feature):
                 self.counts["changes of prompt or guidance"] += 1
             return forecaster.denoise(x, sigma, lambda x: executor(x, timestep, *args, **kwargs), changed)
 
-        # The run's own copy of the options. Last is innermost, where other wrappers have set this step's cfg.
-        wrappers = self.guider.model_options["transformer_options"].setdefault("wrappers", {})
-        wrappers.setdefault(WrappersMP.PREDICT_NOISE, {})[KEY] = [predict]
-        try:
+        with self.wrapping(
+            WrappersMP.PREDICT_NOISE, predict
+        ):  # innermost, where other wrappers have set this step's cfg
             yield
-        finally:
-            del wrappers[WrappersMP.PREDICT_NOISE][KEY]
 
 
 def _sample(executor: Any, guider: Any, sigmas: Tensor, *args: Any, **kwargs: Any) -> Tensor:

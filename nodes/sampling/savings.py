@@ -1,29 +1,37 @@
 """The exact work savings. Each stands aside where something else in the graph makes it unsafe."""
 
+from collections import Counter
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import comfy.model_management as management
 import torch
 from comfy.ldm.wan import model as wan
+from comfy.patcher_extension import WrappersMP
 from torch import nn
+from torch.utils._pytree import tree_map_only
 
 from ...rocm_ninodes.sampling.attention import AttentionOverride
+from ...rocm_ninodes.sampling.linear import LinearForms, scratch_bytes
 from ...rocm_ninodes.sampling.prompt import PromptMemo, shared_pass
+from ...rocm_ninodes.sampling.referee import Referee
 from ...rocm_ninodes.store import store_for
+from .. import host
+from ..foreign import is_foreign, swapped_in_torch
 from ..run import Run
 from .feature import Feature
 
 _OVERRIDE = "optimized_attention_override"
 _MEMO_SHARE = 0.05
 """Of the memory budget, for a prompt's projections."""
+_SCRATCH_SHARE = 0.1
 
 
 def savings(run: Run, guider: Any) -> list[Feature]:
     """For one run."""
     prompts = PromptReuse(run, guider)
-    return [prompts, SharedPass(run, guider), AttentionRewrites(run, guider, prompts.memo)]
+    return [prompts, SharedPass(run, guider), AttentionRewrites(run, guider, prompts.memo), LinearLayers(run, guider)]
 
 
 class PromptReuse(Feature):
@@ -84,15 +92,87 @@ class AttentionRewrites(Feature):
     def attached(self) -> Iterator[None]:
         options = self.guider.model_options["transformer_options"]  # the run's own copy
         previous, checkpoint = options.get(_OVERRIDE), management.throw_exception_if_processing_interrupted
-        options[_OVERRIDE] = AttentionOverride(
-            store_for(self.run.hardware), self.counts, previous, self._memo, checkpoint
-        )
+        override = AttentionOverride(store_for(self.run.hardware), self.counts, previous, self._memo, checkpoint)
+        options[_OVERRIDE] = override
         try:
             yield
+            self.seconds_saved = override.referee.seconds_saved
         finally:
             options.pop(_OVERRIDE)
             if previous is not None:
                 options[_OVERRIDE] = previous
+
+
+class LinearLayers(Feature):
+    """The raced forms of large linear layers. A call of the model in which none won runs as stock's from then on."""
+
+    absence = "linear layers are left as they are"
+
+    def concerns_model(self) -> bool:
+        return linear_scratch(self.run, self.guider.model_patcher) > 0
+
+    def objection(self) -> str | None:
+        if linear_scratch(self.run, self.guider.model_patcher) > _SCRATCH_SHARE * self.run.hardware.device_total:
+            return "their padded copies would take too much of the device's memory"
+        return _untouchable(self.guider)
+
+    @contextmanager
+    def attached(self) -> Iterator[None]:
+        referee = Referee(
+            store_for(self.run.hardware), self.counts, management.throw_exception_if_processing_interrupted
+        )
+        forms, idle = LinearForms(referee, _linear_shapes(self.denoiser), self.run.device), set()
+
+        def apply(executor: Any, *args: Any, **kwargs: Any) -> Any:
+            shapes = tuple(each.shape for each in args if isinstance(each, torch.Tensor))
+            with nullcontext() if shapes in idle else forms:
+                result = executor(*args, **kwargs)
+            if not self.counts:
+                forms.scratch.buffers.clear()
+                idle.add(shapes)
+            return result
+
+        try:
+            with self.wrapping(WrappersMP.APPLY_MODEL, apply):
+                yield
+            self.seconds_saved = referee.seconds_saved
+        finally:
+            forms.scratch.buffers.clear()
+
+
+class OwnInput(Feature):
+    """In fp32 a denoiser gets the sampler's own latent, and not a cast of it. EasyCache writes into what it gets."""
+
+    absence = ""
+
+    def concerns_model(self) -> bool:
+        return isinstance(self.denoiser, nn.Module) and host.compute_dtype(self.guider.model_patcher) == torch.float32
+
+    def objection(self) -> str | None:
+        return None
+
+    @contextmanager
+    def attached(self) -> Iterator[None]:
+        def copied(_: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
+            return *tree_map_only(torch.Tensor, torch.clone, args[:1]), *args[1:]
+
+        patcher = self.guider.model_patcher
+        with ExitStack() as undo:
+            for each in (patcher, *patcher.get_additional_models_with_key("multigpu")):
+                undo.enter_context(each.model.diffusion_model.register_forward_pre_hook(copied, prepend=True))
+            yield
+
+
+def linear_scratch(run: Run, model: Any) -> int:
+    """The memory that a model's linear layers may need for their races and copies. They race on AMD GPUs only."""
+    if not (run.policy.tuned or (torch.version.hip and run.device.type == "cuda")):
+        return 0
+    return scratch_bytes(_linear_shapes(model.model.diffusion_model), host.compute_dtype(model).itemsize)
+
+
+def _linear_shapes(denoiser: object) -> Counter[tuple[int, int]]:
+    layers = (each for each in _modules(denoiser) if hasattr(each, "in_features") and hasattr(each, "out_features"))
+    return Counter((each.out_features, each.in_features) for each in layers)  # type: ignore[misc]
 
 
 def _untouchable(guider: Any) -> str | None:
@@ -116,9 +196,11 @@ def _changes_prompt_work(guider: Any) -> str | None:
         # What the previous run's clone has patched is undone when this one loads.
         own = None if f"{name}.forward" in patcher.object_patches_backup else vars(module).get("forward")
         replaced = own is not None and getattr(own, "__func__", None) is not type(module).forward
-        if replaced or module._forward_hooks or module._forward_pre_hooks:
+        if replaced or is_foreign(type(module).forward) or module._forward_hooks or module._forward_pre_hooks:
             return "another pack has patched the model's layers"
-    return None
+    if any(is_foreign(getattr(patcher.model, name)) for name in ("apply_model", "_apply_model")):
+        return "another pack has wrapped the model"
+    return swapped_in_torch(["linear"])
 
 
 def _prompt_layers(denoiser: nn.Module) -> list[nn.Module]:

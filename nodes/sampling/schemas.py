@@ -1,23 +1,27 @@
 """The nodes that take a MODEL. The sampling itself is ComfyUI's."""
 
+from functools import partial
 from typing import Any
 
 import comfy.samplers
 import nodes as stock
 from comfy_api.latest import io
 
+from ...rocm_ninodes.outcome import STOCK
 from ...rocm_ninodes.policy import dtype_name
 from ...rocm_ninodes.sampling.advice import SPEEDS
+from ..host import compute_dtype
 from ..run import Run, perform
 from ..schema import node_schema, precision_input
 from .forecasting import with_forecast
-from .tuning import check_start, compute_dtype, tune_model
+from .tuning import check_start, tune_model, with_models
 
 _PRECISION = (
     "The dtype that the model computes in; its stored weights stay as they are. auto keeps ComfyUI's choice, and "
     "redoes a run that gives NaN in fp32. fp32 is several times slower on a GPU."
 )
 _MAX_STEPS = 10000
+_IDLE = "no steps to run"
 
 
 def _seed_input(name: str) -> io.Int.Input:
@@ -25,18 +29,47 @@ def _seed_input(name: str) -> io.Int.Input:
     return io.Int.Input(name, default=0, min=0, max=2**64 - 1, control_after_generate=True, tooltip=tooltip)
 
 
+def _cfg_input() -> io.Float.Input:
+    tooltip = "How strongly the prompt steers."
+    return io.Float.Input("cfg", default=8.0, min=0.0, max=100.0, step=0.1, round=0.01, tooltip=tooltip)
+
+
+def _prompt_inputs() -> list[Any]:
+    return [
+        io.Conditioning.Input("positive", tooltip="What the picture should show."),
+        io.Conditioning.Input("negative", tooltip="What it should not show."),
+    ]
+
+
+def _latent_input() -> io.Latent.Input:
+    return io.Latent.Input("latent_image", tooltip="The latent to start from.")
+
+
+def _custom_inputs() -> list[Any]:
+    return [
+        io.Sampler.Input("sampler", tooltip="The method that takes each step."),
+        io.Sigmas.Input("sigmas", tooltip="The noise level of each step, from a scheduler node."),
+        _latent_input(),
+        precision_input(_PRECISION),
+    ]
+
+
+def _custom_outputs() -> list[Any]:
+    return [
+        io.Latent.Output(display_name="output", tooltip="The latent after the last step, with any noise that is left."),
+        io.Latent.Output(display_name="denoised_output", tooltip="The model's last guess at the finished latent."),
+    ]
+
+
 def _sampling_inputs() -> list[Any]:
     choices = comfy.samplers.KSampler
     return [
         io.Int.Input("steps", default=20, min=1, max=_MAX_STEPS, tooltip="The number of denoising steps."),
-        io.Float.Input(
-            "cfg", default=8.0, min=0.0, max=100.0, step=0.1, round=0.01, tooltip="How strongly the prompt steers."
-        ),
+        _cfg_input(),
         io.Combo.Input("sampler_name", options=choices.SAMPLERS, tooltip="The method that takes each step."),
         io.Combo.Input("scheduler", options=choices.SCHEDULERS, tooltip="How the noise level falls over the steps."),
-        io.Conditioning.Input("positive", tooltip="What the picture should show."),
-        io.Conditioning.Input("negative", tooltip="What it should not show."),
-        io.Latent.Input("latent_image", tooltip="The latent to start from."),
+        *_prompt_inputs(),
+        _latent_input(),
     ]
 
 
@@ -51,10 +84,25 @@ def _latent_output() -> io.Latent.Output:
 def _sample(run: Run, model: Any, precision: str, latent_image: dict[str, Any], **settings: Any) -> dict[str, Any]:
     """Stock's KSampler, or its KSamplerAdvanced if the settings are that node's, on a tuned clone of the model."""
     check_start(latent_image["samples"])
-    run.samples, run.outcome.work = True, "no steps to run"
+    run.samples, run.outcome.work = True, _IDLE
     node = stock.KSamplerAdvanced() if "add_noise" in settings else stock.KSampler()
     latent: dict[str, Any] = node.sample(model=tune_model(model, precision), latent_image=latent_image, **settings)[0]
     return latent
+
+
+def _sample_custom(run: Run, precision: str, latent_image: dict[str, Any], **inputs: Any) -> tuple[Any, ...]:
+    """Stock's SamplerCustom on a tuned clone of the model, or its SamplerCustomAdvanced if there is a guider."""
+    check_start(latent_image["samples"])
+    run.samples, run.outcome.work = True, _IDLE
+    if "guider" not in inputs:
+        inputs["model"] = tune_model(inputs["model"], precision)
+        return tuple(stock.NODE_CLASS_MAPPINGS["SamplerCustom"].execute(latent_image=latent_image, **inputs).args)
+    with with_models(inputs["guider"], partial(tune_model, precision=precision)):
+        result = stock.NODE_CLASS_MAPPINGS["SamplerCustomAdvanced"].execute(latent_image=latent_image, **inputs)
+    if run.outcome.work == _IDLE and len(inputs["sigmas"]):
+        run.outcome.route, run.outcome.work = STOCK, "sampled as stock does"
+        run.outcome.reason = "the guider comes from another pack and samples by itself. Put ROCm Tune Model before it"
+    return tuple(result.args)
 
 
 def _tune(run: Run, model: Any, precision: str) -> Any:
@@ -124,6 +172,53 @@ class NinodesKSamplerAdvanced(io.ComfyNode):
     def execute(cls, model: Any, precision: str = "auto", **inputs: Any) -> io.NodeOutput:
         inputs.update(model=model, precision=precision)
         return io.NodeOutput(perform("NinodesKSamplerAdvanced", model.load_device, _sample, **inputs))
+
+
+class NinodesSamplerCustom(io.ComfyNode):
+    """Stock's SamplerCustom under the policy."""
+
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        tooltip = "Turn it off to go on from another sampler's leftover noise."
+        noise = [io.Boolean.Input("add_noise", default=True, advanced=True, tooltip=tooltip), _seed_input("noise_seed")]
+        return node_schema(
+            "SamplerCustom",
+            "SamplerCustom",
+            "Samples as SamplerCustom does, with the savings and guards of ROCm KSampler.",
+            [_model_input(), *noise, _cfg_input(), *_prompt_inputs(), *_custom_inputs()],
+            _custom_outputs(),
+            ["custom sampler"],
+        )
+
+    @classmethod
+    def execute(cls, model: Any, precision: str = "auto", **inputs: Any) -> io.NodeOutput:
+        inputs.update(model=model, precision=precision)
+        return io.NodeOutput(*perform("NinodesSamplerCustom", model.load_device, _sample_custom, **inputs))
+
+
+class NinodesSamplerCustomAdvanced(io.ComfyNode):
+    """Stock's SamplerCustomAdvanced under the policy."""
+
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        inputs = [
+            io.Noise.Input("noise", tooltip="The noise to add, from RandomNoise or DisableNoise."),
+            io.Guider.Input("guider", tooltip="The model with its prompts, from a guider node. It stays as it is."),
+        ]
+        return node_schema(
+            "SamplerCustomAdvanced",
+            "SamplerCustomAdvanced",
+            "Samples as SamplerCustomAdvanced does, with the savings and guards of ROCm KSampler.",
+            [*inputs, *_custom_inputs()],
+            _custom_outputs(),
+            ["custom sampler", "guider"],
+        )
+
+    @classmethod
+    def execute(cls, guider: Any, precision: str = "auto", **inputs: Any) -> io.NodeOutput:
+        inputs.update(guider=guider, precision=precision)
+        device = guider.model_patcher.load_device
+        return io.NodeOutput(*perform("NinodesSamplerCustomAdvanced", device, _sample_custom, **inputs))
 
 
 class NinodesTuneModel(io.ComfyNode):

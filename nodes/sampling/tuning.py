@@ -1,12 +1,14 @@
 """The wrappers that bring the policy to any sampler: precision, math flags, memory headroom and the guards."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import comfy.model_management as management
 import comfy.sampler_helpers as helpers
 import torch
+from comfy.model_patcher import ModelPatcher
 from comfy.patcher_extension import WrappersMP
 from torch import Tensor
 
@@ -18,9 +20,11 @@ from ...rocm_ninodes.policy import dtype_name, requested_dtype
 from ...rocm_ninodes.sampling.headroom import batch_factor
 from ...rocm_ninodes.sampling.watch import StepWatch
 from .. import host
+from ..host import compute_dtype
 from ..run import Run, current_run, perform
 from .feature import attached
-from .savings import savings
+from .savings import OwnInput, linear_scratch, savings
+from .state import patch_state
 
 KEY = "rocm_ninodes"
 _PRECISION = "rocm_ninodes_precision"
@@ -39,12 +43,6 @@ def tune_model(model: Any, precision: str) -> Any:
     return tuned
 
 
-def compute_dtype(model: Any) -> torch.dtype:
-    """The dtype that this patcher's denoiser computes in, whichever clone of it is loaded now."""
-    dtype: torch.dtype = model.get_model_object("manual_cast_dtype") or model.model.get_dtype()
-    return dtype
-
-
 def check_start(latent: Tensor) -> None:
     """Raise if a run cannot start from this latent."""
     for part in latent.unbind() if latent.is_nested else [latent]:
@@ -60,7 +58,8 @@ def _computing_in(model: Any, dtype: torch.dtype | None) -> Any:
 def _prepare(executor: Any, model: Any, noise_shape: Any, conds: Any, *args: Any, **kwargs: Any) -> Any:
     """ComfyUI sizes its reserve from the batch alone, so a larger batch is the one way to ask that leaves no trace."""
     run = current_run()
-    if run is None or not run.policy.tuned:
+    scratch = linear_scratch(run, model) if run else 0
+    if run is None or not (run.policy.tuned or scratch):
         return executor(model, noise_shape, conds, *args, **kwargs)
     batch, *rest = noise_shape
     full, least = zip(*(helpers.estimate_memory(model, [n * batch, *rest], conds) for n in (1, 2)), strict=True)
@@ -70,7 +69,9 @@ def _prepare(executor: Any, model: Any, noise_shape: Any, conds: Any, *args: Any
     evictable = sum(each.loaded_size() for each in management.loaded_models() if each.load_device == model.load_device)
     total = management.get_free_memory(model.load_device) + evictable
     spare = total - weights - their_memory - management.extra_reserved_memory()
-    return executor(model, [batch * batch_factor(run.policy, full, least, spare), *rest], conds, *args, **kwargs)
+    return executor(
+        model, [batch * batch_factor(run.policy, full, least, spare, scratch), *rest], conds, *args, **kwargs
+    )
 
 
 def _sample(
@@ -82,18 +83,21 @@ def _sample(
 
     def work(run: Run, **recorded: Any) -> Tensor:
         def attempt(callback: Callable[..., None]) -> Tensor:
-            result: Tensor = executor(noise, latent, sampler, sigmas, order[0], callback, *order[2:], **kwargs)
+            result: Tensor = executor(fitting, latent, sampler, sigmas, order[0], callback, *order[2:], **kwargs)
             return result
 
         check_start(latent)
         layout = guider.model_patcher.get_model_object("latent_format")
-        packed = len(kwargs.get("latent_shapes") or ()) > 1
+        packed = len(shapes := kwargs.get("latent_shapes") or ()) > 1
+        fitting = _fitting_noise(noise, latent, shapes) if packed else noise
         with (
             nullcontext()
             if packed
             else diagnosed(latent.shape, layout.latent_channels, layout.latent_dimensions, "model")
         ):
-            return _guarded(run, guider, attempt, order[1], latent, len(sigmas) - 1)
+            result = _guarded(run, guider, attempt, order[1], latent, len(sigmas) - 1)
+        run.outcome.work = f"{len(sigmas) - 1} steps on {_described(shapes) if packed else list(latent.shape)}"
+        return result
 
     if (run := current_run()) is not None and run.samples:
         return work(run)
@@ -107,6 +111,22 @@ def _sample(
     return perform("NinodesTuneModel.sample", guider.model_patcher.load_device, work, **recorded)
 
 
+def _described(shapes: Sequence[Sequence[int]]) -> str:
+    return " and ".join(f"{'video' if len(shape) == 5 else 'audio'} {list(shape)}" for shape in shapes)
+
+
+def _fitting_noise(noise: Tensor, latent: Tensor, shapes: Sequence[Sequence[int]]) -> Tensor:
+    """Without `add_noise`, stock's KSampler (Advanced) makes zeros for the video alone."""
+    if noise.shape == latent.shape:
+        return noise
+    if noise.any():
+        raise NinodesError(
+            f"The latent holds {_described(shapes)}, but the noise does not have those parts. "
+            "The node that makes the noise does not know such latents: use RandomNoise or DisableNoise."
+        )
+    return noise.new_zeros(latent.shape)
+
+
 def _guarded(
     run: Run, guider: Any, attempt: Callable[..., Tensor], callback: Any, latent: Tensor, steps: int
 ) -> Tensor:
@@ -115,27 +135,33 @@ def _guarded(
     precision, dtype, unbatched = model.model_options.get(_PRECISION, "auto"), compute_dtype(model), False
     devices = [run.device] if run.device.type == "cuda" else []
     random_states = torch.get_rng_state(), [torch.cuda.get_rng_state(device) for device in devices]
-    features = savings(run, guider)
+    features, state = savings(run, guider), patch_state(guider)
     while True:
         guider.conds = {name: [cond.copy() for cond in listed] for name, listed in conds.items()}
         try:
             with (
-                _variant(guider, dtype, unbatched),
+                with_models(guider, partial(_variant, None if dtype == compute_dtype(model) else dtype, unbatched)),
                 strict_math() if run.policy.tuned else nullcontext(),
-                attached(run, [] if unbatched else features),
+                attached(run, [OwnInput(run, guider), *features * (not unbatched)]),
             ):
                 result = _watched(attempt, callback, steps)
             break
         except NonFiniteError as error:
             if precision != "auto" or dtype == torch.float32:
                 raise NonFiniteError(_non_finite_advice(str(error), dtype)) from None
+            if patch_state(guider) != state:
+                raise NonFiniteError(
+                    f"Sampling gave NaN or infinity at {error} in {dtype_name(dtype)}, which would decode to a black "
+                    "picture. Another node keeps state from that attempt, so it cannot be redone from here. "
+                    "Set precision to fp32, and run it again."
+                ) from None
             run.warn(f"{error} gave NaN or infinity in {dtype_name(dtype)}, so the run is redone in fp32.")
             dtype, short = torch.float32, False
         except (RuntimeError, MemoryError) as error:
             if not host.is_out_of_memory(error):
                 raise
-            if unbatched:
-                raise NinodesError(_memory_advice(run, model, conds, latent)) from error
+            if unbatched or patch_state(guider) != state:
+                raise NinodesError(_memory_advice(run, model, conds, latent, unbatched)) from error
             run.warn("out of memory, so other models are unloaded and the run is redone one condition at a time.")
             unbatched = short = True
 
@@ -150,25 +176,31 @@ def _guarded(
         for feature in features:
             feature.reset()
 
-    run.outcome.work, run.outcome.precision = f"{steps} steps on {list(latent.shape)}", dtype_name(dtype)
+    run.outcome.precision = dtype_name(dtype)
     run.outcome.details += ["conditions unbatched"] * unbatched
     return result
 
 
 @contextmanager
-def _variant(guider: Any, dtype: torch.dtype, unbatched: bool) -> Iterator[None]:
-    """Let the guider use a clone of its model for a second attempt."""
-    model = guider.model_patcher
-    if dtype != compute_dtype(model):
-        guider.model_patcher = _computing_in(model, dtype)
-    if unbatched:
-        # ComfyUI batches as many conditions as the patcher's free memory allows. This clone is ours alone.
-        guider.model_patcher = guider.model_patcher.clone()
-        guider.model_patcher.get_free_memory = lambda device: 0
+def with_models(guider: Any, change: Callable[[Any], Any]) -> Iterator[None]:
+    """Let a guider use clones of its models. It is not copied, because another pack may have bound methods to it."""
+    models = {name: each for name, each in vars(guider).items() if isinstance(each, ModelPatcher)}
     try:
+        vars(guider).update({name: change(model) for name, model in models.items()})
         yield
     finally:
-        guider.model_patcher = model
+        vars(guider).update(models)
+
+
+def _variant(dtype: torch.dtype | None, unbatched: bool, model: Any) -> Any:
+    """A model as a second attempt needs it."""
+    if dtype not in (None, compute_dtype(model)):
+        model = _computing_in(model, dtype)
+    if unbatched:
+        # ComfyUI batches as many conditions as the patcher's free memory allows. This clone is ours alone.
+        model = model.clone()
+        model.get_free_memory = lambda device: 0
+    return model
 
 
 def _watched(attempt: Callable[..., Tensor], callback: Any, steps: int) -> Tensor:
@@ -194,10 +226,11 @@ def _non_finite_advice(where: str, dtype: torch.dtype) -> str:
     )
 
 
-def _memory_advice(run: Run, model: Any, conds: Any, latent: Tensor) -> str:
+def _memory_advice(run: Run, model: Any, conds: Any, latent: Tensor, unbatched: bool) -> str:
+    tried = "even one condition at a time" if unbatched else "and another node keeps state that rules out a second try"
     estimate = helpers.estimate_memory(model, latent.shape, conds)[1]
     return (
-        f"Sampling ran out of memory, even one condition at a time. The weights take {size_text(model.model_size())}, "
+        f"Sampling ran out of memory, {tried}. The weights take {size_text(model.model_size())}, "
         f"the latent {list(latent.shape)} needs about {size_text(estimate)} more, and the device has "
         f"{size_text(run.hardware.device_total)}. Use a smaller size, batch or frame count, or an fp8 model."
     )

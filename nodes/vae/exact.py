@@ -19,7 +19,7 @@ from ...rocm_ninodes.vae.engine import Outcome, run_plan
 from ...rocm_ninodes.vae.networks import family_of
 from ...rocm_ninodes.vae.plan import Job, Plan, best_plan, cancellable, make_plan
 from ...rocm_ninodes.vae.tiles import blend, tile_plan
-from .. import host
+from .. import host, memory
 from ..run import Run
 from .clips import from_clip, to_clip
 from .stock import REFUSAL
@@ -110,8 +110,7 @@ def run_exact(
         # Ask for the room of the best plan, so that ComfyUI evicts other models before we settle for less.
         best = best_plan(job, run.policy, tile_size)
         wanted = (best.scratch_bytes + (best.output_bytes if run.policy.shared else 0)) / MEMORY_SHARE
-        management.load_models_gpu([vae.patcher], memory_required=wanted, force_full_load=vae.disable_offload)
-        run.refresh()
+        memory.load_vae(run, vae, wanted)
         verify(run, vae, network)
         policy = run.policy
         while True:
@@ -138,8 +137,7 @@ def _small_pixels() -> int:
 def _make_room(run: Run, vae: Any, output_bytes: int) -> None:
     """Raise if a result cannot fit, even once other models have left."""
     if output_bytes > run.policy.output_budget:
-        management.free_memory(output_bytes / MEMORY_SHARE, vae.device)
-        run.refresh()
+        memory.make_room(run, vae, output_bytes / MEMORY_SHARE, on_host=True)
         run.policy.room(output_bytes)
 
 

@@ -14,7 +14,7 @@ from ..schema import node_schema, vae_precision_input
 from . import route
 from .stock import Tiles
 from .structure import is_customised, recognise
-from .tuned import TunedVAE, untune
+from .tuned import tune, untune
 
 _PRECISION = (
     "The dtype to compute in. auto is fp32 on gfx1151 and ComfyUI's choice elsewhere. "
@@ -41,6 +41,38 @@ def _tile_size_input() -> io.Int.Input:
         "free memory."
     )
     return io.Int.Input("tile_size", default=0, min=0, max=4096, step=32, optional=True, tooltip=tooltip)
+
+
+def _tiling_inputs(tile_step: int) -> list[Any]:
+    sizes = [
+        ("tile_size", 512, 64, tile_step, "The edge, in pixels, of the largest area that is worked on at once."),
+        ("overlap", 64, 0, 32, _FALLBACK_ONLY + "the pixels that neighbouring tiles share."),
+        ("temporal_size", 64, 8, 4, _FALLBACK_ONLY + "the frames of a video that are worked on together."),
+        ("temporal_overlap", 8, 4, 4, _FALLBACK_ONLY + "the frames that neighbouring chunks share."),
+    ]
+    return [
+        io.Int.Input(name, default=default, min=least, max=4096, step=step, advanced=True, tooltip=tooltip)
+        for name, default, least, step, tooltip in sizes
+    ]
+
+
+def _encode_inputs() -> list[Any]:
+    return [
+        io.Image.Input("pixels", tooltip="The pictures to encode. A video VAE takes them as the frames of one clip."),
+        io.Vae.Input("vae", tooltip="The VAE of the model that will use the latent."),
+    ]
+
+
+def _encode(run: Run, pixels: Tensor, vae: Any, precision: str, tile_size: int, **blending: int) -> dict[str, Any]:
+    """`[B, H, W, C]` to a latent."""
+    check_tile_size(tile_size)
+    vae, precision, tile_size = untune(vae, precision, tile_size)
+    tiles = Tiles(tile_size)
+    if blending:
+        in_time = {"tile_t": blending["temporal_size"], "overlap_t": blending["temporal_overlap"]}
+        in_space = {"tile_x": tile_size, "tile_y": tile_size, "overlap": blending["overlap"]}
+        tiles = Tiles(tile_size, arguments=in_space | in_time)
+    return {"samples": route.encode(run, vae, pixels, precision, tiles)}
 
 
 def _decode(run: Run, samples: dict[str, Any], vae: Any, precision: str, tile_size: int, **blending: int) -> Tensor:
@@ -70,7 +102,7 @@ def _tune(run: Run, vae: Any, precision: str, tile_size: int) -> Any:
         except UnsupportedError as reason:
             routes.append(f"stock {direction}, because {reason}")
     run.outcome.work = " and ".join(routes)
-    return TunedVAE(plain, precision, tile_size)
+    return tune(plain, precision, tile_size)
 
 
 class NinodesVAEDecode(io.ComfyNode):
@@ -98,22 +130,12 @@ class NinodesVAEDecodeTiled(io.ComfyNode):
 
     @classmethod
     def define_schema(cls) -> io.Schema:
-        sizes = [
-            ("tile_size", 512, 64, 32, "The edge, in pixels, of the largest area that one operation touches."),
-            ("overlap", 64, 0, 32, _FALLBACK_ONLY + "the pixels that neighbouring tiles share."),
-            ("temporal_size", 64, 8, 4, _FALLBACK_ONLY + "the frames of a video that are decoded together."),
-            ("temporal_overlap", 8, 4, 4, _FALLBACK_ONLY + "the frames that neighbouring chunks share."),
-        ]
-        widgets = [
-            io.Int.Input(name, default=default, min=least, max=4096, step=step, advanced=True, tooltip=tooltip)
-            for name, default, least, step, tooltip in sizes
-        ]
         return node_schema(
             "VAEDecodeTiled",
             "VAE Decode (Tiled)",
             "Decodes with no seams or flicker for SD, Flux, WAN, Qwen-Image, LTX-2 and HunyuanVideo 1.5. "
             "Other VAEs get stock's blended tiles.",
-            [*_decode_inputs(), *widgets, vae_precision_input(_PRECISION)],
+            [*_decode_inputs(), *_tiling_inputs(32), vae_precision_input(_PRECISION)],
             [_image_output()],
             ["tiled decode", "decode video"],
         )
@@ -122,6 +144,47 @@ class NinodesVAEDecodeTiled(io.ComfyNode):
     def execute(cls, vae: Any, precision: str = "auto", **inputs: Any) -> io.NodeOutput:
         device = getattr(vae, "device", None)
         return io.NodeOutput(perform("NinodesVAEDecodeTiled", device, _decode, vae=vae, precision=precision, **inputs))
+
+
+class NinodesVAEEncode(io.ComfyNode):
+    """Stock's VAEEncode on the engine."""
+
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return node_schema(
+            "VAEEncode",
+            "VAE Encode",
+            "Encodes pictures or a clip to the same latent as VAE Encode, sooner and in less memory.",
+            [*_encode_inputs(), vae_precision_input(_PRECISION), _tile_size_input()],
+            [io.Latent.Output(tooltip="The latent, for a sampler.")],
+            ["encode image", "image to latent"],
+        )
+
+    @classmethod
+    def execute(cls, pixels: Tensor, vae: Any, precision: str = "auto", tile_size: int = 0) -> io.NodeOutput:
+        inputs = {"pixels": pixels, "vae": vae, "precision": precision, "tile_size": tile_size}
+        return io.NodeOutput(perform("NinodesVAEEncode", getattr(vae, "device", None), _encode, **inputs))
+
+
+class NinodesVAEEncodeTiled(io.ComfyNode):
+    """Stock's VAEEncodeTiled on the engine."""
+
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return node_schema(
+            "VAEEncodeTiled",
+            "VAE Encode (Tiled)",
+            "Encodes with no seams for SD, Flux, WAN, Qwen-Image, LTX-2 and HunyuanVideo 1.5. "
+            "Other VAEs get stock's blended tiles.",
+            [*_encode_inputs(), *_tiling_inputs(64), vae_precision_input(_PRECISION)],
+            [io.Latent.Output(tooltip="The latent, for a sampler.")],
+            ["tiled encode", "encode video"],
+        )
+
+    @classmethod
+    def execute(cls, vae: Any, precision: str = "auto", **inputs: Any) -> io.NodeOutput:
+        device = getattr(vae, "device", None)
+        return io.NodeOutput(perform("NinodesVAEEncodeTiled", device, _encode, vae=vae, precision=precision, **inputs))
 
 
 class NinodesTuneVAE(io.ComfyNode):

@@ -12,7 +12,6 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
-import comfy.model_management as management
 import torch
 from torch import Tensor
 
@@ -23,7 +22,7 @@ from ...rocm_ninodes.latents import is_finite
 from ...rocm_ninodes.outcome import BLENDED, STOCK
 from ...rocm_ninodes.policy import MEMORY_SHARE, dtype_name
 from ...rocm_ninodes.vae.blending import blend_arguments
-from .. import host
+from .. import host, memory
 from ..run import Run
 from .structure import is_customised
 
@@ -50,7 +49,7 @@ class Tiles:
 
 def run_stock(run: Run, vae: Any, direction: str, tensor: Tensor, dtype: torch.dtype | None, tiles: Tiles) -> Tensor:
     """What `vae.decode` or `vae.encode` returns, or its tiled form if that was asked for or nothing else fits."""
-    vae = _in_dtype(run, vae, dtype or getattr(vae, "ninodes_host_dtype", None))
+    vae = _in_dtype(run, vae, dtype or (None if is_customised(vae) else getattr(vae, "ninodes_host_dtype", None)))
     if tiles.arguments is not None:
         return _call(run, vae, direction, tensor, tiles.arguments, tiles.size)
     sizes = _sizes(vae, direction, tensor)
@@ -61,10 +60,7 @@ def run_stock(run: Run, vae: Any, direction: str, tensor: Tensor, dtype: torch.d
 
     pixels, frames, estimate, output = sizes
     if estimate > run.policy.budget - output:
-        management.load_models_gpu(
-            [vae.patcher], (estimate + output) / MEMORY_SHARE, force_full_load=vae.disable_offload
-        )
-        run.refresh()
+        memory.load_vae(run, vae, (estimate + output) / MEMORY_SHARE)
     if estimate <= run.policy.room(output):
         return _call(run, vae, direction, tensor)
     first = None

@@ -1,38 +1,57 @@
 """Whether a VAE's modules are the ones whose arithmetic the engine repeats. Other packs alter VAEs."""
 
-from collections.abc import Hashable, Mapping
+import sys
+from collections.abc import Hashable, Iterable, Mapping
 from types import FunctionType
 from typing import Any
 
 import comfy.sd
 from torch import nn
+from torch.nn import functional
 
 from ...rocm_ninodes.errors import UnsupportedError
 from ...rocm_ninodes.vae.layers import GROUP_EPSILON
 from ...rocm_ninodes.vae.networks import NETWORKS, family_of, find_network
+from ..foreign import home_of, is_foreign, swapped_in_torch
 
 _KNOWN_TORCH = (nn.Module, nn.ModuleList, nn.Sequential, nn.Identity, nn.Dropout, nn.SiLU, nn.Upsample, nn.ZeroPad2d)
-_METHODS = ("decode", "decode_tiled", "encode", "encode_tiled")
+_TORCH_FUNCTIONS = (
+    "conv2d conv3d pad group_norm batch_norm normalize silu sigmoid softmax interpolate dropout cat".split()
+)
+METHODS = ("decode", "decode_tiled", "encode", "encode_tiled")
 
 
 def recognise(vae: Any, direction: str) -> str:
     """The engine's network for a VAE's "decode" or "encode". Raises UnsupportedError with the reason if none fits."""
     if is_customised(vae):
         raise UnsupportedError("another pack has replaced this VAE's own methods")
-    network = find_network(vae.first_stage_model.state_dict().keys(), direction)
+    names = vae.first_stage_model.state_dict().keys()
+    network = find_network(names, direction)
+    scales = family_of(network).scales(names)
+    if vae.latent_dim != (3 if scales.frames else 2):  # as in Qwen-Image 2.1, which has the layers of WAN 2.2
+        raise UnsupportedError(f"it has the layers of {family_of(network).name}, but arranges them in another way")
+    if swapped := swapped_in_torch(_TORCH_FUNCTIONS) or _swapped_in_host(family_of(network).classes):
+        raise UnsupportedError(swapped)
     fingerprint(vae, network)
     return network
 
 
 def is_customised(vae: Any) -> bool:
     """Whether a VAE object does anything else than ComfyUI's own in its decode and encode methods."""
-    methods = (getattr(vae, name, None) for name in _METHODS)
-    return not isinstance(vae, comfy.sd.VAE) or any(getattr(m, "__module__", None) != "comfy.sd" for m in methods)
+    return not isinstance(vae, comfy.sd.VAE) or not has_methods_of(vae, "comfy.sd")
+
+
+def has_methods_of(vae: Any, module: str) -> bool:
+    """Whether all of METHODS are bound to this very VAE, and were written in a module."""
+    methods = [getattr(vae, name, None) for name in METHODS]
+    return all(home_of(each) == module and getattr(each, "__self__", None) is vae for each in methods)
 
 
 def fingerprint(vae: Any, network: str) -> Hashable:
     """A value that changes whenever the network's structure does. Raises UnsupportedError on a foreign part."""
-    parts, classes = [], family_of(network).classes
+    # Packs swap attention for faster code that does the same, so that is tried and not refused.
+    parts: list[Hashable] = [functional.scaled_dot_product_attention]
+    classes = family_of(network).classes
     for name, module in vae.first_stage_model.named_modules():
         if name in ("", "regularization") or NETWORKS[network].select([f"{name}."]):
             _check(name or "the model", module, classes, NETWORKS[network].padding_mode)
@@ -40,9 +59,17 @@ def fingerprint(vae: Any, network: str) -> Hashable:
             settings = ((key, _setting(value)) for key, value in vars(module).items() if "comfy" not in key)
             settings = (setting for setting in settings if setting[1] is not None)
             shapes = tuple((tuple(weight.shape), weight.dtype) for weight in module.parameters(recurse=False))
-            code = (getattr(type(module), method, None) for method in ("forward", "_conv_forward", *_METHODS))
+            code = (getattr(type(module), method, None) for method in ("forward", "_conv_forward", *METHODS))
             parts.append((name, *code, *settings, shapes))
     return tuple(parts)
+
+
+def _swapped_in_host(modules: Iterable[str]) -> str | None:
+    for module in set(modules) - {"comfy.ops"}:  # weights come through that for us too
+        for name, value in vars(sys.modules.get(module, sys)).items():
+            if isinstance(value, FunctionType) and "attention" not in name and is_foreign(value):
+                return f"another pack has replaced {module}.{name}"
+    return None
 
 
 def _check(name: str, module: nn.Module, classes: Mapping[str, tuple[str, ...]], padding_mode: str) -> None:
@@ -56,6 +83,9 @@ def _check(name: str, module: nn.Module, classes: Mapping[str, tuple[str, ...]],
         current = getattr(module, attribute) if callable(own) else None
         if callable(own) and getattr(current, "__func__", None) is not own:  # a pack may put the original back
             raise UnsupportedError(f"{name}.{attribute} has been replaced")
+    for method in ("forward", "_conv_forward", *METHODS):
+        if hasattr(kind, method) and is_foreign(getattr(kind, method)):
+            raise UnsupportedError(f"another pack has replaced {kind.__name__}.{method}")
     if getattr(module, "padding_mode", padding_mode) != padding_mode:
         raise UnsupportedError(f"{name} has {module.padding_mode} padding")
     if isinstance(module, nn.GroupNorm) and module.eps != GROUP_EPSILON:

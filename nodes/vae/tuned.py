@@ -11,19 +11,19 @@ from ...rocm_ninodes.vae.plan import MIN_TILE
 from ..run import perform
 from . import route
 from .stock import Tiles
+from .structure import METHODS, has_methods_of
 
 
 class TunedVAE(comfy.sd.VAE):
-    """Shares the model and the patcher of the VAE that it is made from, and leaves that VAE as it is."""
+    """Other packs may copy it, subclass it or wrap its methods, as they may stock's."""
 
-    def __init__(self, vae: Any, precision: str = "auto", tile_size: int = 0) -> None:
-        self.__dict__.update(vars(vae))
-        self.ninodes_settings = (precision, tile_size)
+    ninodes_settings = ("auto", 0)
+    """The precision and the tile size."""
 
     def decode(self, samples_in: Tensor, vae_options: dict[str, Any] | None = None) -> Tensor:
         """As stock's. `vae_options` belong to models that the engine does not compute, so stock gets those calls."""
         if vae_options:
-            pixels: Tensor = untune(self)[0].decode(samples_in, vae_options)
+            pixels: Tensor = _plain(self).decode(samples_in, vae_options)
             return pixels
         return self._perform(route.decode, Tiles(), latent=samples_in)
 
@@ -40,20 +40,47 @@ class TunedVAE(comfy.sd.VAE):
         return self._perform(route.encode, _tiles(sizes, named, 1), pixels=pixel_samples)
 
     def _perform(self, work: Callable[..., Tensor], tiles: Tiles, **tensor: Tensor) -> Tensor:
-        vae, precision, tile_size = untune(self)
+        vae, (precision, tile_size) = _plain(self), self.ninodes_settings
         tiles = replace(tiles, size=tiles.size or tile_size)
         name = f"NinodesTuneVAE.{work.__name__}"
         return perform(name, vae.device, work, vae=vae, precision=precision, tiles=tiles, **tensor)
 
 
+def tune(vae: Any, precision: str = "auto", tile_size: int = 0) -> Any:
+    """A VAE that shares the model and the patcher of a plain one, which stays as it is."""
+    kind: Any = type(vae)
+    ours = {name: getattr(TunedVAE, name) for name in METHODS}
+    bases = (kind,) if isinstance(vae, TunedVAE) else (TunedVAE, kind)
+    tuned = object.__new__(TunedVAE if kind is comfy.sd.VAE else type(kind.__name__, bases, ours))
+    vars(tuned).update(_attributes(vae), ninodes_settings=(precision, tile_size))
+    return tuned
+
+
 def untune(vae: Any, precision: str = "auto", tile_size: int = 0) -> tuple[Any, str, int]:
-    """The plain VAE behind a tuned one, and the settings in force: those given, or where automatic the VAE's own."""
-    if type(vae) is not TunedVAE:
+    """The plain VAE behind a tuned one, and the settings in force: those given, or where automatic the VAE's own.
+
+    One whose methods another pack has wrapped stays as it is, so that the wrappers run.
+    """
+    if not isinstance(vae, TunedVAE) or not has_methods_of(vae, __name__):
         return vae, precision, tile_size
-    plain = object.__new__(comfy.sd.VAE)
-    vars(plain).update(vars(vae))  # with whatever a later node has set on the tuned one
-    own_precision, own_tile_size = vars(plain).pop("ninodes_settings")
-    return plain, own_precision if precision == "auto" else precision, tile_size or own_tile_size
+    own_precision, own_tile_size = vae.ninodes_settings
+    return _plain(vae), own_precision if precision == "auto" else precision, tile_size or own_tile_size
+
+
+def _plain(vae: TunedVAE) -> Any:
+    """With stock's four methods in place of ours and of any wrapper around ours, which has run already."""
+    kind: Any = comfy.sd.VAE
+    if type(vae) is not TunedVAE:
+        below = super(TunedVAE, type(vae))
+        kind = type(type(vae).__name__, (type(vae),), {name: getattr(below, name) for name in METHODS})
+    plain = object.__new__(kind)
+    vars(plain).update(_attributes(vae))
+    return plain
+
+
+def _attributes(vae: Any) -> dict[str, Any]:
+    """With whatever a later node has set."""
+    return {name: value for name, value in vars(vae).items() if name not in (*METHODS, "ninodes_settings")}
 
 
 def _tiles(sizes: Sequence[int | None], named: Mapping[str, int | None], scale: int) -> Tiles:

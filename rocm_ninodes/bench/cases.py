@@ -176,11 +176,7 @@ def _encode(vae: str, name: str, frames: int, edge: int, setup: Setup) -> Case:
         "pixels": instrument("Noise", shape=[frames, edge, edge, 3]),
         "encode": node("VAEEncode", pixels=["pixels", 1], vae=["vae", 0]),
     }
-    ours = {
-        **stock,
-        "tune": node("NinodesTuneVAE", vae=["vae", 0]),
-        "encode": node("VAEEncode", pixels=["pixels", 1], vae=["tune", 0]),
-    }
+    ours = with_ours(stock, ["encode"])
     title = f"{name} VAE encode, {edge}x{edge}" + (f"x{frames}" if frames > 1 else "")
     return Case(title, "seeded, full-size", {STOCK: Variant(stock), OURS: Variant(ours)}, ["encode"])
 

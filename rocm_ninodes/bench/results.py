@@ -12,6 +12,7 @@ from .cases import OURS, STOCK
 
 FORMAT = 1
 MAGIC = "rocm-ninodes benchmark"
+MAX_BYTES = 16 << 20
 ALLOWED = 0.05
 _MEMORY_NOISE = 16 << 20
 """The allocator's own granularity."""
@@ -22,7 +23,7 @@ COLUMNS = ("node", "variant", "median", "spread", "speed", "peak memory", "diffe
 
 def load_results(path: Path) -> Results:
     """A results file, checked so far that `regressions` can read it."""
-    results = read_json(path)
+    results = read_json(path, MAX_BYTES, "a results file")
     if not isinstance(results, dict) or results.get("magic") != MAGIC or type(results.get("format")) is not int:
         raise NinodesError(f"{path.name} is not a results file of `rocm-ninodes bench`.")
     if results["format"] > FORMAT:

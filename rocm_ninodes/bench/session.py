@@ -27,7 +27,6 @@ from .targets import UNMEASURED, judge
 
 MIN_RUNS = 3
 _TRAINED_SPEED = 4.0
-_ALSO_MEASURED = ("SamplerCustom", "SamplerCustomAdvanced", "VAEEncode", "VAEEncodeTiled")
 
 
 @dataclass(frozen=True)
@@ -121,7 +120,7 @@ def _user_case(path: Path, speed: float | None) -> Case:
     if not is_api_format(workflow):
         raise NinodesError(f"{path.name} is in the UI format. Open it in ComfyUI and save it with Export (API).")
     stock, ours = convert(workflow, to_stock=True).workflow, convert(workflow).workflow
-    measured = [key for key, each in stock.items() if each["class_type"] in (*WIDGETS, *_ALSO_MEASURED)]
+    measured = [key for key, each in stock.items() if each["class_type"] in WIDGETS]
     if speed and with_forecast(ours, speed) == ours:
         raise NinodesError(f"{path.name} has no KSampler, SamplerCustom or guider to forecast in.")
     if stock == ours and not speed:

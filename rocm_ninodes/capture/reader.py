@@ -7,12 +7,17 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 from ..errors import CaptureError
+from ..log import size_text
 from ..outcome import RunOutcome
 from .values import from_plain
 
 FORMAT = 1
 MAGIC = "rocm-ninodes capture"
+MAX_BYTES = 32 << 30
+_SMALL, _COPIES = 16 << 20, 3
 
 _LITERALS = frozenset(
     "BININT BININT1 BININT2 LONG1 BINFLOAT "
@@ -27,7 +32,7 @@ _FIELDS = {"node": str, "inputs": dict, "decisions": list, "seconds": float, "pe
 def load_capture(path: str | os.PathLike[str]) -> dict[str, Any]:
     """A capture as a dict with real tensors; docs/capture.md lists its keys. Raises CaptureError for any other file."""
     try:
-        data = Path(path).read_bytes()
+        data = _read(Path(path))
     except OSError as error:
         raise CaptureError(f"it cannot be read ({error.strerror})") from error
     if not data:
@@ -46,6 +51,21 @@ def load_capture(path: str | os.PathLike[str]) -> dict[str, Any]:
         if not isinstance(capture.get(key), kind):
             raise CaptureError(f"its {key} field is missing or damaged")
     return {"outcome": _first_outcome(capture), **capture}
+
+
+def _read(path: Path) -> bytes:
+    """A capture names itself in its first bytes. Any other file is read only if it is small, to say what it is."""
+    if path.exists() and not path.is_file():
+        raise CaptureError("it is not an ordinary file")
+    with path.open("rb") as file:
+        size, named = path.stat().st_size, MAGIC.encode() in file.read(256)
+        if size > MAX_BYTES or (size > _SMALL and not named):
+            what = "it" if named else "it does not start as a capture does. It"
+            raise CaptureError(f"{what} has {size_text(size)}, and the limit for a capture is {size_text(MAX_BYTES)}")
+        if _COPIES * size > (free := psutil.virtual_memory().available):
+            raise CaptureError(f"opening it takes {size_text(_COPIES * size)}, and {size_text(free)} is free")
+        file.seek(0)
+        return file.read()
 
 
 def _first_outcome(capture: dict[str, Any]) -> dict[str, Any]:

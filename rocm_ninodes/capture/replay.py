@@ -19,6 +19,7 @@ from ..loading import header
 from ..loading.completeness import check_complete
 from ..loading.identity import container_of
 from ..policy import MIXED, Policy, choose_policy, policy_for, requested_vae_dtype
+from ..race import clear_winner
 from ..sampling.headroom import batch_factor
 from ..store import store_for
 from ..vae.blending import stock_tile
@@ -39,6 +40,7 @@ DECISIONS: dict[str, Callable[..., object]] = {
     "memory plan": make_plan,
     "stock tiles": stock_tile,
     "headroom": batch_factor,
+    "race": clear_winner,
     "file type": container_of,
     "header length": header.check_length,
     "header layout": header.check_layout,
@@ -169,7 +171,8 @@ def _recompute(capture: dict[str, Any], folder: Path, settings: Settings) -> tup
     if failure is not None:
         return None, f"it succeeds, and {failure} was recorded"
 
-    expected = capture["output"] if decoding else capture["output"].movedim(1, -1)
+    output = capture["output"]["samples"] if isinstance(capture["output"], dict) else capture["output"]
+    expected = output if decoding else output.movedim(1, -1)
     if result.numel() == expected.numel() and result.shape[2:] == expected.shape[-3:]:
         result = result.view(expected.shape)  # nodes join batch and frames in different ways
     return difference(result, expected, dtype, computation["dtype"], mixed=mixed or was_mixed)

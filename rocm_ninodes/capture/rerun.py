@@ -22,7 +22,8 @@ from .values import TAG
 _OURS = {*(PREFIX + name for name in WIDGETS), *PASS_THROUGH}
 _SOURCES = {*_OURS, *WIDGETS, "LoraLoader", "LoraLoaderModelOnly", "EasyCache", "CFGNorm", "DifferentialDiffusion"}
 _SOURCES |= {f"ModelSampling{name}" for name in ("SD3", "Flux", "AuraFlow", "Discrete")}
-"""A capture comes from a stranger, so it may run only these nodes, which do no more than load and patch models."""
+_SOURCES |= {"KSamplerSelect", "SamplerEulerAncestral", "SamplerLCM", "RandomNoise", "DisableNoise"}
+"""A capture comes from a stranger, so it may run only these nodes, which load and patch models or pick a method."""
 _TARGET, _FIXED = "captured node", "captured"
 
 
@@ -42,6 +43,8 @@ class Rerunner:
                 return workflow
             for stale in self.folder.glob("*.pkl"):
                 stale.unlink()
+            races = (each["arguments"] for each in old["decisions"] if each["name"] == "race")
+            self.server.run({"races": instrument("Races", times={each["key"]: each["times"] for each in races})})
             self.server.call("/free", {"free_memory": True})
             events = self.server.wait(self.server.submit(workflow))["events"]
             news = [new for new in map(load_capture, sorted(self.folder.glob("*.pkl"))) if new["node"] == old["node"]]
@@ -78,6 +81,16 @@ def _workflow(capture: dict[str, Any], path: Path, settings: Settings) -> Workfl
         given["tile_size"] = settings.tile_size
 
     inputs = {}
+    if sources.get("guider") in ("BasicGuider", "CFGGuider"):
+        guider, basic = given.pop("guider"), sources["guider"] == "BasicGuider"
+        parts = {"conditioning": "positive"} if basic else {"positive": "positive", "negative": "negative"}
+        if any(isinstance(leaf, dict) for part in parts.values() for leaf in _leaves(guider[part])):
+            return "its prompts hold an object, such as a ControlNet, which a capture only describes"
+        for part in parts.values():
+            workflow[f"{_FIXED} {part}"] = instrument("Captured", path=str(path.resolve()), name="guider", part=part)
+        links = {name: [f"{_FIXED} {part}", 0] for name, part in parts.items()} | {"model": sources["links"]["model"]}
+        workflow[f"{_FIXED} guider"] = node(sources["guider"], **links, **{} if basic else {"cfg": guider["cfg"]})
+        inputs["guider"] = [f"{_FIXED} guider", 0]
     for name, value in given.items():
         if name in sources["links"] and is_link(sources["links"][name]):
             inputs[name] = sources["links"][name]

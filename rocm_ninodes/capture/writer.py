@@ -9,17 +9,17 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-import safetensors.torch
 import torch
 from torch import Tensor
 
 from .. import __version__
 from ..log import logger, size_text
 from ..policy import parse_gigabytes
+from ..store import folder_from
 from ..text import write_atomically
 from .reader import FORMAT, MAGIC
 from .values import to_plain
-from .weights import file_name, narrowed
+from .weights import WeightsFile
 
 DEFAULT_FOLDER = Path(__file__).parents[2] / "data" / "captured" / "local"
 DEFAULT_CAP_GB = "10"
@@ -34,7 +34,8 @@ def is_capturing() -> bool:
 
 def capture_dir() -> Path:
     """ROCM_NINODES_CAPTURE_DIR, or a git-ignored folder in the pack."""
-    return Path(os.environ.get("ROCM_NINODES_CAPTURE_DIR", "").strip() or DEFAULT_FOLDER).expanduser()
+    chosen = os.environ.get("ROCM_NINODES_CAPTURE_DIR", "").strip()
+    return folder_from("ROCM_NINODES_CAPTURE_DIR", chosen) if chosen else DEFAULT_FOLDER
 
 
 def write_capture(
@@ -46,29 +47,29 @@ def write_capture(
         folder = capture_dir()
         _check_room(folder, 0)
         fields, weights = collect()
-        files = {}
-        if weights is not None:
-            weights = narrowed(weights)
-            fields["weights"] = file_name(weights)
-            if not (folder / fields["weights"]).is_file():
-                files[fields["weights"]] = safetensors.torch.save(dict(weights))
+        stored = None if weights is None else WeightsFile(weights)
+        if stored is not None:
+            fields["weights"] = stored.name
+            if stored.is_in(folder):
+                stored = None
         versions = {"pack": __version__, "torch": torch.__version__, "python": platform.python_version()}
         versions.update(system=platform.system(), hip=torch.version.hip or "", **fields.pop("versions", {}))
         document = to_plain({"magic": MAGIC, "format": FORMAT, **fields, "versions": versions}, describe)
         name = f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}-{next(_serials):04d}-{fields['node']}.pkl"
-        files[name] = pickle.dumps(document, protocol=4)
+        data = pickle.dumps(document, protocol=4)
 
-        _check_room(folder, sum(map(len, files.values())))
-        for each, data in files.items():  # the weights first, so that a capture never lacks them
-            write_atomically(folder / each, data)
+        _check_room(folder, len(data) + (stored.size if stored else 0), stored and stored.name)
+        if stored is not None:  # the weights first, so that a capture never lacks them
+            stored.write(folder)
+        write_atomically(folder / name, data)
     except Exception as error:  # foreign objects can raise anything. No ComfyUI call in here checks for Cancel
         logger.warning("ROCm Ninodes wrote no capture of this run: %s", error)
         return None
     return folder / name
 
 
-def _check_room(folder: Path, wanted: int) -> None:
+def _check_room(folder: Path, wanted: int, replaced: str | None = None) -> None:
     cap = parse_gigabytes(_CAP, os.environ.get(_CAP, "").strip() or DEFAULT_CAP_GB)
     files = [*folder.glob("*.pkl"), *folder.glob("vae-*.safetensors")]
-    if sum(file.stat().st_size for file in files) + wanted > cap:
+    if sum(file.stat().st_size for file in files if file.name != replaced) + wanted > cap:
         raise OSError(f"{folder} would pass its cap of {size_text(cap)}. Move some captures away, or raise {_CAP}.")

@@ -24,6 +24,7 @@ from ..ledger.entries import MEASURED, condition_text, holds, read_ledger
 from ..ledger.metrics import MACHINE
 from ..log import size_text
 from ..policy import AUTO_TILES, policy_for
+from ..race import NOISE
 from ..store import store_for
 from ..vae import gemm, statistics
 from ..vae.conv import choice
@@ -90,7 +91,9 @@ def kernel_gains(races: Sequence[tuple[str, Any]]) -> dict[str, Any] | None:
     """How the fused kernels did against the best other candidate, in the races that this device has run."""
     gains = {}
     for key, times in races:
-        finished = {name: pair[1] for name, pair in times.items() if pair} if isinstance(times, dict) else {}
+        finished = (
+            {name: pair[1] for name, pair in times.items() if pair and name != NOISE} if isinstance(times, dict) else {}
+        )
         if fused := [finished.pop(name) for name in list(finished) if name in _ON_KERNELS]:
             gains[key] = min(finished.values()) / min(fused)
     if not gains:

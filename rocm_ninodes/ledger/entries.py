@@ -12,6 +12,7 @@ from ..text import read_bytes
 from .metrics import COSTS, MACHINE, WORKLOAD
 
 FORMAT = 1
+MAX_BYTES = 1 << 20
 Entry = dict[str, Any]
 MEASURED = "measured"
 _STATUSES = (MEASURED, "reported", "needs_gpu")
@@ -23,8 +24,8 @@ _FILES = ("baseline_db", "optimized_db", "description_md")
 def read_ledger(path: Path) -> list[Entry]:
     """The entries. Raises NinodesError, with every problem, if the schema is broken."""
     try:
-        ledger = yaml.safe_load(read_bytes(path))
-    except (yaml.YAMLError, RecursionError) as error:
+        ledger = yaml.safe_load(read_bytes(path, MAX_BYTES, "a ledger"))
+    except (yaml.YAMLError, RecursionError, ValueError) as error:
         raise NinodesError(f"{path.name} is not YAML: {error}") from None
     if (
         not isinstance(ledger, dict)
@@ -33,8 +34,8 @@ def read_ledger(path: Path) -> list[Entry]:
     ):
         raise NinodesError(f"{path.name} must hold `format: {FORMAT}` and a list of entries under `optimizations`.")
     entries: list[Entry] = ledger["optimizations"]
-    names = [entry.get("id") for entry in entries]
-    problems = [f"{entry.get('id', 'an entry')}: {problem}" for entry in entries for problem in _problems(entry)]
+    names = [entry["id"] if _is_text(entry.get("id")) else "an entry" for entry in entries]
+    problems = [f"{name}: {each}" for name, entry in zip(names, entries, strict=True) for each in _problems(entry)]
     problems += [f"{name}: its id is used twice" for index, name in enumerate(names) if name in names[:index]]
     if problems:
         raise NinodesError("\n  ".join([f"{path.name} breaks its schema:", *problems]))

@@ -17,8 +17,10 @@ _EAGER_BYTES = 4096
 """Scales, quantisation settings and the like, which loaders inspect as Python values."""
 _DESCRIPTIVE = frozenset(
     "shape dtype device ndim layout is_meta is_cuda is_cpu is_nested is_sparse is_leaf requires_grad grad grad_fn "
-    "nbytes itemsize size dim numel nelement element_size is_floating_point is_complex requires_grad_ __len__".split()
+    "nbytes itemsize size dim numel nelement element_size is_floating_point is_complex requires_grad_ __len__ "
+    "untyped_storage".split()
 )
+"""Newer hosts tag each tensor's storage with its file. A lazy tensor's storage holds no data, but takes a tag."""
 
 
 class LazyTensor(Tensor):
@@ -40,6 +42,7 @@ class LazyTensor(Tensor):
         """The whole tensor, read once, so that changes made in place last."""
         if self.value is None:
             self.value = self.reader.read(self.entry)
+            self.reader.kept.append((self.entry.size, weakref.ref(self.value.untyped_storage())))
         return self.value
 
     @classmethod

@@ -39,6 +39,8 @@ class Reader:
         self.name = name
         self.failure: BaseException | None = None
         """The first error. `load_state_dict` swallows errors, Cancel among them, so it is kept and raised again."""
+        self.kept: list[tuple[int, Callable[[], object]]] = []
+        """The size of each tensor that had to be read whole, and a weak reference to its memory."""
         self._file, self._on_read, self._evict = file, on_read, evict
         self._pool = ThreadPoolExecutor(IN_FLIGHT, "rocm-ninodes-reader")
         self._position_lock = threading.Lock()
@@ -74,6 +76,11 @@ class Reader:
         if self._evict and entry.size:
             self._advise(entry.offset, entry.size, "POSIX_FADV_DONTNEED")
         return out
+
+    @property
+    def copied_bytes(self) -> int:
+        """What was read whole and is gone again, because the model took a copy of it."""
+        return sum(size for size, memory in self.kept if memory() is None)
 
     def close(self) -> None:
         """End the threads and drop the buffers. The file stays its owner's."""

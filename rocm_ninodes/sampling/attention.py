@@ -8,31 +8,59 @@ import math
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
+from itertools import product
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..candidates import Candidate, Race, choose
+from ..candidates import Candidate
+from ..hardware import CACHE_BYTES
 from ..policy import dtype_name
 from ..store import Store
 from .prompt import PromptMemo
+from .referee import Referee
 
 Attention = Callable[..., Tensor]
 
 LAYOUT_TOKENS = 5000
 """Owners of gfx1151 report that contiguous heads lose below about this length."""
 _OPTIONS = ("mask", "attn_precision", "skip_reshape", "skip_output_reshape")
-_CALLS_PER_RUN = 1000
+_CALLS_PER_RUN, _LEAST_SAMPLE = 1000, 2048
 
 
 def contiguous_heads(attention: Attention, q: Tensor, k: Tensor, v: Tensor, heads: int, **options: Any) -> Tensor:
     """The same attention, with each head's tokens next to each other in memory."""
     if not options.get("skip_reshape"):
-        size = q.shape[2] // heads
-        q, k, v = (tensor.unflatten(2, (-1, size)).transpose(1, 2) for tensor in (q, k, v))
+        q, k, v = _by_head(q, k, v, heads)
     return attention(q.contiguous(), k.contiguous(), v.contiguous(), heads, **{**options, "skip_reshape": True})
+
+
+def grouped_heads(attention: Attention, q: Tensor, k: Tensor, v: Tensor, heads: int, **options: Any) -> Tensor:
+    """The same attention, a few contiguous heads at a time, so that their keys and values stay in the cache."""
+    if not options.get("skip_reshape"):
+        q, k, v = _by_head(q, k, v, heads)
+    mask, share, size = options.get("mask"), heads // k.shape[1], _cached_heads(k[0, 0], v[0, 0])
+    size = math.ceil(k.shape[1] / math.ceil(k.shape[1] / size))
+    out = q.new_empty(len(q), q.shape[2], heads, v.shape[3])
+    for item, first in product(range(len(q)), range(0, k.shape[1], size)):
+        keys, queries = slice(first, first + size), slice(first * share, (first + size) * share)
+        parts = [each[item : item + 1, span].contiguous() for each, span in ((q, queries), (k, keys), (v, keys))]
+        own = mask[item : item + 1] if mask is not None and mask.ndim > 2 and len(mask) > 1 else mask
+        own = own[:, queries] if own is not None and own.ndim == 4 and own.shape[1] > 1 else own
+        given = {**options, "mask": own, "skip_reshape": True, "skip_output_reshape": True}
+        out[item, :, queries] = attention(*parts, parts[0].shape[1], **given)[0].transpose(0, 1)
+    return out.transpose(1, 2) if options.get("skip_output_reshape") else out.flatten(2)
+
+
+def _by_head(q: Tensor, k: Tensor, v: Tensor, heads: int) -> list[Tensor]:
+    return [tensor.unflatten(2, (-1, q.shape[2] // heads)).transpose(1, 2) for tensor in (q, k, v)]
+
+
+def _cached_heads(k: Tensor, v: Tensor) -> int:
+    """How many heads, each with these keys and values, fit seven eighths of the cache. It is at least one."""
+    return max(1, CACHE_BYTES * 7 // 8 // (k.nbytes + v.nbytes))
 
 
 def collapsed_padding(
@@ -63,6 +91,13 @@ class Call(NamedTuple):
         """Its result by a function that takes the attention function first."""
         return rewrite(self.attention, self.q, self.k, self.v, self.heads, **self.options)
 
+    def sample(self) -> "Call":
+        """For a race: a quarter of a long sequence's queries, against all the keys."""
+        count, mask = max(_LEAST_SAMPLE, self.q.shape[-2] // 4), self.options.get("mask")
+        has_rows = isinstance(mask, Tensor) and mask.ndim > 1
+        options = {**self.options, "mask": mask[..., :count, :]} if mask is not None and has_rows else self.options
+        return self._replace(q=self.q[..., :count, :], options=options)
+
 
 @dataclass(frozen=True)
 class Rewrite(Candidate[Callable[[Call], Tensor]]):
@@ -90,6 +125,15 @@ def _no_scatter(call: Call) -> str | None:
     return None if scattered else "its heads are contiguous already, or cannot be told apart"
 
 
+def _no_groups(call: Call) -> str | None:
+    _, q, k, v, heads, options, _ = call
+    if k.nbytes + v.nbytes <= CACHE_BYTES:
+        return "its keys and values fit the cache as they are"
+    apart = options.get("skip_reshape") or k.shape[2] == v.shape[2]
+    usual = len(q) == len(k) and isinstance(options.get("mask"), Tensor | None)
+    return None if heads > 1 and apart and usual else "its heads cannot be told apart"
+
+
 STOCK = Rewrite("stock", lambda call: call.attention(call.q, call.k, call.v, call.heads, **call.options), "stock")
 REWRITES = [
     Rewrite(
@@ -100,6 +144,7 @@ REWRITES = [
         keys=lambda call: f"{_bucket(call.distinct or 1)} of {_bucket(call.k.shape[1])}",
     ),
     Rewrite("contiguous heads", lambda call: call.through(contiguous_heads), "stock", _no_scatter),
+    Rewrite("grouped heads", lambda call: call.through(grouped_heads), "stock", _no_groups),
 ]
 
 
@@ -113,6 +158,11 @@ class AttentionOverride:
     """The override that was there. It still sees the model's own arguments, and may call on to us."""
     memo: PromptMemo | None = None
     checkpoint: Callable[[], None] = lambda: None
+
+    @cached_property
+    def referee(self) -> Referee:
+        """With the time that the rewrites have saved."""
+        return Referee(self.store, self.savings, self.checkpoint)
 
     def __call__(self, attention: Attention, *args: Any, **options: Any) -> Tensor:
         if self.previous is not None:
@@ -128,16 +178,16 @@ class AttentionOverride:
         if not rewrites:
             return STOCK.run(call)
 
-        first, mask = rewrites[0], options.get("mask")
+        first, mask, names = rewrites[0], options.get("mask"), " or ".join(each.name for each in rewrites)
         key = (
-            f"{first.name}, {getattr(attention, '__name__', 'attention')} {dtype_name(q.dtype)}, {heads} heads, "
+            f"{names}, {getattr(attention, '__name__', 'attention')} {dtype_name(q.dtype)}, {heads} heads, "
             f"widths {q.shape[-1]} {k.shape[-1]} {v.shape[-1]}, key heads {k.shape[1] if k.ndim == 4 else 'joined'}, "
             f"{_bucket(q.shape[-2])} x {first.keys(call)} tokens, mask {getattr(mask, 'ndim', 'none')}"
         )
-        race = Race(self.store, key, lambda run: partial(run, call), _CALLS_PER_RUN, q.device, self.checkpoint)
-        winner = choose([STOCK, *rewrites], [call], race).winner
-        if winner is not STOCK:
-            self.savings[winner.name] += 1
+        samples = max(1.0, min(4.0, q.shape[-2] / _LEAST_SAMPLE))
+        winner = self.referee.winner(
+            [STOCK, *rewrites], call, key, lambda run: partial(run, call.sample()), samples, q.device, _CALLS_PER_RUN
+        )
         return winner.run(call)
 
 

@@ -73,4 +73,12 @@ def as_text(report: Report) -> str:
     title = f"The Flux decoder at {edge}x{edge}, with seeded weights of width {width} (the real one has 128):"
     tables = [table(("matrix products and memory", ""), rates), "", title]
     tables.append(table(("", "time", "spread", "largest error"), decodes))
+    races = [
+        [name, f"{next(iter(each['milliseconds'].values())):.3g} ms", each["winner"], f"{each['share saved']:.0%}"]
+        for name, each in checks.items()
+        if "winner" in each
+    ]
+    if races:
+        size = "" if device["full_size"] else ", on tiny samples that only show that they work"
+        tables += ["", f"The samplers' faster layers{size}:", table(("", "stock", "fastest", "time saved"), races)]
     return "\n".join([*lines, "", *tables, "", *report["verdict"]])

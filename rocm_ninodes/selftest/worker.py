@@ -14,7 +14,7 @@ from ..kernels.launch import trial_key, variants_for
 from ..kernels.variants import VARIANTS
 from ..store import store_for
 from ..text import write_atomically
-from . import paths, timings
+from . import layers, paths, timings
 from .rig import Check, Rig, SkippedError, WrongError
 
 PASSED, WRONG, FAILED, CRASHED, UNAVAILABLE, SKIPPED = "passed", "wrong", "failed", "crashed", "unavailable", "skipped"
@@ -30,6 +30,7 @@ def all_checks() -> list[Check]:
         Check(DEVICE, lambda rig: {**asdict(rig.hardware), "full_size": rig.full}),
         *paths.checks(),
         *timings.checks(),
+        *layers.checks(),
     ]
 
 

@@ -13,7 +13,7 @@ from .workspace import Workspace
 
 @dataclass(frozen=True)
 class Stream:
-    """A chunk's place in its clip. The clip's first frame is always a chunk of its own."""
+    """A chunk's place in its clip. With `first`, the clip's first frame is a chunk of its own."""
 
     ws: Workspace
     first: bool = True

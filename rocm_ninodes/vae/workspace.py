@@ -126,10 +126,14 @@ class Workspace:
         return self.mixed and self.device.type == "cpu"
 
     @property
+    def on_gpu(self) -> bool:
+        """Whether the run is on one, or is planned for one."""
+        return (self.planned_for if self.dry else self.device.type) != "cpu"
+
+    @property
     def halves(self) -> float:
         """The memory that the fp16 halves of one value may take, in values."""
-        on_gpu = (self.planned_for if self.dry else self.device.type) != "cpu"
-        return 1.5 if self.mixed or (on_gpu and self.dtype == torch.float32) else 0
+        return 1.5 if self.mixed or (self.on_gpu and self.dtype == torch.float32) else 0
 
     @property
     def dry(self) -> bool:

@@ -8,12 +8,15 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import NinodesError
-from ..text import read_bytes, write_atomically
-from .files import PNG, is_api_format, with_workflows, workflows_in
+from ..text import opened, read_bytes, write_atomically
+from .files import PNG, document_of, is_api_format, places, with_workflows
 from .graph import Graph, Node, graphs_in
 from .legacy import CHOICES, WITHOUT_SUCCESSOR, Successor, successor_of
+from .samplers import foreign_samplers
 from .twins import OWN_DEFAULTS, PASS_THROUGH, PREFIX, WIDGETS, is_link
 
+_MAX_PNG = 512 << 20
+_OTHER_MEDIA = (".webp", ".exr", ".svg", ".webm", ".mp4")
 _PACK_PROPERTIES = ("cnr_id", "aux_id", "ver")
 """They tell ComfyUI-Manager which pack a node comes from. "Node name for S&R" stays: file name patterns use it."""
 
@@ -33,35 +36,48 @@ class Conversion:
 
 def convert(workflow: dict[str, Any], *, to_stock: bool = False) -> Conversion:
     """A workflow in either format with our nodes, or with `to_stock` with none of ours. The argument is unchanged."""
-    result = Conversion(copy.deepcopy(workflow))
-    if is_api_format(workflow):
-        for key in workflow:
-            _convert_api_node(result, key, to_stock)
-        return result
     try:
-        for graph in graphs_in(result.workflow):
-            for node in graph.nodes:
-                _convert_ui_node(result, graph, node, to_stock)
-    except (AttributeError, KeyError, IndexError, TypeError) as error:
+        result = Conversion(copy.deepcopy(workflow))
+        if is_api_format(workflow):
+            for key in workflow:
+                _convert_api_node(result, key, to_stock)
+        else:
+            for graph in graphs_in(result.workflow):
+                for node in graph.nodes:
+                    _convert_ui_node(result, graph, node, to_stock)
+            if (workflow.get("extra") or {}).get("groupNodes"):
+                result.left.append("group nodes: convert them to subgraphs in ComfyUI first")
+        for key, kind in () if to_stock else foreign_samplers(result.workflow):
+            result.left.append(f"node {key}: {kind} samples in another pack. Put ROCm Tune Model before it")
+    except (AttributeError, LookupError, TypeError, ValueError, RecursionError) as error:
         raise NinodesError(f"The workflow is damaged: a node or link in it is malformed ({error!r}).") from error
-    if (workflow.get("extra") or {}).get("groupNodes"):
-        result.left.append("group nodes: convert them to subgraphs in ComfyUI first")
     return result
 
 
 def convert_file(source: Path, target: Path, *, to_stock: bool = False) -> Conversion:
-    """Convert a JSON file or a PNG. A PNG gives a PNG if `target` is named so, and its workflow as JSON if not."""
-    data = read_bytes(source)
-    if target.exists() and os.path.samefile(source, target):
+    """Convert a file. JSON keeps all else that it holds. A picture gives its workflow, or a PNG if both are PNGs."""
+    with opened(source) as file:
+        document, is_picture = document_of(file, source.name)
+    if os.path.exists(target) and os.path.samefile(source, target):
         raise NinodesError(f"{target} is the input itself. Give another name after -o.")
-    results = {key: convert(each, to_stock=to_stock) for key, each in workflows_in(data, source.name).items()}
-    result = results.get("workflow") or results["prompt"]
-    if target.suffix.lower() != ".png":
-        output = (json.dumps(result.workflow, indent=2, ensure_ascii=False) + "\n").encode(errors="backslashreplace")
-    elif data.startswith(PNG):
-        output = with_workflows(data, source.name, {key: each.workflow for key, each in results.items()})
+    root, results = [document], []
+    for workflow, replace in places(root):
+        results.append(convert(workflow, to_stock=to_stock))
+        replace(results[-1].workflow)
+    shown = [each for each in results if not is_api_format(each.workflow)] or results  # the other format repeats it
+    result = Conversion(
+        shown[0].workflow, [c for each in shown for c in each.changes], [c for each in shown for c in each.left]
+    )
+
+    if target.suffix.lower() == ".png":
+        if not is_picture or not (data := read_bytes(source, _MAX_PNG, "a PNG that is written again")).startswith(PNG):
+            raise NinodesError(f"{source.name} is not a PNG, so the output cannot be one. End its name in .json.")
+        output = with_workflows(data, source.name, root[0])
+    elif target.suffix.lower() in _OTHER_MEDIA:
+        raise NinodesError(f"Only JSON and PNG can be written, not {target.suffix}. End the name in .json.")
     else:
-        raise NinodesError(f"{source.name} is not a PNG, so the output cannot be one. End its name in .json.")
+        text = json.dumps(result.workflow if is_picture else root[0], indent=2, ensure_ascii=False)
+        output = (text + "\n").encode(errors="backslashreplace")
     try:
         write_atomically(target, output)
     except OSError as error:

@@ -1,19 +1,22 @@
-"""Workflows in JSON files and in the text chunks of a PNG."""
+"""Finding the workflows in a file: JSON as ComfyUI exports it, or a picture or an animation that it has saved."""
 
+import io
 import json
-import struct
-import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from ..errors import NinodesError
-from ..text import parse_json, read_bytes
+from ..text import check_size, opened, parse_json
+from .media import MAX_TEXT, PNG, reader_of, with_workflows
 
-PNG = b"\x89PNG\r\n\x1a\n"
-_KEYWORDS = ("workflow", "prompt")
-"""ComfyUI stores the UI format under the first and the API format under the second."""
-_MAX_TEXT = 256 << 20
+__all__ = ["PNG", "document_of", "is_api_format", "places", "read_workflow", "with_workflows", "workflows_in"]
+
+MAX_MEDIA = 2 << 30
+"""For a picture or an animation. JSON, in a file of its own or inside one of those, has MAX_TEXT."""
+_DEPTH = 6
+Workflows = dict[str, dict[str, Any]]
 
 
 def is_api_format(workflow: Mapping[str, Any]) -> bool:
@@ -22,71 +25,68 @@ def is_api_format(workflow: Mapping[str, Any]) -> bool:
 
 
 def read_workflow(path: Path) -> dict[str, Any]:
-    """A JSON file's workflow, or a PNG's in the API format if it has that."""
-    found = workflows_in(read_bytes(path), path.name)
+    """A file's workflow, in the API format if it has that."""
+    with opened(path) as file:
+        found = _by_format(document_of(file, path.name)[0])
     return found.get("prompt") or found["workflow"]
 
 
-def workflows_in(data: bytes, name: str) -> dict[str, dict[str, Any]]:
+def workflows_in(data: bytes, name: str) -> Workflows:
     """A file's workflows, by the keyword that a PNG would hold each under. There is at least one."""
-    if not data.startswith(PNG):
-        document = parse_json(data, name)
-        if (
-            isinstance(document, dict)
-            and isinstance(document.get("prompt"), dict)
-            and is_api_format(document["prompt"])
-        ):
-            document = document["prompt"]  # a saved request to the server
-        workflow = _checked(document, name)
-        return {"prompt" if is_api_format(workflow) else "workflow": workflow}
-    texts = filter(None, (_text(kind, body, name) for kind, body in _chunks(data, name)))
-    found = {keyword: _checked(parse_json(text, f"The {keyword} in {name}"), name) for keyword, text in texts}
-    if not found:
-        raise NinodesError(f"{name} holds no workflow. Editors and websites often strip it: use the original file.")
-    return found
+    return _by_format(document_of(io.BytesIO(data), name)[0])
 
 
-def with_workflows(png: bytes, name: str, workflows: Mapping[str, Any]) -> bytes:
-    """A PNG with other workflows in it. Every other chunk stays byte for byte."""
-    parts = [PNG]
-    for kind, body in _chunks(png, name):
-        if text := _text(kind, body, name):
-            kind, body = b"tEXt", f"{text[0]}\0{json.dumps(workflows[text[0]])}".encode("ascii")
-        parts.append(struct.pack(">I", len(body)) + kind + body + struct.pack(">I", zlib.crc32(kind + body)))
-    return b"".join(parts)
+def document_of(file: BinaryIO, name: str) -> tuple[Any, bool]:
+    """All that a JSON file holds and False, or a picture's workflows by keyword and True. It holds at least one."""
+    head, size = file.read(64), file.seek(0, io.SEEK_END)
+    file.seek(0)
+    if (read := reader_of(head)) is None:
+        check_size(name, size, MAX_TEXT, "a workflow")
+        if head.translate(None, b"\0\xef\xbb\xbf\xfe\xff").lstrip()[:1] not in b"{[":
+            raise NinodesError(
+                f"{name} is not JSON, nor a PNG, WebP, EXR, SVG, WebM or MP4 file. A JPEG or a GIF holds no workflow."
+            )
+        document = parse_json(file.read(), name)
+    else:
+        check_size(name, size, MAX_MEDIA, "a picture or an animation")
+        document = {}
+        for keyword, text in read(file, name).items():
+            check_size(f"The {keyword} in {name}", len(text), MAX_TEXT, "a workflow")
+            document[keyword] = parse_json(text, f"The {keyword} in {name}")
+        if not document:
+            raise NinodesError(f"{name} holds no workflow. Editors and websites often strip it: use the original file.")
+    if not any(places([document])):
+        raise NinodesError(f"{name} is JSON, but not a ComfyUI workflow in the UI or the API format.")
+    return document, read is not None
 
 
-def _checked(document: Any, name: str) -> dict[str, Any]:
-    if isinstance(document, dict):
-        if is_api_format(document):
-            nodes = document.values()
-            if all(isinstance(node["class_type"], str) and isinstance(node.get("inputs"), dict) for node in nodes):
-                return document
-        elif isinstance(document.get("nodes"), list):
-            return document
-    raise NinodesError(f"{name} is JSON, but not a ComfyUI workflow in the UI or the API format.")
+def places(holder: Any, depth: int = 0) -> Iterator[tuple[dict[str, Any], Callable[[Any], None]]]:
+    """Each workflow within a list or a dict, and a function that puts another in its place.
+
+    A request to the server, its history and its queue hold workflows among other things. Exported node templates hold
+    them as text.
+    """
+    for key, value in list(holder.items() if isinstance(holder, dict) else enumerate(holder)):
+        as_text = key == "data" and isinstance(value, str) and value.startswith("{")
+        inner = parse_json(value.encode(errors="replace"), "A template") if as_text else value
+        if _is_workflow(inner):
+            yield inner, partial(_put, holder, key, as_text)
+        elif isinstance(value, dict | list) and depth < _DEPTH:
+            yield from places(value, depth + 1)
 
 
-def _chunks(png: bytes, name: str) -> Iterator[tuple[bytes, bytes]]:
-    start, kind = len(PNG), b""
-    while kind != b"IEND":
-        end = start + 12 + int.from_bytes(png[start : start + 4], "big")
-        if end > len(png):
-            raise NinodesError(f"{name} is a PNG that is cut short.")
-        kind = png[start + 4 : start + 8]
-        yield kind, png[start + 8 : end - 4]
-        start = end
+def _put(holder: Any, key: Any, as_text: bool, workflow: Any) -> None:
+    holder[key] = json.dumps(workflow) if as_text else workflow
 
 
-def _text(kind: bytes, body: bytes, name: str) -> tuple[str, bytes] | None:
-    """A chunk's keyword and text, if it holds a workflow."""
-    keyword, _, text = body.partition(b"\0")
-    if kind not in (b"tEXt", b"zTXt", b"iTXt") or keyword.decode("latin-1") not in _KEYWORDS:
-        return None
-    compressed = kind == b"zTXt" or (kind == b"iTXt" and text[:1] == b"\1")
-    if kind != b"tEXt":  # a method; for iTXt also a flag, a language and a translated keyword
-        text = text[1:] if kind == b"zTXt" else text[2:].split(b"\0", 2)[-1]
-    try:
-        return keyword.decode(), zlib.decompressobj().decompress(text, _MAX_TEXT) if compressed else text
-    except zlib.error:
-        raise NinodesError(f"The workflow in {name} is damaged.") from None
+def _is_workflow(value: Any) -> bool:
+    if not isinstance(value, dict):
+        return False
+    if is_api_format(value):
+        return all(isinstance(n["class_type"], str) and isinstance(n.get("inputs"), dict) for n in value.values())
+    return isinstance(value.get("nodes"), list)
+
+
+def _by_format(document: Any) -> Workflows:
+    found = [workflow for workflow, _ in places([document])]
+    return {"prompt" if is_api_format(each) else "workflow": each for each in reversed(found)}

@@ -66,6 +66,10 @@ class Graph:
             self._remove_link(_get(source, "id"))
         self.data["nodes"].remove(node)
 
+    def origin(self, key: object) -> Any:
+        """The id of the node at which a link starts, or None."""
+        return (link := self._link(key)) and _get(link, "origin_id")
+
     def _links(self) -> list[Any]:
         return [link for link in self.data.get("links") or () if link]
 

@@ -1,7 +1,7 @@
 """The nodes of the earlier rocm-ninodes pack, and what runs in their place.
 
-Only the widgets at the front of a node carry over. The optional ones after them may be missing from a saved
-workflow, and older versions of that pack had others there.
+Only the widgets at the front of a node carry over, up to its precision. The optional ones after them may be missing
+from a saved workflow, and older versions of that pack had others there.
 """
 
 from dataclasses import dataclass
@@ -32,23 +32,34 @@ def _twin(stock: str, sockets: tuple[str, ...] = (), outputs: int = 1) -> Succes
     return Successor(PREFIX + stock, WIDGETS[stock][0], sockets, outputs)
 
 
+def _sampler(stock: str) -> Successor:
+    widgets = (*WIDGETS[stock][0], "optimize_for_video", "precision_mode")
+    return Successor(PREFIX + stock, widgets, _SAMPLER, dropped=("optimize_for_video",))
+
+
+def _decode(*switches: str) -> Successor:
+    widgets = ("tile_size", "overlap", *switches, "precision_mode")
+    return Successor(PREFIX + "VAEDecode", widgets, _DECODE, dropped=("overlap", *switches))
+
+
 _SAMPLER, _DECODE = ("model", "positive", "negative", "latent_image"), ("samples", "vae")
 SUCCESSORS = {
     "ROCMOptimizedCheckpointLoader": _twin("CheckpointLoaderSimple", outputs=3),
     "ROCmDiffusionLoader": _twin("UNETLoader"),
-    "ROCMOptimizedVAEDecode": Successor(
-        PREFIX + "VAEDecode",
-        ("tile_size", "overlap", "use_rocm_optimizations", "precision_mode"),
-        _DECODE,
-        dropped=("overlap", "use_rocm_optimizations"),
-    ),
+    **{f"ROCMOptimizedVAEDecode{end}": _decode("use_rocm_optimizations") for end in ("", "V2Fixed")},
+    **{f"ROCMOptimizedVAEDecode{end}": _decode() for end in ("V2", "V2Phase2", "V2Phase3")},
     "ROCMOptimizedVAEDecodeTiled": _twin("VAEDecodeTiled", _DECODE),
-    "ROCMOptimizedKSampler": _twin("KSampler", _SAMPLER),
-    "ROCMOptimizedKSamplerAdvanced": _twin("KSamplerAdvanced", _SAMPLER),
-    "ROCMSamplerCustomAdvanced": Successor(
-        "SamplerCustomAdvanced", (), ("noise", "guider", "sampler", "sigmas", "latent_image"), 2
+    "ROCMOptimizedKSampler": _sampler("KSampler"),
+    "ROCMOptimizedKSamplerAdvanced": _sampler("KSamplerAdvanced"),
+    "ROCMSamplerCustomAdvanced": _twin(
+        "SamplerCustomAdvanced", ("noise", "guider", "sampler", "sigmas", "latent_image"), 2
     ),
     "ROCMLoRALoader": Successor("LoraLoader", ("lora_name", "strength_model", "strength_clip"), ("model", "clip"), 2),
+}
+SUCCESSORS |= {  # the names that its later versions give the same nodes
+    "ROCm" + old.removeprefix("ROCM").removeprefix("Optimized"): successor
+    for old, successor in SUCCESSORS.items()
+    if old.startswith("ROCM") and "V2" not in old
 }
 WITHOUT_SUCCESSOR = (
     "ROCmGGUFLoader",
@@ -69,6 +80,6 @@ CHOICES = {
 
 def successor_of(kind: str, has_clip: bool) -> Successor | None:
     """What replaces an old node. The old LoRA loader's CLIP was optional, and stock has two nodes for that."""
-    if kind == "ROCMLoRALoader" and not has_clip:
+    if kind in ("ROCMLoRALoader", "ROCmLoRALoader") and not has_clip:
         return Successor("LoraLoaderModelOnly", ("lora_name", "strength_model"), ("model",))
     return SUCCESSORS.get(kind)

@@ -2,6 +2,7 @@
 
 PREFIX = "Ninodes"
 _SAMPLING = ("control_after_generate", "steps", "cfg", "sampler_name", "scheduler")
+_TILING = ("tile_size", "overlap", "temporal_size", "temporal_overlap")
 
 WIDGETS: dict[str, tuple[tuple[str, ...], tuple[str, ...]]] = {
     "CheckpointLoaderSimple": (("ckpt_name",), ("precision",)),
@@ -14,8 +15,12 @@ WIDGETS: dict[str, tuple[tuple[str, ...], tuple[str, ...]]] = {
         ("add_noise", "noise_seed", *_SAMPLING, "start_at_step", "end_at_step", "return_with_leftover_noise"),
         ("precision",),
     ),
+    "SamplerCustom": (("add_noise", "noise_seed", "control_after_generate", "cfg"), ("precision",)),
+    "SamplerCustomAdvanced": ((), ("precision",)),
+    "VAEEncode": ((), ("precision", "tile_size")),
+    "VAEEncodeTiled": (_TILING, ("precision",)),
     "VAEDecode": ((), ("precision", "tile_size")),
-    "VAEDecodeTiled": (("tile_size", "overlap", "temporal_size", "temporal_overlap"), ("precision",)),
+    "VAEDecodeTiled": (_TILING, ("precision",)),
 }
 """By stock id: stock's widgets in their saved order, and the ones that ours adds after them."""
 OWN_DEFAULTS = {"precision": "auto", "tile_size": 0}

@@ -17,6 +17,7 @@ from rocm_ninodes.errors import BudgetError, NinodesError, NonFiniteError, Unsup
 from rocm_ninodes.policy import Policy, policy_for
 from rocm_ninodes.store import Store
 from rocm_ninodes.vae import networks
+from rocm_ninodes.vae.conv import heavy
 from rocm_ninodes.vae.conv.blocks import conv3x3
 from rocm_ninodes.vae.engine import run_plan
 from rocm_ninodes.vae.families.record import Family, Network, Scales
@@ -240,3 +241,19 @@ def test_a_family_is_one_record(monkeypatch):
     network = find_network(plain.weights, "decode")
     assert networks.family_of(network) is family
     assert_same(run_engine(network, plain.weights, latent).output[0], expected.movedim(1, 3))
+
+
+@pytest.mark.parametrize("library", [True, False])
+@pytest.mark.parametrize(
+    ("shape", "algorithm"),
+    [((2, 5, 7), "unfolded"), ((1, 3, 3), "unfolded"), ((3, 13, 20), "winograd-streamed"), ((9, 40, 31), "direct")],
+)
+def test_a_layer_with_more_weights_than_picture_reads_them_in_place(monkeypatch, shape, algorithm, library):
+    monkeypatch.setattr(heavy, "LEAST_WEIGHTS", 1), monkeypatch.setattr(torch.backends.mkldnn, "enabled", library)
+    weights = {"c.weight": noise(70, 136, 3, 3, 3) / 60, "c.bias": noise(70)}
+    x, residual = noise(*shape, 136), noise(*shape, 70, seed=1)
+    padded = torch.nn.functional.pad(x.movedim(3, 0), (1, 1, 1, 1, 2, 0))
+    expected = torch.nn.functional.conv3d(padded, *weights.values()).movedim(0, 3) + residual
+    ws = Workspace(weights, torch.device("cpu"), torch.float32, Tiling(1024, 1 << 20, 1))
+    assert (conv3x3(ws, "c", x, add_to=residual) - expected).abs().max() < 2e-5 * expected.abs().max()
+    assert ws.algorithms == {algorithm: 1}

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ...errors import UnsupportedError
 from ..workspace import Cost, Workspace
+from . import heavy
 from .choice import choose_convolution
 from .description import CAUSAL, STEP, Activation, Conv, Layer, Padding
 from .staged import REACH
@@ -46,7 +47,8 @@ def conv3x3(
         raise UnsupportedError(f"{name} gives {conv.outputs} channels to a residual of {add_to.shape[3]}")
     out = ws.spare(shape, x) if add_to is None else add_to
     if count:
-        _in_slices(ws, Layer(conv, x, out, before, add_to is not None, history, future))
+        layer = Layer(conv, x, out, before, add_to is not None, history, future)
+        (heavy.convolve if heavy.is_heavy(ws, layer) else _in_slices)(ws, layer)
     return out
 
 

@@ -15,6 +15,7 @@ from torch import Tensor
 from ...candidates import applicable
 from ...constants import on_device
 from ...halves import Peak
+from ...hardware import CACHE_BYTES
 from .. import racing
 from ..workspace import Workspace
 from . import staged
@@ -25,8 +26,6 @@ from .winograd import backend_for, no_winograd, prepare_product, transforms
 
 __all__ = ["CACHE_BYTES", "CANDIDATES", "fused_candidates", "fused_direct", "fused_winograd"]
 
-CACHE_BYTES = 32 << 20
-"""The last-level cache of gfx1151."""
 _GAP = 32
 """Values between tiles. Rows that lie a multiple of 2,048 bytes apart collide in that chip's caches."""
 

@@ -19,6 +19,7 @@ from .description import STEP, Block, Conv, Convolution, Kernel, Layer, too_narr
 from .gathering import gathered
 
 _POINTS = (1.0, -1.0, 0.0, 2.0, -2.0, 0.5, -0.5)  # and infinity
+_PIECE = 8192
 
 
 @cache
@@ -51,11 +52,16 @@ def backend_for(ws: Workspace, conv: Conv, pixels: int) -> Backend:
 def prepare_product(backend: Backend, ws: Workspace, conv: Conv) -> Product:
     """The products with the layer's transformed filters. Columns are outermost, as in the transformed input."""
     both_ways = on_device(ws.device, _both_ways, conv.scale == 2).to(ws.dtype)
-    order = (0, 3, 1, 2) if backend is onednn else (0, 1, 3, 2)  # as the backend reads them, which saves a copy
-    filters = conv.weight.flatten(3).movedim(3, 0).permute(order)
+    if backend is onednn:  # it wants a matrix for each tap, which these products give with no copy of the weights
+        taps = ws.buffer("filters", (conv.taps, len(both_ways), conv.outputs * conv.inputs))
+        for tap, out in zip(conv.weight.flatten(3).flatten(0, 1).unbind(1), taps, strict=True):
+            for piece, target in zip(tap.split(_PIECE), out.split(_PIECE, 1), strict=True):
+                torch.mm(both_ways, piece.T, out=target)
+        return backend(torch.unflatten(taps, 2, (conv.outputs, conv.inputs)).movedim(0, 3))
+    filters = conv.weight.flatten(3).permute(3, 0, 2, 1)  # as the others read them, which saves a copy
     transformed = ws.buffer("filters", (len(both_ways), *filters.shape[1:]))
     torch.mm(both_ways, filters.reshape(9, -1), out=transformed.view(len(both_ways), -1))
-    return backend(transformed.permute(*map(order.index, range(4))))
+    return backend(transformed.mT)
 
 
 def winograd(backend: Backend, ws: Workspace, conv: Conv) -> Kernel:

@@ -13,7 +13,7 @@ from ..conv.description import Padding
 from ..layers import conv1x1, rms_norm, self_attention
 from ..shuffling import Shuffle, twice
 from ..stream import Stream
-from ..workspace import Workspace
+from ..workspace import Cost, Workspace
 from .record import Family, Network, Scales
 
 _SCALES = Scales(16, 4)
@@ -40,14 +40,14 @@ def decode(ws: Workspace, z: Tensor) -> Iterator[Tensor]:
             return
         shuffle = _SPACE_AND_TIME if level < _TIME_LEVELS else _SPACE
         for part, frames in stream.chunks(name, x, shuffle.frames, ws.shape(f"{name}.weight")[0]):
-            y, alone = part.conv(name, frames, padding=_PADDING), part.first and shuffle.frames == 2
+            y, alone = part.conv(name, frames, padding=_PADDING), shuffle.frames == 2 and name not in started
+            started.add(name)
+            ws.perform(partial(_add_repeated, y[alone:], frames[alone:]))
             if alone:  # the clip's first frame becomes one only, from the first half of each pixel's channels
-                half = y.unflatten(3, (4, 2, -1))[..., 0, :]
-                y = ws.spare((*y.shape[:3], y.shape[3] // 2), y, frames)
-                ws.perform(partial(y.view(half.shape).copy_, half))
-            ws.perform(partial(_add_repeated, y, frames))
-            yield from upward(part, (_SPACE if alone else shuffle).spread(ws, y), level + 1)
+                ws.perform(partial(_into_second_frame, y[:1], frames[:1]), Cost(loose=y[0].numel()))
+            yield from upward(part, shuffle.spread(ws, y)[alone:], level + 1)
 
+    started: set[str] = set()
     for stream, x in _attended(ws, "decoder.mid", entering(), len(z)):
         yield from upward(stream, x, 0)
 
@@ -85,7 +85,7 @@ def _attended(ws: Workspace, name: str, chunks: Iterator[Tensor], count: int) ->
     ws.release_all_but("whole clip")
     whole = self_attention(ws, f"{name}.attn_1", whole, rms_norm(ws, f"{name}.attn_1.norm", whole, silu=False))
     ws.release_all_but("whole clip")
-    for stream, (x,) in Stream(ws).split(ws.tiling.frames, whole):
+    for stream, (x,) in Stream(ws, first=False).split(ws.tiling.frames, whole):
         yield stream, _residual(stream, f"{name}.block_2", x)
 
 
@@ -101,6 +101,13 @@ def _residual(stream: Stream, name: str, x: Tensor) -> Tensor:
     if f"{name}.nin_shortcut.conv.weight" in ws.weights:
         x = conv1x1(ws, f"{name}.nin_shortcut.conv", x, keep=[h])
     return stream.conv(f"{name}.conv2.conv", h, before=rms_norm(ws, f"{name}.norm2", h), padding=_PADDING, add_to=x)
+
+
+def _into_second_frame(y: Tensor, x: Tensor) -> None:
+    """Put the first frame with its shortcut where depth to space makes a cell's second frame of it."""
+    half = y.unflatten(3, (4, 2, -1))[..., 0, :].flatten(3).clone()
+    _add_repeated(half, x)
+    y[..., half.shape[3] :] = half
 
 
 def _add_repeated(out: Tensor, x: Tensor) -> None:

@@ -1,0 +1,77 @@
+"""The sampler's candidates on the layer shapes of real denoisers: each is checked against stock's way, and timed."""
+
+import tempfile
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from ..candidates import Candidate, applicable
+from ..sampling import attention, linear
+from ..sampling.referee import Referee
+from ..store import Store
+from .rig import Check, Rig, WrongError
+
+MODELS = {
+    "Flux": (4608, 24, ((3072, 9216), (3072, 12288), (12288, 3072), (3072, 21504), (15360, 3072))),
+    "WAN 14B": (18_600, 40, ((5120, 5120), (5120, 13824), (13824, 5120))),
+    "LTX-2": (14_080, 32, ((4096, 4096), (4096, 16384), (16384, 4096))),
+}
+"""The tokens of a usual picture or clip, the heads of 128, and the inputs and outputs of the large linear layers."""
+
+
+def checks() -> Iterator[Check]:
+    """Each returns every candidate's "milliseconds" for one call, the "winner" and the "share saved"."""
+    for model, (tokens, heads, layers) in MODELS.items():
+        for inputs, outputs in layers:
+            yield Check(f"{model} linear {inputs}x{outputs}", partial(_linear, tokens, inputs, outputs), True)
+        yield Check(f"{model} attention", partial(_attention, tokens, heads), True)
+
+
+def _noise(rig: Rig, *shape: int) -> Tensor:
+    generator, dtype = torch.Generator(rig.device).manual_seed(sum(shape)), torch.bfloat16 if rig.full else None
+    return torch.randn(shape, generator=generator, dtype=dtype, device=rig.device)
+
+
+def _linear(rows: int, inputs: int, outputs: int, rig: Rig) -> dict[str, Any]:
+    size, outputs = (linear.SAMPLE_ROWS[0], outputs) if rig.full else (8, 16)
+    layer = linear.Layer(_noise(rig, outputs, inputs), _noise(rig, outputs), linear.Scratch())
+    prepare = partial(linear.entrant, layer, _noise(rig, size, inputs))
+    return _race(rig, applicable(linear.CANDIDATES, layer), layer, prepare, rows / size if rig.full else 1)
+
+
+def _attention(tokens: int, heads: int, rig: Rig) -> dict[str, Any]:
+    def attend(q: Tensor, k: Tensor, v: Tensor, heads: int, **options: Any) -> Tensor:
+        return functional.scaled_dot_product_attention(q, k, v)
+
+    tensors = _noise(rig, 3, 1, tokens if rig.full else 16, heads, 128).transpose(2, 3)
+    options = {"skip_reshape": True, "skip_output_reshape": True}
+    call = attention.Call(attend, tensors[0], tensors[1], tensors[2], heads, options)
+    sample = call.sample()
+    field = [Candidate(each.name, each.run, each.reference) for each in (attention.STOCK, *attention.REWRITES[1:])]
+    return _race(rig, field, call, lambda run: partial(run, sample), call.q.shape[2] / sample.q.shape[2])
+
+
+def _race(
+    rig: Rig, field: Sequence[Candidate[Any]], case: object, prepare: Callable[[Any], Any], samples: float
+) -> dict[str, Any]:
+    """In a store of its own, so that the choices which the nodes have made stay as they are."""
+    with tempfile.TemporaryDirectory(prefix="rocm-ninodes-") as folder:
+        referee = Referee(Store(Path(folder) / "race.json"), Counter())
+        winner = referee.winner(field, case, "selftest", prepare, samples, rig.device)
+        times = referee.store.get("selftest")
+    if times is None:
+        raise WrongError("torch's own result is not finite")
+    if failed := [each.name for each in field if times[each.name] is None]:
+        raise WrongError(f"{' and '.join(failed)} failed or gave another result, and will not be used")
+    seconds = {each.name: times[each.name][0] + samples * times[each.name][1] for each in field}
+    return {
+        "milliseconds": {name: 1000 * each for name, each in seconds.items()},
+        "winner": winner.name,
+        "share saved": referee.seconds_saved / max(seconds[field[0].name], 1e-9),
+    }
