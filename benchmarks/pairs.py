@@ -1,6 +1,7 @@
 """For each measured entry of the ledger: the same work done as stock does it, and as we do."""
 
 import os
+import runpy
 import tempfile
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -18,6 +19,7 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode
 
 from rocm_ninodes.bench.gauges import unfolding
 from rocm_ninodes.hardware import describe
+from rocm_ninodes.layout import PACK
 from rocm_ninodes.ledger.tracer import Tracer
 from rocm_ninodes.loading.header import read_header
 from rocm_ninodes.loading.lazy import lazy_state_dict
@@ -101,24 +103,62 @@ def _narrow_output() -> Iterator[Pair]:
         yield layer_pair(text, 384, 128, 3, "shifted", block=32 << 20)
 
 
+def _video_pair(description: str, network: str, model: Any, latent: Tensor, frames: int) -> Iterator[Pair]:
+    for name, weight in model.state_dict().items():
+        scale = weight[0].numel() ** -0.5 if name.endswith(".weight") else 0.02
+        weight.copy_(_noise(*weight.shape, scale=scale) + name.endswith((".gamma", "std-of-means")))
+    weights = model.state_dict()
+    job = Job(network, weight_shapes(weights), tuple(latent.shape), torch.float32, torch.float32, "cpu")
+    plan = make_plan(job, policy_for(describe(CPU), {}))
+    with unfolding():
+        yield Pair(
+            f"{description}, both sides unfolding: ComfyUI's, and ours without Winograd.",
+            lambda: model.decode(latent.movedim(4, 1)),
+            lambda: run_plan(plan, weights, latent, CPU, algorithm="direct").output.movedim(4, 1),
+            {"frames": frames},
+        )
+
+
+def _seeded() -> Any:
+    """The file that describes the test models. Its package has the name of ComfyUI's `nodes`."""
+    return runpy.run_path(str(PACK / "nodes" / "probe" / "seeded.py"))
+
+
 @contextmanager
 def _streaming() -> Iterator[Pair]:
     from comfy.ldm.wan.vae import WanVAE
 
     model = WanVAE(dim=24, z_dim=16, temperal_downsample=[False, True, True])
-    for name, weight in model.named_parameters():
-        scale = weight[0].numel() ** -0.5 if name.endswith(".weight") else 0.02
-        weight.copy_(_noise(*weight.shape, scale=scale) + name.endswith(".gamma"))
-    weights, latent = model.state_dict(), _noise(1, 5, 12, 12, 16)
-    job = Job("WAN 2.1 decode", weight_shapes(weights), tuple(latent.shape), torch.float32, torch.float32, "cpu")
-    plan = make_plan(job, policy_for(describe(CPU), {}))
-    with unfolding():
-        yield Pair(
-            "A WAN 2.1 decoder of width 24 at 96x96x17, both sides unfolding: ComfyUI's, and ours without Winograd.",
-            lambda: model.decode(latent.movedim(4, 1)),
-            lambda: run_plan(plan, weights, latent, CPU, algorithm="direct").output.movedim(4, 1),
-            {"frames": 17},
-        )
+    text = "A WAN 2.1 decoder of width 24 at 96x96x17"
+    yield from _video_pair(text, "WAN 2.1 decode", model, _noise(1, 5, 12, 12, 16), 17)
+
+
+@contextmanager
+def _looking_ahead() -> Iterator[Pair]:
+    from comfy.ldm.lightricks.vae.causal_video_autoencoder import VideoVAE
+
+    model, text = VideoVAE(config=_seeded()["ltx_config"]("2.3", 32)), "An LTX-2.3 decoder of width 32 at 256x256x17"
+    yield from _video_pair(text, "LTX-2.3 decode", model, _noise(1, 3, 8, 8, 128), 17)
+
+
+@contextmanager
+def _whole_attention() -> Iterator[Pair]:
+    model, text = (
+        _seeded()["hunyuan_model"]((32, 64, 128, 256, 256)),
+        "A HunyuanVideo 1.5 decoder of width 32 at 128x128x5",
+    )
+    yield from _video_pair(text, "HunyuanVideo 1.5 decode", model, _noise(1, 2, 8, 8, 32), 5)
+
+
+@contextmanager
+def _heavy() -> Iterator[Pair]:
+    weights, x = {"c.weight": _noise(1024, 1024, 3, 3, 3, scale=0.006), "c.bias": _noise(1024)}, _noise(3, 24, 24, 1024)
+    padded = functional.pad(x.movedim(3, 0)[None], (1, 1, 1, 1, 2, 0))
+    yield Pair(
+        "A causal 3x3x3 convolution of 1,024 channels on 3 frames of 24x24: in oneDNN, and with streamed filters.",
+        lambda: functional.conv3d(padded, *weights.values())[0].movedim(0, 3),
+        lambda: conv3x3(Workspace(weights, CPU, torch.float32, Tiling(1024, 3 << 18, 1)), "c", x),
+    )
 
 
 @contextmanager
@@ -217,6 +257,9 @@ PAIRS = {
     "folded-upsampling": _upsampling,
     "narrow-output": _narrow_output,
     "streamed-video": _streaming,
+    "look-ahead-video": _looking_ahead,
+    "attended-video": _whole_attention,
+    "streamed-filters": _heavy,
     "one-copy-load": _loading,
     "prompt-reuse": _prompt_reuse,
     "collapsed-padding": _collapsing,

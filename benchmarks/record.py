@@ -16,6 +16,7 @@ from torch import Tensor
 from rocm_ninodes.bench.gauges import measure_exactly
 from rocm_ninodes.doctor.findings import machine_metrics
 from rocm_ninodes.hardware import describe
+from rocm_ninodes.ledger.sources import sources_of
 from rocm_ninodes.ledger.trace import Trace, write_trace
 from rocm_ninodes.ledger.tracer import Tracer
 from tools import environment
@@ -54,7 +55,11 @@ def _record(name: str, pair: Pair, metadata: dict[str, object]) -> None:
         with Tracer() as tracer:
             result = work()
         values = result.flatten()[:: result.numel() // _SAMPLES | 1].tolist()
-        own = {"output_shape": list(result.shape), "metrics": {**machine_metrics(describe(CPU)), **pair.metrics}}
+        own: dict[str, object] = {
+            "output_shape": list(result.shape),
+            "metrics": {**machine_metrics(describe(CPU)), **pair.metrics},
+        }
+        own |= {"sources": sources_of(work)} if side == "optimized" else {}
         trace = Trace({**metadata, **own}, tracer.operations, runs, values)
         write_trace(folder / f"{side}.db", trace)
         metrics.append(trace.metrics())

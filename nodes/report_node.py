@@ -1,37 +1,65 @@
-"""The doctor's findings, in the graph."""
+"""The node that says how this workflow's run went, and what to do next."""
 
+import asyncio
 import math
 from typing import Any
 
 import comfy.memory_management
+import nodes as stock
 from comfy_api.latest import io
 
-from ..rocm_ninodes.doctor.findings import as_text, examine
-from ..rocm_ninodes.layout import surrounding_comfyui
+from ..rocm_ninodes.doctor.report import Node, report
+from ..rocm_ninodes.kernels.toolchain import missing_tool
+from ..rocm_ninodes.workflows.samplers import foreign_samplers
+from . import history
 from .run import RECENT, Run, perform
 from .schema import node_schema
 
+_KIND = "NinodesReport"
+_PAUSE_SECONDS = 0.05
+
+
+def _nodes() -> list[Node]:
+    if (now := history.running()) is None:  # there is no workflow, so the runs since the last report stand for one
+        start = max((index + 1 for index, each in enumerate(RECENT) if each.node == _KIND), default=0)
+        return [Node(_title(each.node.partition(".")[0]), each.node, [each]) for each in list(RECENT)[start:]]
+    prompt_id, prompt, _ = now
+    classes = {key: stock.NODE_CLASS_MAPPINGS.get(each.get("class_type")) for key, each in prompt.items()}
+    needed = history.sources_of(prompt, [key for key, kind in classes.items() if getattr(kind, "OUTPUT_NODE", False)])
+    foreign, nodes = dict(foreign_samplers({key: {"inputs": {}, **prompt[key]} for key in needed})), []
+    for key in (key for key in needed if prompt[key]["class_type"] != _KIND):
+        kind, (ran_in, outcomes) = prompt[key]["class_type"], history.last_run(prompt, key)
+        title = str((prompt[key].get("_meta") or {}).get("title") or _title(kind))
+        nodes.append(Node(title, kind, outcomes, ran_in != prompt_id, key in foreign))
+    return nodes
+
+
+def _title(kind: str) -> str:
+    return str(stock.NODE_DISPLAY_NAME_MAPPINGS.get(kind) or kind)
+
 
 def _report(run: Run) -> str:
-    dynamic_vram = comfy.memory_management.aimdo_enabled
-    recent = [each.line for each in RECENT if each.node != run.node]
-    findings = examine(run.device, comfyui=surrounding_comfyui(), recent=recent, dynamic_vram=dynamic_vram)
-    run.outcome.work = f"{len(findings['advice'])} pieces of advice"
-    return as_text(findings)
+    on_gpu, nodes = run.device.type == "cuda", _nodes()
+    missing = missing_tool() if on_gpu else None
+    steps = [f"Decoding is slower than it could be, because {missing}."] * bool(missing)
+    run.outcome.work = f"a report on {sum(bool(each.outcomes) for each in nodes)} nodes"
+    dynamic = ", with DynamicVRAM" * bool(comfy.memory_management.aimdo_enabled)
+    return f"{report(nodes, on_gpu, steps)}\n\nDevice: {run.hardware.name}{dynamic}. Policy: {run.policy.profile}."
 
 
 class NinodesReport(io.ComfyNode):
-    """Shows the device, the policy, recent timings and advice."""
+    """Shows a verdict on the run, each of our nodes, and next steps."""
 
     @classmethod
     def define_schema(cls) -> io.Schema:
+        tooltip = "You can leave this empty. If you connect the picture, the report is sure to wait for it."
         schema = node_schema(
             "Report",
             "Report",
-            "Shows the device, the policy in force, the latest node timings and advice.",
-            [io.AnyType.Input("after", optional=True, tooltip="Connect any output, and the report waits for it.")],
+            "Says whether the ROCm nodes helped in this run, whether the picture is exact, and what to do next.",
+            [io.AnyType.Input("after", optional=True, tooltip=tooltip)],
             [io.String.Output(tooltip="The report as text.")],
-            ["doctor", "diagnostics", "timings"],
+            ["doctor", "diagnostics", "timings", "slow"],
         )
         schema.is_output_node = True
         return schema
@@ -41,6 +69,9 @@ class NinodesReport(io.ComfyNode):
         return math.nan  # never equal to itself, so the report is always fresh
 
     @classmethod
-    def execute(cls, after: Any = None) -> io.NodeOutput:
-        text = perform("NinodesReport", None, _report)
-        return io.NodeOutput(text, ui={"text": [text]})
+    async def execute(cls, after: Any = None) -> io.NodeOutput:
+        # ComfyUI starts an output node as early as it can, and comes back to a waiting one when nothing else is ready.
+        await asyncio.sleep(_PAUSE_SECONDS)
+        text = perform(_KIND, None, _report)
+        workflow = (getattr(cls.hidden, "extra_pnginfo", None) or {}).get("workflow") or {}
+        return io.NodeOutput(text, ui={"text": [text], "workflow": [workflow.get("id")]})

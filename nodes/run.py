@@ -18,7 +18,7 @@ from ..rocm_ninodes.log import logger
 from ..rocm_ninodes.meter import Reading, measure
 from ..rocm_ninodes.outcome import RunOutcome
 from ..rocm_ninodes.policy import Policy, policy_for
-from . import host
+from . import history, host
 from .recording import describe_object, host_version, model_sources
 
 _Result = TypeVar("_Result")
@@ -49,8 +49,9 @@ class Run:
         self.policy = policy_for(self.hardware)
         self.outcome.profile = self.policy.profile
 
-    def warn(self, message: str) -> None:
-        """Tell the user that the result is not made in the usual way."""
+    def warn(self, message: str, advice: str | None = None) -> None:
+        """Tell the user that the result is not made in the usual way. The Report node passes on the `advice`."""
+        self.outcome.advice += filter(None, [advice])
         self.outcome.warnings.append(message)
         logger.warning("%s: %s", self.node, message)
         self.tell(message, warning=True)
@@ -91,6 +92,7 @@ def perform(node: str, device: torch.device | None, work: Callable[..., _Result]
         management.soft_empty_cache()
 
     RECENT.append(run.outcome)
+    history.record(run.outcome)
     logger.info("%s", run.outcome.line)
     return result
 

@@ -30,8 +30,5 @@ def precision_input(tooltip: str, choices: Sequence[str] = PRECISIONS) -> io.Com
 
 def vae_precision_input(tooltip: str) -> io.Combo.Input:
     """The same where there is a VAE, which may be `mixed`."""
-    mixed = (
-        "mixed is for speed on a GPU: no pixel is off by more than 0.15% of full brightness, and it cannot give a "
-        "black picture."
-    )
+    mixed = "mixed is faster on a GPU, and no pixel is off by more than 0.15% of full brightness."
     return precision_input(f"{tooltip} {mixed}", VAE_PRECISIONS)

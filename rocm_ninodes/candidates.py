@@ -78,7 +78,7 @@ def choose(
     else:
         entrants = {each: partial(race.prepare, field[each].run) for each in (name, *field)}
         coarse = [each.name for each in field.values() if each.coarse]
-        name = fastest(race.store, race.key, entrants, race.samples, race.device, race.checkpoint, coarse)
+        name = fastest(race.store, race.key, entrants, race.samples, race.device, race.checkpoint, coarse, race.clearly)
         times = race.store.get(race.key) or {}
         if race.clearly and entrants.keys() <= times.keys():
             name, saved = clear_winner(race.key, list(entrants), times, race.samples)

@@ -111,6 +111,7 @@ def _parser() -> argparse.ArgumentParser:
 
     prove = command("prove", _prove)
     prove.add_argument("ledger", type=Path, nargs="?", default=PACK / "proven_optimizations.yaml")
+    prove.add_argument("--no-tests", action="store_true", help="do not run the tests that the entries name")
 
     replay = command("replay", _replay)
     replay.add_argument("paths", type=Path, nargs="+", metavar="PATH", help="captures, or folders of them")
@@ -181,14 +182,15 @@ def _selftest(arguments: Arguments) -> int:
 
 def _bench(arguments: Arguments) -> int:
     """time stock against ours in a real ComfyUI"""
+    from .bench.results import faults
     from .bench.session import Request, run_benchmark
 
     if (folder := _own_comfyui(arguments)) is None:
         raise NinodesError("bench needs a ComfyUI. Name its folder with --comfyui or COMFYUI_PATH.")
     options = {name: getattr(arguments, name) for name in ("out", "runs", "size", "models", "checkpoint", "wan_model")}
     request = Request(arguments.cases, profile=arguments.profile, forecast=arguments.forecast, **options)
-    run_benchmark(Host(folder, arguments.python, arguments.flag), request)
-    return 0
+    results = run_benchmark(Host(folder, arguments.python, arguments.flag), request)
+    return int(any(map(faults, results["cases"].values())))
 
 
 def _compare(arguments: Arguments) -> int:
@@ -211,7 +213,7 @@ def _prove(arguments: Arguments) -> int:
     """check the ledger of proven optimizations against its recorded traces"""
     from .ledger.gates import prove_all
 
-    return prove_all(arguments.ledger)
+    return prove_all(arguments.ledger, not arguments.no_tests)
 
 
 def _replay(arguments: Arguments) -> int:

@@ -34,6 +34,14 @@ class RunOutcome:
     profile: str = ""
     seconds: float = 0.0
     peak_bytes: int = 0
+    advice: list[str] = field(default_factory=list)
+    """What the user can do about this run."""
+
+    @property
+    def exact(self) -> bool:
+        """Whether the result is stock's, up to rounding in its precision."""
+        skips = self.figures.get("forecast") or self.figures.get("step caches")
+        return self.route != BLENDED and self.precision != "mixed" and not skips
 
     @property
     def summary(self) -> str:

@@ -36,16 +36,17 @@ def fastest(
     device: torch.device,
     checkpoint: Callable[[], None] = lambda: None,
     coarse: Collection[str] = (),
+    thorough: bool = False,
 ) -> str:
     """The entrant that is quickest for a job the size of `samples` samples, preparation included.
 
     The first entrant is the reference: another that fails or disagrees with it is never chosen. Times are
     stored, not winners, so one race serves every size. `checkpoint` may raise to cancel. The entrants in
-    `coarse` round their operands to fp16.
+    `coarse` round their operands to fp16. A `thorough` race times the reference again even if it is far behind.
     """
     times = store.get(key)
     if not _is_complete(times, entrants):
-        times = _race(key, entrants, samples, device, checkpoint, coarse)
+        times = _race(key, entrants, samples, device, checkpoint, coarse, thorough)
         if times is None:
             return next(iter(entrants))
         if _is_complete(theirs := store.get(key), entrants):  # another ComfyUI has raced meanwhile
@@ -96,6 +97,7 @@ def _race(
     device: torch.device,
     checkpoint: Callable[[], None],
     coarse: Collection[str],
+    thorough: bool,
 ) -> dict[str, Any] | None:
     """None if the sample is not finite, and so can judge nothing."""
 
@@ -136,7 +138,7 @@ def _race(
     finishers = {name: pair for name, pair in times.items() if pair is not None}
     best = min(seconds for _, seconds in finishers.values())
     for name, pair in finishers.items():
-        if pair[1] <= _CONTENDING * best or name == _winner(times, samples):
+        if pair[1] <= _CONTENDING * best or name == _winner(times, samples) or (thorough and name == first):
             times[name] = list(map(min, pair, heat(name, 2)[1]))
     return {**times, NOISE: {name: median(laps[name]) / max(min(laps[name]), 1e-9) - 1 for name in finishers}}
 

@@ -55,7 +55,8 @@ def model_files(run: Run, folder: str, names: Sequence[str]) -> Iterator[list[Mo
         if sum(sizes) > run.policy.budget:
             run.warn(
                 f"{' and '.join(names)} takes {size_text(sum(sizes))}, and the memory budget is "
-                f"{size_text(run.policy.budget)}. Expect offloading or swapping; an fp8 version would be smaller."
+                f"{size_text(run.policy.budget)}. Expect offloading or swapping; an fp8 version would be smaller.",
+                "Use an fp8 version of the model, which takes half the memory.",
             )
 
         on_read, opened, readers = _progress(sum(sizes)), [], list[Reader | None]()

@@ -10,7 +10,7 @@ from ..schema import node_schema, vae_precision_input
 from . import building
 from .files import file_state
 
-_BENEFIT = "in one copy of memory and without mmap, and says what is wrong with a bad file."
+_BENEFIT = "with less memory, and says what is wrong with a bad file."
 
 
 def _choice(node: Any, name: str, tooltip: str) -> io.Combo.Input:
@@ -38,10 +38,7 @@ class NinodesCheckpointLoaderSimple(io.ComfyNode):
 
     @classmethod
     def define_schema(cls) -> io.Schema:
-        precision = (
-            "The dtype in which the model and the VAE are stored. auto is ComfyUI's choice, except that on gfx1151 "
-            "a VAE with an exact decode is fp32. fp32 doubles a 16-bit model; a sampler's precision does not."
-        )
+        precision = "How finely the model and the VAE are kept. auto suits nearly everyone. fp32 doubles their memory."
         return node_schema(
             "CheckpointLoaderSimple",
             "Load Checkpoint",
@@ -50,8 +47,12 @@ class NinodesCheckpointLoaderSimple(io.ComfyNode):
                 _choice(stock.CheckpointLoaderSimple, "ckpt_name", "The checkpoint file."),
                 vae_precision_input(precision),
             ],
-            [io.Model.Output(tooltip="The denoising model."), _clip_output(), io.Vae.Output(tooltip="A tuned VAE.")],
-            ["load model", "checkpoint", "ckpt"],
+            [
+                io.Model.Output(tooltip="The model, for a sampler."),
+                _clip_output(),
+                io.Vae.Output(tooltip="The VAE, as from ROCm Tune VAE."),
+            ],
+            ["load model", "checkpoint", "ckpt", "out of memory"],
         )
 
     @classmethod
@@ -69,7 +70,7 @@ class NinodesUNETLoader(io.ComfyNode):
 
     @classmethod
     def define_schema(cls) -> io.Schema:
-        tooltip = "The dtype in which the weights are stored. fp8 halves a 16-bit model, at some cost in quality."
+        tooltip = "default keeps the file as it is. The fp8 choices halve the memory, at some cost in quality."
         return node_schema(
             "UNETLoader",
             "Load Diffusion Model",
@@ -78,8 +79,8 @@ class NinodesUNETLoader(io.ComfyNode):
                 _choice(stock.UNETLoader, "unet_name", "The diffusion model file."),
                 _choice(stock.UNETLoader, "weight_dtype", tooltip),
             ],
-            [io.Model.Output(tooltip="The denoising model.")],
-            ["unet loader", "load flux", "load wan"],
+            [io.Model.Output(tooltip="The model, for a sampler.")],
+            ["unet loader", "load flux", "load wan", "out of memory"],
         )
 
     @classmethod
@@ -141,16 +142,13 @@ class NinodesVAELoader(io.ComfyNode):
 
     @classmethod
     def define_schema(cls) -> io.Schema:
-        precision = (
-            "The dtype in which the VAE is stored and computes. auto is ComfyUI's choice, except that on gfx1151 a "
-            "VAE with an exact decode is fp32."
-        )
+        precision = "How finely the VAE is kept and calculates. auto suits nearly everyone."
         return node_schema(
             "VAELoader",
             "Load VAE",
-            "Loads a VAE that decodes and encodes with the exact engine in any node, and explains a bad file.",
+            "Loads a VAE that decodes and encodes sooner and with no seams in any node, and explains a bad file.",
             [_choice(stock.VAELoader, "vae_name", "The VAE file."), vae_precision_input(precision)],
-            [io.Vae.Output(tooltip="A tuned VAE.")],
+            [io.Vae.Output(tooltip="The VAE, as from ROCm Tune VAE.")],
             ["vae loader"],
         )
 

@@ -1,9 +1,11 @@
 """The probe's nodes: one that measures any other node, and sources of seeded or captured inputs."""
 
+import inspect
 import json
 import os
+import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict
 from typing import Any, ClassVar
@@ -16,12 +18,16 @@ import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
 from ...rocm_ninodes.bench.gauges import flop_counter, measure_exactly, unfolding
 from ...rocm_ninodes.capture.reader import load_capture
 from ...rocm_ninodes.hardware import describe
-from ...rocm_ninodes.policy import dtype_name, policy_for
+from ...rocm_ninodes.ledger.tracer import Tracer
+from ...rocm_ninodes.outcome import BLENDED, OURS, STOCK, RunOutcome
+from ...rocm_ninodes.policy import MIXED, dtype_name, policy_for
 from ...rocm_ninodes.store import store_for
+from ..host import compute_dtype
 from ..recording import host_version, weight_sample
 from .trained import trained_model
 
@@ -33,7 +39,7 @@ class _Instrument:
     """Its settings come as JSON in `spec`, and its links as `in0`, `in1` and so on, named by `spec["links"]`."""
 
     CATEGORY, FUNCTION = "_for_testing", "execute"
-    RETURN_TYPES: ClassVar[tuple[str, ...]] = ("*",) * 3
+    RETURN_TYPES: ClassVar[tuple[str, ...]] = ("*",) * _LINKS
 
     @classmethod
     def INPUT_TYPES(cls) -> dict[str, Any]:
@@ -42,7 +48,7 @@ class _Instrument:
     def execute(self, spec: str, **links: Any) -> tuple[Any, ...]:
         settings = json.loads(spec)
         named = {name: links[f"in{index}"] for index, name in enumerate(settings.pop("links", ()))}
-        return (*self.work(**settings, **named), None, None, None)[:3]
+        return (*self.work(**settings, **named), *[None] * _LINKS)[:_LINKS]
 
     def work(self, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         raise NotImplementedError
@@ -57,7 +63,7 @@ class Probe(_Instrument):
         started = time.perf_counter()
         kind, device = NODE_CLASS_MAPPINGS.get(node) or stock.NODE_CLASS_MAPPINGS[node], management.get_torch_device()
         call = kind().work if issubclass(kind, _Instrument) else getattr(kind(), kind.FUNCTION)
-        before = describe(device)
+        before, earlier = describe(device), list(_recent())
         with ExitStack() as stack:
             if "cold" in conditions:
                 _drop_cached_pages(inputs)
@@ -66,20 +72,30 @@ class Probe(_Instrument):
             if "no mmap" in conditions:
                 stack.enter_context(_mmap_disabled())
             counter = stack.enter_context(flop_counter()) if "count" in conditions else None
+            tracer = stack.enter_context(Tracer()) if "count" in conditions else None
             profiler = (
                 stack.enter_context(torch.profiler.profile(record_shapes=True)) if "profile" in conditions else None
             )
             with measure_exactly(device) as reading:
                 result = call(**inputs)
-        outputs = tuple(getattr(result, "args", result))
+        outputs = tuple(result.get("result", ()) if isinstance(result, dict) else getattr(result, "args", result))
+        outcomes = [each for each in _recent() if not any(each is old for old in earlier)]
+        worst = max(outcomes, key=lambda each: (OURS, STOCK, BLENDED).index(each.route), default=None)
 
         if profiler is not None:
             profiler.export_chrome_trace(prefix + ".trace.json")
         if "keep" in conditions:
-            _keep(outputs[0], prefix)
+            _keep(outputs, prefix)
         record = {
             **asdict(reading),
             "flops": counter and counter.get_total_flops(),
+            "counts": tracer and tracer.counts(),
+            "route": worst and worst.route,
+            "reason": worst and worst.reason,
+            "choices": [each.choices for each in outcomes],
+            "approximate": any(not each.exact and each.precision != MIXED for each in outcomes),
+            "samples": "model" in inputs or "guider" in inputs,
+            "precisions": [each.precision for each in outcomes if each.precision] or _precisions(inputs, outputs),
             "model_bytes": outputs[0].model_size() if hasattr(outputs[0], "model_size") else None,
             "memory_share": 1 - (before.host_available - reading.peak_bytes) / before.host_total,
             "overhead_seconds": time.perf_counter() - started - reading.seconds,
@@ -108,7 +124,9 @@ class Facts(_Instrument):
             "torch": torch.__version__,
             "comfyui": host_version(),
         }
-        return {"ui": {"text": [json.dumps(facts)]}, "result": (None,) * 3}
+        if "kinds" in (settings := json.loads(spec)):
+            facts["plain"] = list(filter(_is_plain, settings["kinds"]))
+        return {"ui": {"text": [json.dumps(facts)]}, "result": (None,) * _LINKS}
 
 
 class Races(_Instrument):
@@ -200,14 +218,53 @@ def _drop_cached_pages(inputs: dict[str, Any]) -> None:
                 os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
-def _keep(value: Any, prefix: str) -> None:
+def _recent() -> Sequence[RunOutcome]:
+    """Of the pack itself. The probe has a copy of its code, in which no node runs."""
+    pack = stock.NODE_CLASS_MAPPINGS["NinodesReport"].__module__.rpartition(".")[0]
+    recent: Sequence[RunOutcome] = sys.modules[f"{pack}.run"].RECENT
+    return recent
+
+
+def _precisions(inputs: dict[str, Any], outputs: Sequence[Any]) -> list[str]:
+    """Those that a node's models compute in, or that the VAEs which it loads are stored in."""
+    model = getattr(inputs.get("guider"), "model_patcher", inputs.get("model"))
+    vaes = [each.vae_dtype for each in (inputs.get("vae"), *outputs) if hasattr(each, "vae_dtype")]  # type: ignore[union-attr]
+    return list(map(dtype_name, [*vaes, *([compute_dtype(model)] if hasattr(model, "get_model_object") else [])]))
+
+
+def _is_plain(name: str) -> bool:
+    """Whether a node is a function of its inputs alone, which the probe can call."""
+    if (kind := stock.NODE_CLASS_MAPPINGS.get(name)) is None or getattr(kind, "INPUT_IS_LIST", False):
+        return False
+    declared = kind.INPUT_TYPES()
+    specs = [spec for part in ("required", "optional") for spec in declared.get(part, {}).values()]
+    special = any(str(spec[0]).startswith("COMFY_") or (len(spec) > 1 and spec[1].get("lazy")) for spec in specs)
+    lists = any(getattr(kind, "OUTPUT_IS_LIST", None) or ())
+    simple = not (
+        special or lists or declared.get("hidden") or inspect.iscoroutinefunction(getattr(kind, kind.FUNCTION))
+    )
+    return (
+        simple
+        and 0 < len(kind.RETURN_TYPES) <= _LINKS
+        and sum(len(spec) < 2 or "default" not in spec[1] for spec in specs) <= _LINKS
+    )
+
+
+def _keep(outputs: Sequence[Any], prefix: str) -> None:
+    value = outputs[0]
     if isinstance(value, Tensor) and value.ndim == 4:
-        picture = value[len(value) // 2, :, :, :3].float().clamp(0, 1).mul(255).round().byte().cpu().numpy()
+        picture = (
+            value[len(value) // 2, :, :, :3].float().nan_to_num().clamp(0, 1).mul(255).round().byte().cpu().numpy()
+        )
         Image.fromarray(picture).save(prefix + ".png")
-    elif isinstance(value, dict):
-        value = value["samples"].unbind()[0] if value["samples"].is_nested else value["samples"]
+    elif isinstance(value, dict) and isinstance(value.get("samples"), Tensor):
+        value = value["samples"]
     elif hasattr(patcher := getattr(value, "patcher", value), "model_size"):
         value = weight_sample(patcher)
+    else:  # a video with its audio, or prompts that hold what was encoded
+        leaves = (part for each in tree_leaves(outputs) for part in getattr(each, "tensors", [each]))
+        tensors = [each.flatten().float().cpu() for each in leaves if isinstance(each, Tensor)]
+        value = torch.cat(tensors) if tensors else None
     if isinstance(value, Tensor):
         np.save(prefix + ".npy", value.float().cpu().numpy())
 

@@ -84,7 +84,7 @@ class Forecast(Feature):
             return f"a forecast needs at least {LEAST_CALLS} real steps, and more steps than that to save any"
         if any(a <= b * 1.002 for a, b in pairwise(sigmas)):
             return "the noise level does not fall from each step to the next"
-        if cache := _step_cache(options):
+        if cache := step_cache(options):
             return f"another node skips steps already ({cache}). Keep only one of the two"
         module = type(self.guider).predict_noise.__module__  # ComfyUI imports its extra nodes under their full paths
         if not module.startswith("comfy.") and "comfy_extras" not in module:
@@ -151,6 +151,8 @@ def _report(run: Run, feature: Forecast) -> None:
             f"all {steps} steps ran",
             outcome.aside.pop(feature.absence),
         )
+        if feature.speed > 1:
+            outcome.advice.append(f"ROCm Forecast Steps did nothing, because {outcome.reason}.")
     else:
         calls, miss = forecaster.real + forecaster.forecast, forecaster.miss()
         outcome.work = f"the model ran on {forecaster.real} of {calls} {'steps' if calls == steps else 'calls'}"
@@ -176,7 +178,7 @@ def _calls_per_step(sampler: Any) -> int | None:
     return _CALLS_PER_STEP.get(name) or (_SMOOTH_WITHOUT_ETA.get(name) if options.get("eta") == 0 else None)
 
 
-def _step_cache(options: dict[str, Any]) -> str | None:
+def step_cache(options: dict[str, Any]) -> str | None:
     """Step caches have no common mark, so they are known by their names."""
     inner, wrapper = options["transformer_options"], options.get("model_function_wrapper")
     names = [*options, *inner, *(key for keyed in inner.get("wrappers", {}).values() for key in keyed)]

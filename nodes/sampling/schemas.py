@@ -17,15 +17,16 @@ from .forecasting import with_forecast
 from .tuning import check_start, tune_model, with_models
 
 _PRECISION = (
-    "The dtype that the model computes in; its stored weights stay as they are. auto keeps ComfyUI's choice, and "
-    "redoes a run that gives NaN in fp32. fp32 is several times slower on a GPU."
+    "How finely the model calculates. auto keeps ComfyUI's choice, and samples again in fp32 if the picture would be "
+    "black. fp32 is several times slower."
 )
+_PROBLEMS = ["black image", "black picture", "out of memory"]
 _MAX_STEPS = 10000
 _IDLE = "no steps to run"
 
 
 def _seed_input(name: str) -> io.Int.Input:
-    tooltip = "The seed of the noise."
+    tooltip = "The same number gives the same picture again."
     return io.Int.Input(name, default=0, min=0, max=2**64 - 1, control_after_generate=True, tooltip=tooltip)
 
 
@@ -42,7 +43,7 @@ def _prompt_inputs() -> list[Any]:
 
 
 def _latent_input() -> io.Latent.Input:
-    return io.Latent.Input("latent_image", tooltip="The latent to start from.")
+    return io.Latent.Input("latent_image", tooltip="An empty latent, or an encoded picture to start from.")
 
 
 def _custom_inputs() -> list[Any]:
@@ -64,7 +65,9 @@ def _custom_outputs() -> list[Any]:
 def _sampling_inputs() -> list[Any]:
     choices = comfy.samplers.KSampler
     return [
-        io.Int.Input("steps", default=20, min=1, max=_MAX_STEPS, tooltip="The number of denoising steps."),
+        io.Int.Input(
+            "steps", default=20, min=1, max=_MAX_STEPS, tooltip="More steps give more detail, and take longer."
+        ),
         _cfg_input(),
         io.Combo.Input("sampler_name", options=choices.SAMPLERS, tooltip="The method that takes each step."),
         io.Combo.Input("scheduler", options=choices.SCHEDULERS, tooltip="How the noise level falls over the steps."),
@@ -74,11 +77,11 @@ def _sampling_inputs() -> list[Any]:
 
 
 def _model_input() -> io.Model.Input:
-    return io.Model.Input("model", tooltip="The denoising model. It stays as it is.")
+    return io.Model.Input("model", tooltip="The model that makes the picture. It stays as it is.")
 
 
 def _latent_output() -> io.Latent.Output:
-    return io.Latent.Output(tooltip="The denoised latent. It never holds NaN.")
+    return io.Latent.Output(tooltip="The finished latent, for a VAE to decode.")
 
 
 def _sample(run: Run, model: Any, precision: str, latent_image: dict[str, Any], **settings: Any) -> dict[str, Any]:
@@ -129,7 +132,7 @@ class NinodesKSampler(io.ComfyNode):
             "Samples as KSampler does, with exact savings on video, memory headroom, and no black pictures.",
             [_model_input(), _seed_input("seed"), *_sampling_inputs(), denoise, precision_input(_PRECISION)],
             [_latent_output()],
-            ["sampler", "denoise", "txt2img", "img2img"],
+            ["sampler", "denoise", "txt2img", "img2img", *_PROBLEMS],
         )
 
     @classmethod
@@ -165,7 +168,7 @@ class NinodesKSamplerAdvanced(io.ComfyNode):
             "Runs a range of steps as KSampler (Advanced) does, with the savings and guards of ROCm KSampler.",
             inputs,
             [_latent_output()],
-            ["sampler", "two stage", "refiner"],
+            ["sampler", "two stage", "refiner", *_PROBLEMS],
         )
 
     @classmethod
@@ -187,7 +190,7 @@ class NinodesSamplerCustom(io.ComfyNode):
             "Samples as SamplerCustom does, with the savings and guards of ROCm KSampler.",
             [_model_input(), *noise, _cfg_input(), *_prompt_inputs(), *_custom_inputs()],
             _custom_outputs(),
-            ["custom sampler"],
+            ["custom sampler", *_PROBLEMS],
         )
 
     @classmethod
@@ -211,7 +214,7 @@ class NinodesSamplerCustomAdvanced(io.ComfyNode):
             "Samples as SamplerCustomAdvanced does, with the savings and guards of ROCm KSampler.",
             [*inputs, *_custom_inputs()],
             _custom_outputs(),
-            ["custom sampler", "guider"],
+            ["custom sampler", "guider", *_PROBLEMS],
         )
 
     @classmethod
@@ -232,7 +235,7 @@ class NinodesTuneModel(io.ComfyNode):
             "Returns a model that brings the savings and guards of ROCm KSampler to any sampler node.",
             [_model_input(), precision_input(_PRECISION)],
             [io.Model.Output(tooltip="The tuned model. It shares the original's weights.")],
-            ["custom sampler", "nan guard", "black image"],
+            ["custom sampler", "nan guard", *_PROBLEMS],
         )
 
     @classmethod

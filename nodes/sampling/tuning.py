@@ -23,6 +23,7 @@ from .. import host
 from ..host import compute_dtype
 from ..run import Run, current_run, perform
 from .feature import attached
+from .forecasting import step_cache
 from .savings import OwnInput, linear_scratch, savings
 from .state import patch_state
 
@@ -155,14 +156,20 @@ def _guarded(
                     "picture. Another node keeps state from that attempt, so it cannot be redone from here. "
                     "Set precision to fp32, and run it again."
                 ) from None
-            run.warn(f"{error} gave NaN or infinity in {dtype_name(dtype)}, so the run is redone in fp32.")
+            run.warn(
+                f"{error} gave NaN or infinity in {dtype_name(dtype)}, so the run is redone in fp32.",
+                f"Set precision to {'bf16' if dtype == torch.float16 else 'fp32'}, which saves the failed attempt.",
+            )
             dtype, short = torch.float32, False
         except (RuntimeError, MemoryError) as error:
             if not host.is_out_of_memory(error):
                 raise
             if unbatched or patch_state(guider) != state:
                 raise NinodesError(_memory_advice(run, model, conds, latent, unbatched)) from error
-            run.warn("out of memory, so other models are unloaded and the run is redone one condition at a time.")
+            run.warn(
+                "out of memory, so other models are unloaded and the run is redone one condition at a time.",
+                "Use a smaller size, batch or frame count, or an fp8 model.",
+            )
             unbatched = short = True
 
         # Outside the handlers, so that the failed attempt's tensors are gone.
@@ -176,7 +183,10 @@ def _guarded(
         for feature in features:
             feature.reset()
 
-    run.outcome.precision = dtype_name(dtype)
+    run.outcome.precision, run.outcome.figures["steps"] = dtype_name(dtype), steps
+    if cache := step_cache(guider.model_options):
+        run.outcome.figures["step caches"] = 1
+        run.outcome.details.append(f"with steps skipped by {cache}")
     run.outcome.details += ["conditions unbatched"] * unbatched
     return result
 

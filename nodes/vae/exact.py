@@ -22,7 +22,7 @@ from ...rocm_ninodes.vae.tiles import blend, tile_plan
 from .. import host, memory
 from ..run import Run
 from .clips import from_clip, to_clip
-from .stock import REFUSAL
+from .stock import REFUSAL, SHORT_OF_MEMORY
 from .verification import verify
 from .weights import BorrowedWeights
 
@@ -101,7 +101,9 @@ def run_exact(
         output = torch.empty(best.output_shape, dtype=output_dtype, device=vae.output_device)
         blend(output, clip, plan, partial(compute, plan))
         _report(run, job, output, [f"blended tiles of {tile}"], outcomes[0])
-        run.warn(f"{reason}, so it uses blended tiles of {tile} pixels. Colours may shift between them.")
+        run.warn(
+            f"{reason}, so it uses blended tiles of {tile} pixels. Colours may shift between them.", SHORT_OF_MEMORY
+        )
         return output
 
     outcomes: list[Outcome] = []
@@ -153,4 +155,7 @@ def _report(run: Run, job: Job, output: Tensor, details: list[str], outcome: Out
         why = "fp32 won most races, or the picture is too small to gain"
         if job.device_kind == "cpu":
             why = "it gains only on a GPU's 16-bit matrix units"
-        run.warn(f"precision mixed is not faster than fp32 here, because {why}. Use fp32 for the exact picture.")
+        run.warn(
+            f"precision mixed is not faster than fp32 here, because {why}. Use fp32 for the exact picture.",
+            "Set precision to fp32.",
+        )

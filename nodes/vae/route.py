@@ -97,5 +97,8 @@ def _route(
         dtype = dtype or getattr(vae, "ninodes_host_dtype", None) or getattr(vae, "vae_dtype", torch.float32)
         if dtype == torch.float32:
             raise
-    run.warn(f"the {direction} gave NaN or infinity in {dtype_name(dtype)}, so it is redone in fp32.")
+    run.warn(
+        f"the {direction} gave NaN or infinity in {dtype_name(dtype)}, so it is redone in fp32.",
+        "Set precision to fp32, which saves the first attempt.",
+    )
     return _route(run, vae, direction, "fp32", exact, stock, tiles)

@@ -16,10 +16,8 @@ from .stock import Tiles
 from .structure import is_customised, recognise
 from .tuned import tune, untune
 
-_PRECISION = (
-    "The dtype to compute in. auto is fp32 on gfx1151 and ComfyUI's choice elsewhere. "
-    "A 16-bit result that holds NaN is redone in fp32."
-)
+_PRECISION = "How finely it calculates. auto suits nearly everyone. A black picture is made again in fp32."
+_PROBLEMS = ["black image", "black picture", "out of memory", "seams", "slow", "faster"]
 _FALLBACK_ONLY = "Matters only for a VAE that is left to stock's blended tiles: "
 
 
@@ -36,16 +34,15 @@ def _image_output() -> io.Image.Output:
 
 def _tile_size_input() -> io.Int.Input:
     tooltip = (
-        "The edge, in pixels, of the largest area that one operation touches. It bounds scratch memory, and an "
-        f"exact decode gives the same picture at any size. 0 picks {min(AUTO_TILES)} to {max(AUTO_TILES)} from the "
-        "free memory."
+        "The width, in pixels, of the area that is worked on at once. Smaller takes less memory, and gives the same "
+        f"picture. 0 picks {min(AUTO_TILES)} to {max(AUTO_TILES)} from the free memory."
     )
     return io.Int.Input("tile_size", default=0, min=0, max=4096, step=32, optional=True, tooltip=tooltip)
 
 
 def _tiling_inputs(tile_step: int) -> list[Any]:
     sizes = [
-        ("tile_size", 512, 64, tile_step, "The edge, in pixels, of the largest area that is worked on at once."),
+        ("tile_size", 512, 64, tile_step, "The width, in pixels, of the area that is worked on at once."),
         ("overlap", 64, 0, 32, _FALLBACK_ONLY + "the pixels that neighbouring tiles share."),
         ("temporal_size", 64, 8, 4, _FALLBACK_ONLY + "the frames of a video that are worked on together."),
         ("temporal_overlap", 8, 4, 4, _FALLBACK_ONLY + "the frames that neighbouring chunks share."),
@@ -116,7 +113,7 @@ class NinodesVAEDecode(io.ComfyNode):
             "Decodes a latent to the same picture as VAE Decode, sooner and in less memory.",
             [*_decode_inputs(), vae_precision_input(_PRECISION), _tile_size_input()],
             [_image_output()],
-            ["decode latent", "latent to image"],
+            ["decode latent", "latent to image", *_PROBLEMS],
         )
 
     @classmethod
@@ -137,7 +134,7 @@ class NinodesVAEDecodeTiled(io.ComfyNode):
             "Other VAEs get stock's blended tiles.",
             [*_decode_inputs(), *_tiling_inputs(32), vae_precision_input(_PRECISION)],
             [_image_output()],
-            ["tiled decode", "decode video"],
+            ["tiled decode", "decode video", *_PROBLEMS],
         )
 
     @classmethod
@@ -157,7 +154,7 @@ class NinodesVAEEncode(io.ComfyNode):
             "Encodes pictures or a clip to the same latent as VAE Encode, sooner and in less memory.",
             [*_encode_inputs(), vae_precision_input(_PRECISION), _tile_size_input()],
             [io.Latent.Output(tooltip="The latent, for a sampler.")],
-            ["encode image", "image to latent"],
+            ["encode image", "image to latent", "out of memory"],
         )
 
     @classmethod
@@ -178,7 +175,7 @@ class NinodesVAEEncodeTiled(io.ComfyNode):
             "Other VAEs get stock's blended tiles.",
             [*_encode_inputs(), *_tiling_inputs(64), vae_precision_input(_PRECISION)],
             [io.Latent.Output(tooltip="The latent, for a sampler.")],
-            ["tiled encode", "encode video"],
+            ["tiled encode", "encode video", "out of memory", "seams"],
         )
 
     @classmethod
@@ -195,14 +192,14 @@ class NinodesTuneVAE(io.ComfyNode):
         return node_schema(
             "TuneVAE",
             "Tune VAE",
-            "Returns a VAE that decodes and encodes with the exact engine in any node, stock or third-party.",
+            "Makes any node that takes this VAE decode and encode as the ROCm nodes do: sooner, and with no seams.",
             [
                 io.Vae.Input("vae", tooltip="The VAE to tune. It stays as it is."),
                 vae_precision_input(_PRECISION),
                 _tile_size_input(),
             ],
             [io.Vae.Output(tooltip="The tuned VAE. It shares the original's weights.")],
-            ["faster vae", "vae encode"],
+            ["faster vae", "vae encode", *_PROBLEMS],
         )
 
     @classmethod

@@ -29,6 +29,7 @@ from .structure import is_customised
 _TILES = (1024, 512, 256, 128)
 _WHOLE_CLIP, _FRAME_COUNTS = 1 << 20, (64, 16)
 _OWN_FALLBACKS = ("decode_tiled_", "decode_tiled_3d", "encode_tiled_", "encode_tiled_3d")
+SHORT_OF_MEMORY = "For the exact picture, close other programs or use a smaller size."
 REFUSAL = "Use a smaller size, batch or frame count, close other programs, or raise ROCM_NINODES_MEMORY_GB."
 
 
@@ -79,7 +80,8 @@ def run_stock(run: Run, vae: Any, direction: str, tensor: Tensor, dtype: torch.d
             run.outcome.details = [f"blended tiles of {each.size}{in_time}"]
             run.warn(
                 f"stock's whole {direction} does not fit: {first}. So it uses blended tiles of {each.size} pixels"
-                f"{in_time}, and colours may shift between them."
+                f"{in_time}, and colours may shift between them.",
+                SHORT_OF_MEMORY,
             )
         return result
     raise NinodesError(f"This {direction} does not fit the memory budget. In its smallest form {last}. {REFUSAL}")
@@ -169,8 +171,10 @@ def _call(
         outcome.route, outcome.details = BLENDED, ["blended tiles" + f" of {asked}" * bool(asked)]
         if arguments is None:
             run.warn(
-                f"ComfyUI ran out of memory, and blended tiles for this {direction}. Colours may shift between them."
+                f"ComfyUI ran out of memory, and blended tiles for this {direction}. Colours may shift between them.",
+                SHORT_OF_MEMORY,
             )
         elif ceiling is None:
             run.tell(f"this VAE is left to stock, whose tiles are blended and so differ from a whole {direction}.")
+            outcome.advice.append(f"For the exact picture, use the {direction} node that is not tiled.")
     return result

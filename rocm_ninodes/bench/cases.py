@@ -13,6 +13,7 @@ from .forecasting import FEWER, FORECAST, with_fewer_steps, with_forecast
 STOCK, OURS = "stock", "ours"
 SIZES = ("full", "small", "tiny")
 """Small suits a CPU. Tiny only shows that a case runs."""
+_UNFOLDING = ("stock, unfolding", "ours, unfolding")
 _Choice = TypeVar("_Choice")
 
 
@@ -22,6 +23,8 @@ class Variant:
 
     workflow: Workflow
     conditions: tuple[str, ...] = ()
+    comparable: bool = True
+    """Whether its result should be stock's. If not, it need only be the same in every run."""
 
 
 @dataclass(frozen=True)
@@ -124,7 +127,9 @@ def _decode(setup: Setup, vae: str, shape: list[int], title: str, baselines: Seq
             variants[f"{label}, unfolding"] = Variant(variants[label].workflow, ("unfolding",))
     if "stock, tiled" in baselines:
         sizes = {"tile_size": max(64, shape[-1] * 4), "overlap": 64, "temporal_size": 64, "temporal_overlap": 8}
-        variants["stock, tiled"] = Variant({**stock, "decode": node("VAEDecodeTiled", **links, **sizes)})
+        variants["stock, tiled"] = Variant(
+            {**stock, "decode": node("VAEDecodeTiled", **links, **sizes)}, comparable=False
+        )
     return Case(title, "seeded, full-size", variants, ["decode"])
 
 
@@ -137,7 +142,7 @@ def _image_decode(edge: int, baselines: Sequence[str], setup: Setup) -> Case:
 def _video_decode(setup: Setup) -> Case:
     edge, frames = setup.pick((320, 17), (160, 9), (32, 5))
     shape, title = [1, 16, (frames + 3) // 4, edge // 8, edge // 8], f"WAN 2.1 VAE decode, {edge}x{edge}x{frames}"
-    return _decode(setup, "seeded_wan_vae.safetensors", shape, title, ["stock, unfolding"])
+    return _decode(setup, "seeded_wan_vae.safetensors", shape, title, _UNFOLDING)
 
 
 def _other_video(
@@ -146,7 +151,7 @@ def _other_video(
     """A CPU gets a clip that it can decode in about a minute."""
     edge, frames = setup.pick((edge, frames) if setup.cpu else (3 * edge, 49), (edge // 2, 9), (64, 1))
     shape = [1, channels, (frames - 1) // scales[1] + 1, edge // scales[0], edge // scales[0]]
-    return _decode(setup, vae, shape, f"{name} VAE decode, {edge}x{edge}x{frames}", ["stock, unfolding"])
+    return _decode(setup, vae, shape, f"{name} VAE decode, {edge}x{edge}x{frames}", _UNFOLDING)
 
 
 def _small_pictures(edge: int, batch: int, setup: Setup) -> Case:
@@ -165,7 +170,11 @@ def _video_length(setup: Setup) -> Case:
         case = _decode(setup, "seeded_wan_vae_narrow.safetensors", [1, 16, latent_frames, edge // 8, edge // 8], "")
         return case.variants[kind]
 
-    variants = {STOCK: variant(5, STOCK), OURS: variant(5, OURS), "ours, 169 frames": variant(43, OURS)}
+    variants = {
+        STOCK: variant(5, STOCK),
+        OURS: variant(5, OURS),
+        "ours, 169 frames": replace(variant(43, OURS), comparable=False),
+    }
     return Case(f"WAN 2.1 VAE decode, {edge}x{edge}, 17 and 169 frames", "seeded, width 24", variants, ["decode"])
 
 
@@ -190,7 +199,7 @@ def _load(setup: Setup) -> Case:
         STOCK: Variant(stock, ("cold",)),
         OURS: Variant(with_ours(stock), ("cold",)),
         "stock, no mmap": Variant(stock, ("cold", "no mmap")),
-        "plain read": Variant({"load": node("NinodesProbePlainRead", unet_name=name)}, ("cold",)),
+        "plain read": Variant({"load": node("NinodesProbePlainRead", unet_name=name)}, ("cold",), comparable=False),
     }
     return Case("Diffusion model load, cold file cache", weights, variants, ["load"])
 
@@ -234,7 +243,7 @@ def forecasting(case: Case, speed: float) -> Case:
         return case
     variants = {STOCK: Variant(stock), FORECAST: Variant(forecast)}
     if (fewer := with_fewer_steps(ours, speed)) != ours:
-        variants[FEWER] = Variant(fewer)
+        variants[FEWER] = Variant(fewer, comparable=False)
     return replace(case, title=f"{case.title}, forecast at speed {speed:g}", variants=variants, counted=False)
 
 
@@ -273,7 +282,7 @@ def _trained(setup: Setup) -> Case:
 TRAINED = "trained"
 """This case downloads its model, so it runs only if it is named."""
 CASES: dict[str, Callable[[Setup], Case]] = {
-    "decode-512": partial(_image_decode, 512, ["stock, unfolding", "ours, unfolding", "stock, tiled"]),
+    "decode-512": partial(_image_decode, 512, [*_UNFOLDING, "stock, tiled"]),
     "decode-1024": partial(_image_decode, 1024, []),
     "decode-2048": partial(_image_decode, 2048, []),
     "encode": partial(_encode, "seeded_flux_vae.safetensors", "Flux", 1, 512),

@@ -9,7 +9,9 @@ from typing import Any
 from ..log import size_text
 from .cases import OURS, STOCK
 from .forecasting import FORECAST, captions
-from .results import COLUMNS, Results, rows
+from .results import COLUMNS, Results, faults, rows
+from .summary import sentences
+from .targets import UNMEASURED
 
 TARGET_COLUMNS = ("target", "limit", "measured", "status", "note")
 _STYLE = """
@@ -39,25 +41,29 @@ def machine_text(results: Results) -> str:
 
 
 def target_rows(results: Results) -> list[list[str]]:
-    """The targets' table, under TARGET_COLUMNS."""
+    """The targets that these cases bear on, under TARGET_COLUMNS."""
     return [
         [row["text"], row["limit"], "" if row["figure"] is None else f"{row['figure']:.3g}", row["status"], row["note"]]
         for row in results["targets"]
+        if row["status"] != UNMEASURED
     ]
 
 
 def render(results: Results, pictures: Mapping[str, Mapping[str, bytes]]) -> str:
     """`pictures` holds PNGs by case and variant."""
-    parts = [f"<h1>ROCm Ninodes against stock</h1><p>{escape(machine_text(results))}.</p>"]
+    parts = ["<h1>ROCm Ninodes against stock</h1>"]
+    parts += [f"<p>{escape(' '.join(sentences(case)))}</p>" for case in results["cases"].values()]
+    parts.append(f"<p>Measured on {escape(machine_text(results))}.</p>")
     if results["machine"]["arch"] != "gfx1151":
         parts.append("<p><strong>These figures were not measured on gfx1151.</strong></p>")
     for name, case in results["cases"].items():
         parts.append(f"<h2>{escape(case['title'])}</h2><p>Weights: {escape(case['weights'])}.</p>")
         if "seeded" in case["weights"]:
             parts.append("<p>Seeded weights show speed and exactness, not picture quality.</p>")
-        parts += [_charts(case["variants"]), _table(COLUMNS, rows(case))]
+        parts += ["" if faults(case) else _charts(case["variants"]), _table(COLUMNS, rows(case))]
         parts.append(_pictures(pictures.get(name, {}), captions(case["variants"])))
-    parts += ["<h2>Targets</h2>", _table(TARGET_COLUMNS, target_rows(results))]
+    if targets := target_rows(results):
+        parts += ["<h2>Targets</h2>", _table(TARGET_COLUMNS, targets)]
     policy = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
     return (
         '<!doctype html><html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">'

@@ -1,6 +1,6 @@
 """Benchmark results: their file, their table, and whether one is a regression from another."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -9,6 +9,7 @@ from ..errors import NinodesError
 from ..log import size_text
 from ..text import read_json
 from .cases import OURS, STOCK
+from .forecasting import FEWER, FORECAST
 
 FORMAT = 1
 MAGIC = "rocm-ninodes benchmark"
@@ -18,7 +19,9 @@ _MEMORY_NOISE = 16 << 20
 """The allocator's own granularity."""
 
 Results = dict[str, Any]
-COLUMNS = ("node", "variant", "median", "spread", "speed", "peak memory", "difference")
+COLUMNS = ("node", "variant", "route", "median", "spread", "speed", "peak memory", "difference")
+NO_DIFFERENCE = "no difference beyond the noise"
+_ROUTES: dict[Any, str] = {OURS: "our code", STOCK: "stock's code", "blended": "blended tiles"}
 
 
 def load_results(path: Path) -> Results:
@@ -31,32 +34,80 @@ def load_results(path: Path) -> Results:
     try:
         str(results["machine"]["device"])
         for case in results["cases"].values():
-            rows(case)
-    except (AttributeError, KeyError, TypeError, ValueError, ZeroDivisionError):
+            rows(case), fallbacks(case)
+        if any(_shared(results, results)):
+            regressions(results, results)
+    except (AttributeError, LookupError, TypeError, ValueError, ArithmeticError):
         raise NinodesError(f"{path.name} is damaged: a case in it lacks its measurements.") from None
     return results
 
 
 def rows(case: dict[str, Any]) -> list[list[str]]:
-    """A case's table, under COLUMNS. Speed is stock's median over the row's."""
+    """A case's table, under COLUMNS. Speed is the median of stock under the same conditions, over the row's."""
     table = []
     keys = list(case["variants"][STOCK]["nodes"])
     for key in keys + [None] * (len(keys) > 1):
         parts = {label: each if key is None else each["nodes"][key] for label, each in case["variants"].items()}
         for label, part in parts.items():
-            seconds, difference = median(part["seconds"]), part.get("difference")
+            seconds, difference, other = median(part["seconds"]), part.get("difference"), baseline_of(label, parts)
+            speed = "" if other is None else f"{median(parts[other]['seconds']) / seconds:.2f}x"
+            if other is not None and not differs(parts[other]["seconds"], part["seconds"]):
+                speed = NO_DIFFERENCE
             table.append(
                 [
                     "whole workflow" if key is None else f"{key} ({part['class_type']})",
                     label,
+                    _ROUTES.get(part.get("route"), ""),
                     f"{seconds:.2f} s",
                     f"{spread(part['seconds']):.0%}",
-                    f"{median(parts[STOCK]['seconds']) / seconds:.2f}x",
+                    "" if faults(case) else speed,
                     "" if key is None else size_text(median(part["peak_bytes"])),
-                    "" if difference is None or label == STOCK else f"{difference:.1e}",
+                    "WRONG"
+                    if part.get("fault")
+                    else ""
+                    if difference is None or label == STOCK
+                    else f"{difference:.1e}",
                 ]
             )
     return table
+
+
+def baseline_of(label: str, labels: Collection[str]) -> str | None:
+    """The variant of stock that does the same work under the same conditions as one of ours."""
+    if not label.startswith((OURS, FORECAST, FEWER)) or label.endswith(" frames"):
+        return None
+    return twin if (twin := label.replace(OURS, STOCK)) in labels and twin != label else STOCK
+
+
+def faults(case: Mapping[str, Any]) -> list[str]:
+    """Each wrong result of ours, in any run of a case."""
+    return [f"{where} {node['fault']}" for where, node in _our_nodes(case) if node.get("fault")]
+
+
+def fallbacks(case: Mapping[str, Any]) -> list[str]:
+    """Each node of ours that did not take its own route."""
+    return [
+        f"The node {where} ran {_ROUTES[node['route']]}, because {node.get('reason')}"
+        for where, node in _our_nodes(case)
+        if node.get("route") not in (None, OURS)
+    ]
+
+
+def _our_nodes(case: Mapping[str, Any]) -> Iterator[tuple[str, Mapping[str, Any]]]:
+    for label, variant in case["variants"].items():
+        if label.startswith((OURS, FORECAST)):
+            yield from ((f"{key} ({label})", node) for key, node in variant["nodes"].items())
+
+
+def differs(first: Sequence[float], second: Sequence[float]) -> bool:
+    """Whether two sets of times differ by more than the noise."""
+    return is_slower(first, second) or is_slower(second, first)
+
+
+def worse_counts(old: Mapping[str, float], new: Mapping[str, float]) -> list[str]:
+    """What has grown by over 5% among counts, which have no noise."""
+    grown = (name for name in old if new.get(name, 0) > (1 + ALLOWED) * old[name])
+    return [f"{old[name]:,.0f} {name} became {new[name]:,.0f}" for name in grown]
 
 
 def spread(values: Sequence[float]) -> float:
@@ -80,17 +131,23 @@ def is_hungrier(old: Sequence[float], new: Sequence[float]) -> bool:
 
 def regressions(old: Results, new: Results) -> list[str]:
     """What has become worse in our nodes, a sentence each. Raises if the two have nothing to compare."""
-    found, compared = [], 0
+    found, compared = [f"{name}: {fault}" for name, case in new["cases"].items() for fault in faults(case)], 0
     for name, label, key, (before, after), (stock_before, stock_after) in _shared(old, new):
         compared += 1
         where = f"{name}, {label}, {key}"
+        if before.get("route") == OURS and after.get("route") not in (None, OURS):
+            found.append(f"{where}: it now runs {_ROUTES[after['route']]}")
+        if before.get("choices") == after.get("choices"):  # a race that goes the other way changes the counts
+            found += [
+                f"{where}: {each}" for each in worse_counts(before.get("counts") or {}, after.get("counts") or {})
+            ]
         drift = median(stock_after["seconds"]) / median(stock_before["seconds"])
         if is_slower(before["seconds"], after["seconds"], drift):
             found.append(f"{where}: {median(before['seconds']):.2f} s became {median(after['seconds']):.2f} s")
         memory = [median(each["peak_bytes"]) for each in (before, after)]
         if is_hungrier(before["peak_bytes"], after["peak_bytes"]):
             found.append(f"{where}: {size_text(memory[0])} became {size_text(memory[1])}")
-    if not compared:
+    if not compared and not found:
         raise NinodesError("The two results share no case of the same size and weights. Run the same cases for both.")
     return found
 
@@ -104,5 +161,5 @@ def _shared(old: Results, new: Results) -> Iterator[tuple[str, str, str, list[An
             label for label in cases[0]["variants"] if label.startswith(OURS) and label in cases[1]["variants"]
         ):
             ours, stock = ([case["variants"][each]["nodes"] for case in cases] for each in (label, STOCK))
-            for key in (key for key in ours[0] if key in ours[1]):
+            for key in (key for key in ours[0] if all(key in nodes for nodes in (*ours, *stock))):
                 yield name, label, key, [nodes[key] for nodes in ours], [nodes[key] for nodes in stock]

@@ -2,9 +2,8 @@
 
 import itertools
 import json
-import math
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
@@ -12,14 +11,24 @@ import numpy as np
 
 from ..server import Server
 from ..workflows.building import instrument
-from .cases import STOCK, Case, Variant
+from .cases import OURS, STOCK, Case, Variant
+from .checking import bound_for, difference, fault_of, psnr
 
 _serials = itertools.count()
 
 
 def machine_facts(server: Server) -> dict[str, Any]:
     """The device, the policy and the versions, as the server sees them."""
-    entry = server.run({"facts": instrument("Facts", serial=next(_serials))})
+    return _facts(server)
+
+
+def measurable(server: Server, kinds: Collection[str]) -> list[str]:
+    """Those of these node types that the probe can run in their place."""
+    return list(_facts(server, kinds=list(kinds))["plain"])
+
+
+def _facts(server: Server, **question: object) -> dict[str, Any]:
+    entry = server.run({"facts": instrument("Facts", serial=next(_serials), **question)})
     return dict(json.loads(entry["outputs"]["facts"]["text"][0]))
 
 
@@ -28,10 +37,10 @@ def run_case(
 ) -> tuple[dict[str, Any], dict[str, bytes]]:
     """The case's results as docs/benchmark.md describes them, and each variant's last picture as a PNG."""
     variants: dict[str, Any] = {}
-    kept: dict[str, dict[str, Path]] = {}
+    first: dict[str, dict[str, Path]] = {}
     for label, variant in case.variants.items():
         report(f"warm-up, {label}")
-        kept[label], _ = run_once(server, case, variant, "keep")
+        first[label], _ = run_once(server, case, variant, "keep")
         nodes = {
             key: {
                 "class_type": variant.workflow[key]["class_type"],
@@ -39,39 +48,70 @@ def run_case(
                 "model_bytes": record_of(prefix)["model_bytes"],
                 "seconds": [],
                 "peak_bytes": [],
-                "difference": _difference(prefix, kept[STOCK][key]),
-                "psnr": _psnr(prefix, kept[STOCK][key]),
+                **dict.fromkeys(("difference", "psnr", "fault", "route", "reason")),
             }
-            for key, prefix in kept[label].items()
+            for key, prefix in first[label].items()
         }
-        variants[label] = {"seconds": [], "memory_share": 0.0, "nodes": nodes}
+        variants[label] = {"seconds": [], "memory_share": 0.0, "approximate": False, "nodes": nodes}
+        _check(case, variants, label, first[label], first)
 
     for index in range(runs):
         for label in list(case.variants)[:: -1 if index % 2 else 1]:
             report(f"run {index + 1} of {runs}, {label}")
-            prefixes, seconds = run_once(server, case, case.variants[label])
+            prefixes, seconds = run_once(server, case, case.variants[label], "keep")
             result = variants[label]
             result["seconds"].append(seconds)
-            for key, record in zip(prefixes, map(record_of, prefixes.values()), strict=True):
+            _check(case, variants, label, prefixes, first)
+            for key, prefix in prefixes.items():
+                record = record_of(prefix)
                 result["memory_share"] = max(result["memory_share"], record["memory_share"])
                 for field in ("seconds", "peak_bytes"):
                     result["nodes"][key][field].append(record[field])
+                prefix.with_suffix(".npy").unlink(missing_ok=True)
 
     # Counting and profiling slow a run down, so they get runs of their own.
     for label, variant in case.variants.items():
-        if case.counted:
+        if case.counted or label == OURS:
             report(f"counting operations, {label}")
             for key, prefix in run_once(server, case, variant, "count")[0].items():
-                variants[label]["nodes"][key]["flops"] = record_of(prefix)["flops"]
+                variants[label]["nodes"][key] |= {
+                    name: record_of(prefix)[name] for name in ("flops", "counts", "choices")
+                }
         if traces is not None:
             report(f"profiling, {label}")
             traces.mkdir(parents=True, exist_ok=True)
             for key, prefix in run_once(server, case, variant, "profile")[0].items():
                 shutil.move(prefix.with_suffix(".trace.json"), traces / f"{file_stem(f'{label} {key}')}.json")
 
-    shots = {label: [prefix.with_suffix(".png") for prefix in prefixes.values()] for label, prefixes in kept.items()}
+    shots = {label: [prefix.with_suffix(".png") for prefix in prefixes.values()] for label, prefixes in first.items()}
     pictures = {label: path.read_bytes() for label, paths in shots.items() for path in paths if path.is_file()}
     return {"title": case.title, "weights": case.weights, "variants": variants}, pictures
+
+
+def _check(
+    case: Case, variants: dict[str, Any], label: str, run: dict[str, Path], first: dict[str, dict[str, Path]]
+) -> None:
+    """Note one run's routes, and judge its results by stock's first ones. The worst of all runs stays."""
+    records = {key: record_of(prefix) for key, prefix in run.items()}
+    variant, theirs = variants[label], [record_of(prefix) for prefix in first[STOCK].values()]
+    bound = bound_for([*records.values(), *theirs])
+    blends = label != STOCK and any(
+        each["class_type"].endswith("Tiled") for each in case.variants[STOCK].workflow.values()
+    )
+    variant["approximate"] |= blends or any(each["approximate"] for each in records.values())
+    unsteady = label != STOCK and any(each["fault"] for each in variants[STOCK]["nodes"].values())
+    for key, prefix in run.items():
+        node, result, stock = variant["nodes"][key], _output(prefix), _output(first[STOCK][key])
+        if not case.variants[label].comparable:
+            fault = fault_of(result, _output(first[label][key]), bound)
+        else:
+            fault = fault_of(result, stock, None if variant["approximate"] or unsteady else bound)
+        node["fault"] = node["fault"] or fault
+        if (found := difference(result, stock)) is not None and found >= (node["difference"] or 0):
+            node["difference"] = found
+            node["psnr"] = psnr(result, stock) if prefix.with_suffix(".png").is_file() else None
+        if node["route"] in (None, OURS):
+            node["route"], node["reason"] = records[key]["route"], records[key]["reason"]
 
 
 def file_stem(text: str) -> str:
@@ -98,22 +138,6 @@ def record_of(prefix: Path) -> dict[str, Any]:
     return dict(json.loads(prefix.with_suffix(".json").read_bytes()))
 
 
-def _difference(prefix: Path, reference: Path) -> float | None:
-    """The largest difference: in pixels of 0 to 1, or relative to the largest value if that is above 1."""
-    if (pair := _outputs(prefix, reference)) is None:
-        return None
-    largest = float(np.abs(pair[0] - pair[1]).max() / max(1.0, np.abs(pair[1]).max()))
-    return largest if np.isfinite(largest) else None
-
-
-def _psnr(prefix: Path, reference: Path) -> float | None:
-    """In dB, for pictures that differ."""
-    pair = _outputs(prefix, reference) if prefix.with_suffix(".png").is_file() else None
-    error = float(np.square(pair[0] - pair[1]).mean()) if pair else 0.0
-    return -10 * math.log10(error) if 0 < error < math.inf else None
-
-
-def _outputs(*prefixes: Path) -> list[np.ndarray] | None:
-    paths = [each.with_suffix(".npy") for each in prefixes]
-    arrays = [np.load(path) for path in paths if path.is_file()]
-    return arrays if len(arrays) == 2 and arrays[0].shape == arrays[1].shape and arrays[0].size else None
+def _output(prefix: Path) -> np.ndarray | None:
+    path = prefix.with_suffix(".npy")
+    return np.load(path) if path.is_file() else None

@@ -2,12 +2,12 @@
 
 import json
 import sys
+import tempfile
+import textwrap
 import time
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from statistics import median
-from typing import Any
 
 from .. import __version__
 from ..errors import NinodesError
@@ -17,13 +17,14 @@ from ..store import cache_dir
 from ..text import printable, table, write_atomically
 from ..workflows.convert import convert
 from ..workflows.files import is_api_format, read_workflow
-from ..workflows.twins import WIDGETS
+from ..workflows.twins import WIDGETS, is_link
 from .cases import CASES, OURS, STOCK, TRAINED, Case, Setup, Variant, forecasting, seeded_files, trained_model
 from .forecasting import captions, with_forecast
 from .report import TARGET_COLUMNS, machine_text, render, target_rows
 from .results import COLUMNS, FORMAT, MAGIC, Results, rows
-from .runner import file_stem, machine_facts, run_case
-from .targets import UNMEASURED, judge
+from .runner import file_stem, machine_facts, measurable, run_case
+from .summary import sentences
+from .targets import judge
 
 MIN_RUNS = 3
 _TRAINED_SPEED = 4.0
@@ -72,7 +73,10 @@ def run_benchmark(host: Host, request: Request) -> Results:
         setup = Setup(size, cpu, facts["stock_vae_dtype"], checkpoint, request.wan_model)
         names = request.names or [name for name in CASES if name != TRAINED and not (cpu and name == "decode-2048")]
         names = [name for name in names if name != TRAINED or _has_trained_model(server)]
-        cases = {Path(name).name: own[name] if name in own else CASES[name](setup) for name in names}
+        cases = {
+            Path(name).name: _with_inner_work(server, own[name]) if name in own else CASES[name](setup)
+            for name in names
+        }
         for name in cases:
             if speed := _TRAINED_SPEED if name == TRAINED and not request.forecast else request.forecast:
                 cases[name] = cases[name] if name == "forecast" else forecasting(cases[name], speed)
@@ -84,7 +88,8 @@ def run_benchmark(host: Host, request: Request) -> Results:
         results.update(date=time.strftime("%Y-%m-%d"), runs=request.runs, cases={}, targets=[])
         given = {"--checkpoint": request.checkpoint, "--wan-model": request.wan_model, "full size": size == "full"}
         conditions = {facts["kind"], facts["arch"], *(name for name, value in given.items() if value)}
-        pictures = {}
+        pictures: dict[str, dict[str, bytes]] = {}
+        _set_aside(request.out)
         for name, case in cases.items():
             traces = request.out / "traces" / file_stem(name) if request.profile else None
             report = _progress(f"{name}: ")
@@ -94,13 +99,13 @@ def run_benchmark(host: Host, request: Request) -> Results:
             print(f"\n{case.title}. Weights: {case.weights}.\n{table(COLUMNS, rows(results['cases'][name]))}")
             for label, caption in captions(results["cases"][name]["variants"]).items():
                 print(f"{label}: {caption}")
-            print(_precision_advice(results["cases"][name]["variants"], facts["stock_vae_dtype"]), end="", flush=True)
 
-    judged = [row for row in target_rows(results) if row[3] != UNMEASURED]
-    if judged:
+    if judged := target_rows(results):
         print(f"\n{table(TARGET_COLUMNS, judged)}")
-    print(f"\n{len(results['targets']) - len(judged)} targets are {UNMEASURED}; the report says what each needs.")
-    print(f"Measured on {machine_text(results)}.\nThe report and the pictures are in {request.out}")
+    print(f"\nMeasured on {machine_text(results)}.\n\nIn short:")
+    for case in results["cases"].values():
+        print(textwrap.fill(printable(" ".join(sentences(case))), 110, initial_indent="- ", subsequent_indent="  "))
+    print(f"\nTo see the pictures, open {request.out / 'report.html'}")
     return results
 
 
@@ -128,13 +133,21 @@ def _user_case(path: Path, speed: float | None) -> Case:
     return Case(f"Workflow {path.name}", "the workflow's own", {STOCK: Variant(stock), OURS: Variant(ours)}, measured)
 
 
-def _precision_advice(variants: Mapping[str, Any], narrow: str) -> str:
-    if f"{OURS}, {narrow}" not in variants:
-        return ""
-    labels = {"fp32": OURS, narrow: f"{OURS}, {narrow}"}
-    seconds = {name: median(variants[label]["nodes"]["decode"]["seconds"]) for name, label in labels.items()}
-    fast, slow = sorted(seconds, key=seconds.__getitem__)
-    return f"precision {fast} decodes faster here: {seconds[fast]:.2f} s against {seconds[slow]:.2f} s in {slow}.\n"
+def _with_inner_work(server: Server, case: Case) -> Case:
+    """A user's case that also measures each node that takes a VAE, and so may encode or decode inside."""
+    workflow = case.variants[STOCK].workflow
+    takers = {key: each["class_type"] for key, each in workflow.items() if is_link(each["inputs"].get("vae"))}
+    plain = measurable(server, takers.values())
+    return replace(case, measured=[key for key in workflow if key in case.measured or takers.get(key) in plain])
+
+
+def _set_aside(out: Path) -> None:
+    """An earlier run's results are not overwritten. Its report holds its pictures."""
+    if earlier := [path for path in (out / "results.json", out / "report.html") if path.is_file()]:
+        stamp = time.strftime("%Y%m%d-%H%M%S", time.localtime(earlier[0].stat().st_mtime))
+        folder = Path(tempfile.mkdtemp(prefix=f"earlier-{stamp}-", dir=out))
+        for path in earlier:
+            path.rename(folder / path.name)
 
 
 def _write(out: Path, results: Results, pictures: Mapping[str, Mapping[str, bytes]]) -> None:

@@ -1,5 +1,6 @@
 """The targets of RULES.md, and how a benchmark's results bear on each."""
 
+import math
 import operator
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -8,6 +9,7 @@ from typing import Any
 
 from ..policy import MEMORY_SHARE
 from .cases import OURS, STOCK
+from .results import NO_DIFFERENCE, differs, fallbacks, faults
 
 Cases = Mapping[str, Any]
 MET, MISSED, UNMEASURED = "met", "missed", "not measurable here"
@@ -25,6 +27,10 @@ class Target:
     aim: float | None = None
     needs: tuple[str, ...] = ()
     """"cpu", "gfx1151", and the options of `bench` that name real weights."""
+    clear: Callable[[Cases], bool] = lambda cases: True
+    """Whether the times that it compares differ by more than the noise."""
+    any_route: bool = False
+    """Whether it may be met by a node that hands its work to stock's code."""
 
 
 def _figure(case: str, variant: str, field: str, *nodes: str) -> Callable[[Cases], float]:
@@ -47,13 +53,29 @@ def _saving(case: str, field: str, *nodes: str) -> Callable[[Cases], float]:
 
 
 def _speed(text: str, case: str, baseline: str, limit: float, aim: float | None, node: str = "decode") -> Target:
-    return Target(
-        f"{text}: speed against {baseline}", _ratio(case, baseline, OURS, "seconds", node), ">=", limit, aim, ("cpu",)
-    )
+    figure, clear = _ratio(case, baseline, _like(baseline), "seconds", node), _clear(case, baseline, node)
+    return Target(f"{text}: speed against {baseline}", figure, ">=", limit, aim, ("cpu",), clear)
+
+
+def _less_time(text: str, case: str, limit: float, needs: tuple[str, ...], *node: str) -> Target:
+    return Target(text, _saving(case, "seconds", *node), ">=", limit, None, needs, _clear(case, STOCK, *node))
+
+
+def _like(baseline: str) -> str:
+    """Our variant under the same conditions. Unfolding is one: it turns oneDNN off for both sides."""
+    return f"{OURS}, unfolding" if baseline.endswith("unfolding") else OURS
+
+
+def _clear(case: str, baseline: str, *node: str) -> Callable[[Cases], bool]:
+    def clear(cases: Cases) -> bool:
+        variants = (cases[case]["variants"][label] for label in (baseline, _like(baseline)))
+        return differs(*((each["nodes"][node[0]] if node else each)["seconds"] for each in variants))
+
+    return clear
 
 
 def _memory(text: str, case: str, baseline: str, limit: float, aim: float) -> Target:
-    figure = _ratio(case, OURS, baseline, "peak_bytes", "decode")
+    figure = _ratio(case, _like(baseline), baseline, "peak_bytes", "decode")
     return Target(f"{text}: memory against {baseline}", figure, "<=", limit, aim, ("cpu",))
 
 
@@ -75,10 +97,10 @@ def _memory_share(cases: Cases) -> float:
 _UNFOLDING, _CPU, _GPU = "stock, unfolding", ("cpu",), ("gfx1151",)
 _FLUX, _WAN = ("gfx1151", "--checkpoint"), ("gfx1151", "--wan-model")
 TARGETS = (
-    Target("gfx1151, Flux 1024x1024: % less time", _saving("flux", "seconds"), ">=", 78, None, _FLUX),
+    _less_time("gfx1151, Flux 1024x1024: % less time", "flux", 78, _FLUX),
     Target("gfx1151, Flux 1024x1024: seconds", _figure("flux", OURS, "seconds"), "<=", 110, None, _FLUX),
     Target("gfx1151, Flux checkpoint load: seconds", _figure("flux", OURS, "seconds", "load"), "<=", 30, None, _FLUX),
-    Target("gfx1151, WAN 320x320x17: % less time", _saving("wan", "seconds"), ">=", 5.6, None, _WAN),
+    _less_time("gfx1151, WAN 320x320x17: % less time", "wan", 5.6, _WAN),
     Target(
         "gfx1151, WAN 320x320x17: sampling seconds", _figure("wan", OURS, "seconds", "sample"), "<=", 93, None, _WAN
     ),
@@ -92,8 +114,8 @@ TARGETS = (
         "gfx1151, decode 320x320x17: seconds", _figure("video-decode", OURS, "seconds", "decode"), "<=", 10, None, _GPU
     ),
     Target("gfx1151, workflows: % of RAM in use", _memory_share, "<=", 100 * MEMORY_SHARE, None, _GPU),
-    Target("forecast at speed 5: % less sampling time", _saving("forecast", "seconds", "sample"), ">=", 78),
-    Target("gfx1151, Flux 1024x1024 with forecast: % less time", _saving("forecast", "seconds"), ">=", 78, None, _FLUX),
+    _less_time("forecast at speed 5: % less sampling time", "forecast", 78, (), "sample"),
+    _less_time("gfx1151, Flux 1024x1024 with forecast: % less time", "forecast", 78, _FLUX),
     _error("decode 512", "decode-512", "decode"),
     _speed("decode 512", "decode-512", STOCK, 2.0, 3),
     _speed("decode 512", "decode-512", _UNFOLDING, 3.2, 5),
@@ -118,7 +140,13 @@ TARGETS = (
     ),
     *(
         Target(
-            f"{case}: {label} time against stock", _ratio(case, OURS, STOCK, field, "decode"), "<=", limit, None, _CPU
+            f"{case}: {label} time against stock",
+            _ratio(case, OURS, STOCK, field, "decode"),
+            "<=",
+            limit,
+            None,
+            _CPU,
+            any_route=case == "decode-64",
         )
         for case in ("decode-64", "decode-256")
         for label, field, limit in (("warm", "seconds", 1.1), ("first", "first_seconds", 1.5))
@@ -166,20 +194,39 @@ TARGETS = (
 )
 
 
+class _Watched(dict[str, Any]):
+    """Cases that note which of them a figure reads."""
+
+    def __init__(self, cases: Cases) -> None:
+        super().__init__(cases)
+        self.read: dict[str, Any] = {}
+
+    def __getitem__(self, name: str) -> Any:
+        return self.read.setdefault(name, super().__getitem__(name))
+
+
 def judge(cases: Cases, conditions: set[str]) -> list[dict[str, Any]]:
     """Each target as met, missed or not measurable, given which of the targets' needs hold, and "full size"."""
-    rows = []
-    for target in TARGETS:
-        figure, lacking = None, [need for need in (*target.needs, "full size") if need not in conditions]
-        try:
-            figure = None if lacking else target.figure(cases)
-        except (KeyError, TypeError, ValueError, ZeroDivisionError):
-            lacking = ["a run of its case"]
-        holds = operator.ge if target.bound == ">=" else operator.le
-        status = UNMEASURED if figure is None else MET if holds(figure, target.limit) else MISSED
-        note = f"needs {' and '.join(lacking)}" if lacking else ""
-        if figure is not None and target.aim is not None:
-            note = f"aim of {target.aim:g} {MET if holds(figure, target.aim) else MISSED}"
-        limit = f"{target.bound} {target.limit:g}"
-        rows.append({"text": target.text, "limit": limit, "figure": figure, "status": status, "note": note})
-    return rows
+    return [
+        {"text": each.text, "limit": f"{each.bound} {each.limit:g}", **_judge(each, cases, conditions)}
+        for each in TARGETS
+    ]
+
+
+def _judge(target: Target, cases: Cases, conditions: set[str]) -> dict[str, Any]:
+    watched, lacking = _Watched(cases), [need for need in (*target.needs, "full size") if need not in conditions]
+    try:
+        figure = target.figure(watched)
+    except (KeyError, TypeError, ValueError, ZeroDivisionError):
+        figure, lacking = math.nan, lacking or ["a run of its case"]
+    if any(map(faults, watched.read.values())):
+        return {"figure": None, "status": MISSED, "note": "our result is wrong"}
+    if lacking:
+        return {"figure": None, "status": UNMEASURED, "note": f"needs {' and '.join(lacking)}"}
+    if not target.any_route and any(map(fallbacks, watched.read.values())):
+        return {"figure": figure, "status": MISSED, "note": "our node did not run its own code"}
+    if not target.clear(cases):
+        return {"figure": figure, "status": MISSED, "note": NO_DIFFERENCE}
+    holds = operator.ge if target.bound == ">=" else operator.le
+    note = "" if target.aim is None else f"aim of {target.aim:g} {MET if holds(figure, target.aim) else MISSED}"
+    return {"figure": figure, "status": MET if holds(figure, target.limit) else MISSED, "note": note}

@@ -53,10 +53,11 @@ def replay_all(paths: Sequence[Path], settings: Settings, host: Host | None = No
             error_text = "" if verdict.error is None else f"  error {verdict.error:.1e}"
             seconds = time.perf_counter() - started
             row = f"{path.name}  {verdict.node}  checked: {verdict.checked}{error_text}  {seconds:.2f} s"
-            print(
-                printable(f"MISMATCH  {row}: {verdict.mismatch}" if verdict.mismatch else f"ok        {row}"),
-                flush=True,
-            )
+            if verdict.mismatch:
+                row = f"MISMATCH  {row}: {verdict.mismatch}"
+            else:
+                row = f"skipped   {row}, because {verdict.skipped}" if verdict.skipped else f"ok        {row}"
+            print(printable(row), flush=True)
             status = max(status, int(verdict.mismatch is not None))
     return status
 
@@ -84,7 +85,7 @@ def _verdict(path: Path, settings: Settings, rerun: Rerunner | None) -> Verdict:
         return verdict
     whole = rerun(path, settings)
     if isinstance(whole, str):
-        return replace(verdict, checked=f"{verdict.checked}, because {whole}")
+        return replace(verdict, skipped=verdict.skipped and whole)
     return replace(whole, mismatch=verdict.mismatch or whole.mismatch)
 
 

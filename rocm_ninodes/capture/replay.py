@@ -58,6 +58,8 @@ class Verdict:
     error: float | None = None
     """The largest difference, if something was computed."""
     mismatch: str | None = None
+    skipped: str | None = None
+    """Why no model ran, if none did."""
 
 
 @dataclass(frozen=True)
@@ -77,7 +79,9 @@ def replay(path: Path, settings: Settings | None = None) -> Verdict:
         checked = ", ".join(dict.fromkeys(entry["name"] for entry in capture["decisions"])) or "nothing"
         mismatch = next(filter(None, mismatches), None)
         if capture.get("computation") is None:
-            return Verdict(capture["node"], f"{checked}; the model itself was not run", None, mismatch)
+            return Verdict(
+                capture["node"], f"{checked}; the model itself was not run", None, mismatch, "that needs --comfyui"
+            )
         error, wrong = _recompute(capture, path.parent, settings or Settings())
         network = capture["computation"]["network"]
         return Verdict(capture["node"], f"{network} in full; {checked}", error, mismatch or wrong)

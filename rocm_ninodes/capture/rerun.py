@@ -67,6 +67,8 @@ def _workflow(capture: dict[str, Any], path: Path, settings: Settings) -> Workfl
     kind, _, method = capture["node"].partition(".")
     if kind not in _OURS or method == "sample":
         return "it ran inside a node that is not ours"
+    if kind in PASS_THROUGH and not method:
+        return "this node only hands on a model or a VAE"
     sources, given = capture["sources"], dict(capture["inputs"])
     if foreign := sorted({each["class_type"] for each in sources["nodes"].values()} - _SOURCES):
         return f"its model comes through {foreign[0]}, which a capture may not run"

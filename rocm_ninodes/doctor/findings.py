@@ -1,4 +1,4 @@
-"""The findings of `doctor` and of the report node."""
+"""The findings of `doctor`."""
 
 import os
 import platform
@@ -26,8 +26,10 @@ from ..log import size_text
 from ..policy import AUTO_TILES, policy_for
 from ..race import NOISE
 from ..store import store_for
+from ..text import printable
 from ..vae import gemm, statistics
 from ..vae.conv import choice
+from .report import MOST_STEPS, NOTHING
 from .traps import TRAPS
 
 FORMAT = 1
@@ -51,6 +53,11 @@ def examine(
     except NinodesError as error:
         policy = policy_for(hardware, {})
         advice.append(_advice(f"Every node will fail: {error}", "docs/policy.md"))
+    races, captured = [], []
+    try:
+        races, captured = store_for(hardware).items(), list(_captured()) if recent is None else list(recent)
+    except NinodesError as error:
+        advice.append(_advice(str(error), "docs/policy.md"))
     versions = {"pack": __version__, "python": platform.python_version(), "system": platform.system()}
     findings: Findings = {
         "format": FORMAT,
@@ -63,13 +70,13 @@ def examine(
             if key.startswith(_VARIABLES) and not key.endswith("_DIR")
         },
         "dynamic_vram": dynamic_vram,
-        "kernels": kernel_gains(store_for(hardware).items()),
-        "recent": list(_captured() if recent is None else recent),
+        "kernels": kernel_gains(races),
+        "recent": captured,
     }
     if hardware.kind == "cuda" and (missing := missing_tool()):
         advice.append(_advice(f"The VAE runs without its fused kernels, because {missing}.", "docs/kernels.md"))
     advice += _installs(comfyui) if comfyui else []
-    advice += [_advice(trap.advice, trap.source) for trap in TRAPS if trap.applies(findings)]
+    advice += [_advice(trap.advice, trap.source, trap.step) for trap in TRAPS if trap.applies(findings)]
     return {**findings, "advice": [*advice, *_from_ledger(machine_metrics(hardware))]}
 
 
@@ -114,8 +121,13 @@ def as_text(findings: Findings) -> str:
     if device["kind"] != "cpu":
         relation = "the same memory" if device["shares_host_memory"] else "a pool of its own"
         pools += f"; GPU {size_text(device['device_free'])} free of {size_text(device['device_total'])}, {relation}"
-    rules = "VAE in fp32, TF32 off" if policy["profile"] == "gfx1151" else "ComfyUI's dtypes"
+    rules = "VAE in fp32, TF32 off" if policy["profile"] == "gfx1151" else "ComfyUI's precisions"
+    steps = [each["text"] for each in findings["advice"] if each.get("step", True)]
     lines = [
+        {0: "No problem found on this machine.", 1: "One thing needs attention."}.get(
+            len(steps), f"{len(steps)} things need attention."
+        ),
+        "",
         f"ROCm Ninodes {versions['pack']} on {versions['system']}, Python {versions['python']}",
         f"Device: {device['name']} ({device['arch']})",
         f"Torch: {versions['torch']}, ROCm: {versions['rocm'] or 'none'}",
@@ -126,19 +138,22 @@ def as_text(findings: Findings) -> str:
     ]
     if kernels:
         lines.append(
-            f"Fused kernels against the best other candidate: geometric mean {kernels['geometric_mean']:.2f}x over "
-            f"{kernels['shapes']} shapes, worst {kernels['worst']:.2f}x ({kernels['worst_shape']})"
+            f"Our GPU kernels run at {kernels['geometric_mean']:.2f}x the speed of the best other way, on average over "
+            f"{kernels['shapes']} kinds of layer, and at worst {kernels['worst']:.2f}x. The faster way is always used."
         )
-    recent = findings["recent"] or ["none; the ROCm Report node lists those of a running ComfyUI"]
-    lines += ["", "Recent nodes:", *(f"- {line}" for line in recent), "", "Advice:"]
-    return "\n".join([*lines, *(f"- {each['text']} [{each['source']}]" for each in findings["advice"])])
+    if findings["recent"]:
+        lines += ["", "Latest captures:", *(f"- {line}" for line in findings["recent"])]
+    shown = [f"{index}. {text}" for index, text in enumerate(steps[:MOST_STEPS], 1)]
+    more = ["Run this again after those, for the rest."] * (len(steps) > MOST_STEPS)
+    return "\n".join(map(printable, [*lines, "", *(["Next steps:", *shown, *more] if steps else [NOTHING])]))
 
 
-def _advice(text: str, source: str) -> dict[str, str]:
-    return {"text": without_home(text), "source": source}
+def _advice(text: str, source: str, step: bool = True) -> dict[str, Any]:
+    """A `step` is something to change on this machine. The rest is background, and only in the JSON."""
+    return {"text": without_home(text), "source": source, "step": step}
 
 
-def _from_ledger(metrics: dict[str, float]) -> Iterator[dict[str, str]]:
+def _from_ledger(metrics: dict[str, float]) -> Iterator[dict[str, Any]]:
     """An entry's preconditions on the machine must hold. Those on the workload are named, for the owner to judge."""
     for entry in read_ledger(PACK / "proven_optimizations.yaml"):
         if all(holds(each, metrics) for each in entry["preconditions"] if each["metric"] in MACHINE):
@@ -151,11 +166,11 @@ def _from_ledger(metrics: dict[str, float]) -> Iterator[dict[str, str]]:
                 else "not measured by us"
             )
             yield _advice(
-                entry["advice"], f"ledger entry {entry['id']}, {basis}" + (f", where {others}" if others else "")
+                entry["advice"], f"ledger entry {entry['id']}, {basis}" + (f", where {others}" if others else ""), False
             )
 
 
-def _installs(comfyui: Path) -> list[dict[str, str]]:
+def _installs(comfyui: Path) -> list[dict[str, Any]]:
     copies = copies_in(comfyui / "custom_nodes")
     texts = [
         f"{copy} holds {version_in(copy)}, and this is {__version__}. Run `rocm-ninodes install` or `git pull`."

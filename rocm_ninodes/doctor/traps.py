@@ -15,6 +15,8 @@ class Trap:
     applies: Callable[[Facts], bool]
     advice: str
     source: str
+    step: bool = True
+    """Whether it is something to change, and not only to know."""
 
 
 def _strix(facts: Facts) -> bool:
@@ -72,20 +74,24 @@ TRAPS = (
         lambda facts: _strix(facts) and not facts["device"]["shares_host_memory"],
         "The GPU has a BIOS carve-out. Pictures and offloaded models live in the rest, so leave the system enough.",
         "RULES.md",
+        step=False,
     ),
     Trap(
         lambda facts: _strix(facts) and facts["versions"]["system"] == "Windows",
         "Windows spills GPU memory without an error. If a run suddenly crawls, set ROCM_NINODES_MEMORY_GB lower.",
         "github.com/ROCm/rocm-systems pull request 5596",
+        step=False,
     ),
     Trap(
         _strix,
         "Torch's own attention has returned wrong values at a VAE's head size on ROCm. Our decode and encode avoid it.",
         "github.com/pytorch/pytorch issue 189849",
+        step=False,
     ),
     Trap(
         lambda facts: bool(facts["dynamic_vram"]),
         "DynamicVRAM is on, so our loaders check files and then use stock's reader. --disable-dynamic-vram gives ours.",
         "docs/nodes.md",
+        step=False,
     ),
 )

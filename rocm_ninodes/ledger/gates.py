@@ -1,7 +1,8 @@
 """The five gates that a measured entry passes, in order. Each raises NinodesError with what it found."""
 
+import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -10,7 +11,10 @@ from ..bench.results import is_hungrier, is_slower
 from ..capture.commands import find_captures
 from ..capture.replay import TOLERANCE, replay
 from ..errors import NinodesError
+from ..text import printable, read_bytes
 from .entries import MEASURED, Entry, condition_text, holds, read_ledger
+from .sources import changed
+from .testing import FAILED, PASSED, run_tests
 from .trace import Trace, read_trace
 
 
@@ -21,6 +25,8 @@ class Proof:
     entry: Entry
     root: Path
     replayed: set[Path] = field(default_factory=set)
+    tested: Mapping[str, str] = field(default_factory=dict)
+    """By test, how it went, if it was tried."""
 
     @cached_property
     def traces(self) -> tuple[Trace, Trace]:
@@ -42,6 +48,9 @@ def _preconditions(proof: Proof) -> None:
     devices = {baseline.metadata.get("device"), optimized.metadata.get("device")}
     if devices != {proof.entry["measured_speedup_range"]["device"]}:
         raise NinodesError(f"the traces were recorded on {' and '.join(map(str, devices))}, not on the claimed device")
+    if stale := changed(optimized.metadata.get("sources", {})):
+        again = f"python -m benchmarks.record {proof.entry['id']}"
+        raise NinodesError(f"its traces are stale, because {', '.join(stale)} changed since. Run `{again}`")
     for precondition in proof.entry["preconditions"]:
         if not holds(precondition, baseline.metrics()):
             raise NinodesError(f"the baseline does not meet {condition_text(precondition)}")
@@ -87,12 +96,21 @@ def _gain(proof: Proof) -> None:
         raise NinodesError(f"{' and '.join(regressed)} got worse by over 5%")
 
 
+def _exists(root: Path, test: str) -> bool:
+    """Within the ledger's own folder."""
+    path, _, name = test.partition("::")
+    file = Path(os.path.abspath(root / path))
+    if file.suffix != ".py" or not file.is_relative_to(os.path.abspath(root)) or not os.path.isfile(file):
+        return False
+    return bool(re.search(rf"^def {re.escape(name)}\(", read_bytes(file).decode(errors="replace"), re.MULTILINE))
+
+
 def _tests(proof: Proof) -> None:
     for test in proof.entry["tests"]:
-        path, _, name = test.partition("::")
-        source = (proof.root / path).read_text(encoding="utf-8") if (proof.root / path).is_file() else ""
-        if not re.search(rf"^def {re.escape(name)}\(", source, re.MULTILINE):
+        if not _exists(proof.root, test):
             raise NinodesError(f"the test {test} does not exist")
+        if proof.tested.get(test) == FAILED:
+            raise NinodesError(f"the test {test} fails")
     for name in proof.entry.get("captures") or ():
         for capture in set(find_captures([proof.root / name])) - proof.replayed:
             if mismatch := replay(capture).mismatch:
@@ -116,23 +134,34 @@ def first_failure(proof: Proof) -> str | None:
             gate(proof)
         except NinodesError as error:
             return f"gate {number} ({name}): {error}"
+        except (AttributeError, LookupError, TypeError, ValueError, ArithmeticError) as error:
+            return f"gate {number} ({name}): a field of the entry or of a trace is damaged ({error!r})"
     return None
 
 
-def prove_all(ledger: Path) -> int:
+def prove_all(ledger: Path, with_tests: bool = True) -> int:
     """Print a row for each entry. Returns 1 if any failed."""
     entries, root, failed = read_ledger(ledger), ledger.parent, False
     if (root / "nodes").is_dir() and not (root / "benchmarks").is_dir():
-        raise NinodesError("An installed pack has no traces. Run `prove` in a clone of the repository.")
+        raise NinodesError(
+            f"The ledger's {len(entries)} entries are well formed, but an installed pack has no traces and no tests to "
+            "prove them with. Run `prove` in a clone of the repository."
+        )
     replayed: set[Path] = set()
+    named = [test for entry in entries for test in entry["tests"] if _exists(root, test)]
+    tested = run_tests(root, named) if with_tests else {}
     for entry in entries:
-        proof = Proof(entry, root, replayed)
-        if entry["status"] != MEASURED:
-            print(f"schema only  {entry['id']}: {entry['status']}, so it claims no gain")
-        elif failure := first_failure(proof):
-            print(f"FAILED       {entry['id']}: {failure}")
-            failed = True
+        proof, results = Proof(entry, root, replayed, tested), [tested.get(test) for test in entry["tests"]]
+        if failure := first_failure(proof) if entry["status"] == MEASURED else FAILED in results and "a test fails":
+            row, failed = f"FAILED       {entry['id']}: {failure}", True
+        elif entry["status"] != MEASURED:
+            row = f"schema only  {entry['id']}: {entry['status']}, so it claims no gain"
         else:
             claim = entry["measured_speedup_range"]
-            print(f"proven       {entry['id']}: {proof.gain:.2f}x in {claim['metric']} on {claim['device']}")
+            row = f"proven       {entry['id']}: {proof.gain:.2f}x in {claim['metric']} on {claim['device']}"
+            row += "" if "sources" in proof.traces[1].metadata else "; its traces do not name their source"
+        if with_tests and not failure:
+            untried = next((each for each in results if each != PASSED), None)
+            row += f"; {results.count(PASSED)} of {len(results)} tests ran and passed" + f" ({untried})" * bool(untried)
+        print(printable(row), flush=True)
     return int(failed)

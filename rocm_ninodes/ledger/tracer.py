@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_leaves
 from ..bench.gauges import flop_counter
 from .trace import Operation
 
+_READS = ("_local_scalar_dense", "equal", "nonzero")
 _WRITE_ONLY = ("copy_", "zero_", "fill_")
 
 
@@ -31,6 +32,15 @@ class Tracer(TorchDispatchMode):
             start = self._now()
             work()
             self.operations.append(Operation(name, start, self._now(), 0, moved))
+
+    def counts(self) -> dict[str, int]:
+        """Of the run so far. A wait is a value that Python reads, for which it would wait on a GPU."""
+        waits = sum(each.name in _READS for each in self.operations)
+        return {
+            "operations": len(self.operations),
+            "bytes": sum(each.bytes for each in self.operations),
+            "waits": waits,
+        }
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, formula = kwargs or {}, self._formulas.get(func._overloadpacket)

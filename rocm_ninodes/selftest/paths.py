@@ -140,11 +140,18 @@ def _vae_attention(rig: Rig) -> None:
 
 
 def _heads(
-    q: Tensor, k: Tensor, v: Tensor, heads: int, mask: Tensor | None = None, skip_reshape: bool = False
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    heads: int,
+    mask: Tensor | None = None,
+    skip_reshape: bool = False,
+    skip_output_reshape: bool = False,
 ) -> Tensor:
     if not skip_reshape:
         q, k, v = (each.unflatten(2, (heads, -1)).transpose(1, 2) for each in (q, k, v))
-    return functional.scaled_dot_product_attention(q, k, v, mask).transpose(1, 2).flatten(2)
+    out = functional.scaled_dot_product_attention(q, k, v, mask)
+    return out if skip_output_reshape else out.transpose(1, 2).flatten(2)
 
 
 def _rewrite(candidate: Candidate[Any], rig: Rig) -> None:

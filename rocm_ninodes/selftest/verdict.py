@@ -78,7 +78,10 @@ def as_text(report: Report) -> str:
         for name, each in checks.items()
         if "winner" in each
     ]
-    if races:
-        size = "" if device["full_size"] else ", on tiny samples that only show that they work"
-        tables += ["", f"The samplers' faster layers{size}:", table(("", "stock", "fastest", "time saved"), races)]
+    if races and device["full_size"]:  # tiny samples show only that they work
+        tables += [
+            "",
+            "The samplers' faster layers, for one call:",
+            table(("", "stock", "fastest", "time saved"), races),
+        ]
     return "\n".join([*lines, "", *tables, "", *report["verdict"]])

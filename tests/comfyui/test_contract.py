@@ -1,14 +1,17 @@
 import json
 import pickle
+import re
 
 import interface
 import pytest
+import torch
 from comfy_host import IS_OLDEST, NinodesError, call, error_between, latent, nodes, pack, prompt
 from places import CAPTURES, ROOT
 
 from rocm_ninodes.capture.reader import load_capture
 from rocm_ninodes.capture.replay import replay
 from rocm_ninodes.workflows.twins import OWN_DEFAULTS, WIDGETS
+from tools import help_pages
 
 OURS = {name: node for name, node in nodes.NODE_CLASS_MAPPINGS.items() if name.startswith("Ninodes")}
 
@@ -40,7 +43,7 @@ def test_a_drop_in_has_stocks_inputs_and_outputs_and_its_own_come_last(name):
     widgets = [
         each[0]
         for each in inputs_of(stock, "required") + shared
-        if isinstance(each[1], list) or each[1] in ("INT", "FLOAT")
+        if isinstance(each[1], list) or each[1] in ("INT", "FLOAT", "BOOLEAN")
     ]
     assert widgets == [widget for widget in WIDGETS[name][0] if widget != "control_after_generate"]
 
@@ -52,7 +55,9 @@ def test_a_node_explains_itself(name):
     assert schema.description
     assert all(each.tooltip for each in (*schema.inputs, *schema.outputs))
     page = (ROOT / "web" / "docs" / f"{name}.md").read_text(encoding="utf-8")
-    assert all(f"`{each.id}`" in page for each in schema.inputs if each.optional)
+    assert page == help_pages.page(page, OURS[name].INPUT_TYPES()), "run python -m tools.help_pages"
+    assert page.startswith(f"# {schema.display_name}\n")
+    assert not re.search("dtype[^`]|NaN|mmap|tensor|engine", page + schema.description)
 
 
 @pytest.fixture
@@ -72,6 +77,13 @@ def test_every_node_logs_one_line_and_writes_one_capture_that_replays(captures, 
         "steps": 1,
     }
     decoding = {"samples": latent(1, 16, 2, 3, 3), "vae": call("VAELoader", vae_name=tiny)}
+    encoding = {"pixels": latent(1, 16, 16, 3)["samples"].sigmoid(), "vae": decoding["vae"]}
+    guided = {name: sampling[name] for name in ("model", "positive", "negative")}
+    custom = {
+        "sampler": call("KSamplerSelect"),
+        "sigmas": torch.tensor([1.0, 0]),
+        "latent_image": sampling["latent_image"],
+    }
     inputs = {
         "NinodesCheckpointLoaderSimple": {"ckpt_name": "seeded_flux.safetensors"},
         "NinodesUNETLoader": {"unet_name": "seeded_wan.safetensors"},
@@ -81,6 +93,10 @@ def test_every_node_logs_one_line_and_writes_one_capture_that_replays(captures, 
         "NinodesKSampler": sampling,
         "NinodesKSamplerAdvanced": sampling,
         "NinodesTuneModel": {"model": flux},
+        "NinodesSamplerCustom": {**custom, **guided},
+        "NinodesSamplerCustomAdvanced": {**custom, "guider": call("CFGGuider", **guided), "noise": call("RandomNoise")},
+        "NinodesVAEEncode": encoding,
+        "NinodesVAEEncodeTiled": encoding,
         "NinodesForecastSteps": {"model": flux},
         "NinodesVAEDecode": decoding,
         "NinodesVAEDecodeTiled": decoding,
@@ -98,7 +114,7 @@ def test_every_node_logs_one_line_and_writes_one_capture_that_replays(captures, 
         assert capture["node"] == name
         assert all(capture[key] for key in ("hardware", "policy", "versions", "output", "seconds"))
         assert replay(captures()[-1]).mismatch is None
-    assert len(list(captures()[0].parent.glob("vae-*"))) == 1
+    assert len(list(captures()[0].parent.glob("vae-*"))) == 2
 
 
 def test_capturing_changes_no_result_and_off_writes_nothing(captures, monkeypatch, wan_vae):

@@ -107,7 +107,7 @@ def test_patched_weights_are_used(vae, said):
         (lambda vae, d, patch: patch.setitem(d._modules, "norm_out", torch.nn.Tanh()), "is a Tanh"),
         (lambda vae, d, patch: patch.setattr(d.norm_out, "eps", 1e-3), "epsilon"),
         (lambda vae, d, patch: patch.setattr(d, "tanh_out", True), "tiny input differs"),
-        (lambda vae, d, patch: patch.setattr(type(d.mid.attn_1), "forward", lambda s, x, **_: x), "tiny input differs"),
+        (lambda vae, d, patch: patch.setattr(type(d.mid.attn_1), "forward", lambda s, x, **_: x), "AttnBlock.forward"),
         (lambda vae, d, patch: patch.setitem(d._parameters, "gain", torch.nn.Parameter(torch.ones(1))), "does not use"),
         (lambda vae, d, patch: patch.setitem(vars(vae), "decode", lambda x: x.movedim(1, 3)), "another pack"),
     ],

@@ -255,3 +255,18 @@ def test_cancel_stops_a_load_and_closes_the_file(cancel_at_progress):
         load("checkpoints", FLUX)
     assert len(cancel_at_progress) == 2
     assert not [file for file in psutil.Process().open_files() if "safetensors" in file.path]
+
+
+@pytest.mark.parametrize(("look", "words"), [("untyped_storage", OURS), ("data_ptr", "read with a second copy of")])
+def test_a_host_that_looks_at_every_tensor_gets_one_copy_or_a_true_log_line(flux, said, monkeypatch, look, words):
+    import comfy.sd
+
+    def build(tensors, *others, own=comfy.sd.load_diffusion_model_state_dict, **options):
+        for each in tensors.values():
+            getattr(each, look)()
+        return own(tensors, *others, **options)
+
+    monkeypatch.setattr(comfy.sd, "load_diffusion_model_state_dict", build)
+    assert_same_weights(load("diffusion_models", FLUX), flux)
+    assert words in said()
+    assert not torch.nn.modules.module._global_module_registration_hooks

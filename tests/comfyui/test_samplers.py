@@ -1,6 +1,7 @@
 import pytest
 import torch
 from comfy_host import NinodesError, Operations, call, error_between, latent, management, pack, prompt, seeded
+from forcing import prefer
 
 from rocm_ninodes.bench.gauges import flop_counter
 
@@ -31,14 +32,7 @@ def custom_sample(inputs):
 
 @pytest.fixture
 def rewrites_win(monkeypatch):
-    """The real race runs and checks the results. A rewrite that passes is then taken, however long it took."""
-    candidates = pack("rocm_ninodes.candidates")
-
-    def last(store, key, entrants, *others, race=candidates.fastest):
-        race(store, key, entrants, *others)
-        return next(name for name in entrants if store.get(key)[name] and name != "stock")
-
-    monkeypatch.setattr(candidates, "fastest", last)
+    prefer(monkeypatch, pack("rocm_ninodes.candidates"), "collapsed padding", "contiguous heads")
 
 
 @pytest.mark.parametrize(
@@ -240,6 +234,9 @@ def test_wan_stays_correct_under_prompt_scheduling_easycache_and_a_lora(wan, sai
     patched = wan.clone()
     patched.add_patches({"diffusion_model.blocks.1.cross_attn.v.weight": (latent(256, 256)["samples"],)})
     cached = call("EasyCache", model=wan, reuse_threshold=3.0, start_percent=0.0)
+    # In fp32, stock's EasyCache writes into the sampler's own latent. A 16-bit run has a copy, as this gives stock.
+    own = {"copy": [lambda executor, x, *others, **options: executor(x.clone(), *others, **options)]}
+    cached.wrappers["diffusion_model"] = {**own, **cached.wrappers["diffusion_model"]}
     for inputs in (video_inputs(wan, positive=early + late), video_inputs(patched), video_inputs(cached, steps=8)):
         assert against_stock(inputs) < 1e-4
         assert REUSED in said()
@@ -297,11 +294,9 @@ def test_the_layout_rewrite_works_with_the_hosts_backends_behind_another_overrid
 
 
 def test_a_retry_starts_the_features_afresh_and_they_do_not_object_to_each_other(wan, said, rewrites_win):
-    steps = []
-
-    def poison(executor, *arguments, **options):
-        steps.append(1)
-        return executor(*arguments, **options) * (torch.nan if len(steps) == 3 else 1)
+    def poison(executor, x, sigma, *arguments, **options):
+        narrow = executor.class_obj.inner_model.manual_cast_dtype == torch.bfloat16
+        return executor(x, sigma, *arguments, **options) * (torch.nan if narrow and sigma[0] < 0.9 else 1)
 
     model = pack("nodes.host").cast_clone(wan, torch.bfloat16)
     model.add_object_patch("manual_cast_dtype", torch.bfloat16)

@@ -57,7 +57,8 @@ def test_a_slightly_wrong_norm_fails(monkeypatch):
 def test_the_command_replays_a_folder_and_never_imports_comfyui():
     command = [sys.executable, "-X", "importtime", "-m", "rocm_ninodes", "replay", str(CAPTURES / "seeded")]
     result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
-    assert (result.returncode, result.stdout.count("ok   ")) == (0, len(SEEDED))
+    assert (result.returncode, result.stdout.count("ok   ")) == (0, len(DECODES))
+    assert result.stdout.count("was not run  ") == result.stdout.count("skipped  ") == len(SEEDED) - len(DECODES)
     assert "comfy" not in result.stderr
 
 

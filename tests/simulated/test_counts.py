@@ -3,7 +3,7 @@
 import pytest
 import simulated_gpu
 from comfy_host import call, latent, pack
-from counted_decodes import DECODES, figures, warm_decode
+from counted_decodes import DECODES, check_counts, figures, warm_decode
 
 pytestmark = pytest.mark.gpu
 
@@ -18,6 +18,7 @@ def test_paper_time_operators_and_waits(decode, limits):
     for precision, limit in limits.items():
         ours = figures(warm_decode(decode, precision))
         assert ours.seconds <= limit * stock.seconds
+        check_counts(f"{decode}, {precision}", ours)
         assert ours.waits <= 4 + ours.seconds // 0.5
         assert decode == WAN or ours.operators <= 600
 

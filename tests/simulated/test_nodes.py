@@ -33,6 +33,13 @@ def test_every_node_runs_and_the_weights_reach_the_device(said, wan):
     conds = {"positive": prompt(length=32), "negative": prompt(length=32, seed=2)}
     sampling = {"model": wan, **conds, "latent_image": latent(1, 16, 2, 4, 4), "steps": 2}
     decoding = {"samples": latent(1, 16, 2, 3, 3), "vae": call("VAELoader", vae_name=tiny)}
+    encoding = {"pixels": latent(1, 16, 16, 3)["samples"].sigmoid(), "vae": decoding["vae"]}
+    guided = {name: sampling[name] for name in ("model", "positive", "negative")}
+    custom = {
+        "sampler": call("KSamplerSelect"),
+        "sigmas": torch.tensor([1.0, 0]),
+        "latent_image": sampling["latent_image"],
+    }
     inputs = {
         "NinodesCheckpointLoaderSimple": {"ckpt_name": "seeded_flux_narrow.safetensors", "precision": "mixed"},
         "NinodesUNETLoader": {"unet_name": "seeded_wan.safetensors"},
@@ -42,6 +49,10 @@ def test_every_node_runs_and_the_weights_reach_the_device(said, wan):
         "NinodesKSampler": sampling,
         "NinodesKSamplerAdvanced": sampling,
         "NinodesTuneModel": {"model": wan},
+        "NinodesSamplerCustom": {**custom, **guided},
+        "NinodesSamplerCustomAdvanced": {**custom, "guider": call("CFGGuider", **guided), "noise": call("RandomNoise")},
+        "NinodesVAEEncode": encoding,
+        "NinodesVAEEncodeTiled": encoding,
         "NinodesForecastSteps": {"model": wan},
         "NinodesVAEDecode": decoding,
         "NinodesVAEDecodeTiled": decoding,

@@ -55,6 +55,7 @@ def call(node_id, **inputs):
         if name not in inputs:
             inputs[name] = settings["default"] if "default" in settings else settings.get("options", kind)[0]
     result = getattr(node(), node.FUNCTION)(**inputs)
+    result = asyncio.run(result) if asyncio.iscoroutine(result) else result
     outputs = getattr(result, "args", result)
     return outputs[0] if isinstance(outputs, tuple) and len(outputs) == 1 else outputs
 

@@ -1,6 +1,7 @@
 """Full-size decodes by the real nodes on the simulated gfx1151, with shapes only."""
 
 import gc
+import json
 import os
 import sys
 from typing import NamedTuple
@@ -9,9 +10,12 @@ from unittest import mock
 import simulated_gpu
 import torch
 from comfy_host import call, latent, management, pack
+from places import ROOT
 
+from rocm_ninodes.bench.results import worse_counts
 from rocm_ninodes.text import table
 
+COUNTS = ROOT / "benchmarks" / "counts.json"
 DECODES = {
     "Flux 1024x1024": ("seeded_flux_vae.safetensors", (1, 16, 128, 128)),
     "WAN 2.1 320x320x17": ("seeded_wan_vae.safetensors", (1, 16, 5, 40, 40)),
@@ -50,6 +54,16 @@ def warm_decode(decode, precision=None, kernels="auto", loader="NinodesVAELoader
 def figures(count):
     flops, moved = (sum(getattr(step, name) for step in count.steps) for name in ("flops", "moved"))
     return Figures(count.seconds, count.operators.total(), count.waits.total(), flops, moved)
+
+
+def check_counts(name, found):
+    """The gate on counts: none may be over 5% above its record. RECORD_COUNTS=1 writes the record instead."""
+    counts = {"operations": found.operators, "bytes": found.moved, "flops": found.flops, "waits": found.waits}
+    record = json.loads(COUNTS.read_bytes())
+    if os.environ.get("RECORD_COUNTS"):
+        record["counts"][name] = counts
+        COUNTS.write_text(json.dumps(record, indent=1) + "\n", encoding="utf-8")
+    assert worse_counts(record["counts"][name], counts) == []
 
 
 def _in_the_cache():

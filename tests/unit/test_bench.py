@@ -4,13 +4,15 @@ import json
 import re
 from statistics import mean, median
 
+import numpy as np
 import pytest
 from places import ROOT
 
 from rocm_ninodes.bench.cases import CASES, SIZES, Setup, seeded_files
+from rocm_ninodes.bench.checking import bound_for, fault_of
 from rocm_ninodes.bench.forecasting import with_fewer_steps, with_forecast
 from rocm_ninodes.bench.report import render
-from rocm_ninodes.bench.results import is_slower, load_results
+from rocm_ninodes.bench.results import baseline_of, is_slower, load_results, regressions
 from rocm_ninodes.bench.targets import judge
 from rocm_ninodes.workflows.building import node
 from rocm_ninodes.workflows.twins import is_link
@@ -165,3 +167,67 @@ def test_a_forecast_goes_before_every_sampler_and_fewer_steps_divides_every_coun
     ]
     counts = [value for each in fewer.values() for name, value in each["inputs"].items() if "step" in name]
     assert counts == [5, 0, 2, 7, 3]
+
+
+@pytest.mark.parametrize(
+    ("change", "precisions", "samples", "words"),
+    [
+        (lambda x: x + 5e-5, ["fp32"], False, None),
+        (lambda x: x + 5e-4, ["fp32"], False, "largest difference"),
+        (lambda x: x + 5e-4, ["mixed"], False, None),
+        (lambda x: x + 5e-3, ["fp32", "bf16"], False, None),
+        (lambda x: x + 5e-2, ["bf16"], False, "mean difference"),
+        (lambda x: x + 2e-2, ["bf16"], True, None),
+        (lambda x: x[::-1], ["bf16"], True, "relative difference"),
+        (lambda x: x * 0, ["bf16"], True, "relative difference"),
+        (lambda x: np.where(x > 0.9, np.nan, x), ["bf16"], True, "NaN"),
+        (lambda x: x[1:], ["fp32"], False, "shape"),
+        (lambda x: None, ["fp32"], False, "another kind"),
+    ],
+)
+def test_a_result_is_judged_by_a_bound_that_suits_its_precisions(change, precisions, samples, words):
+    pixels = np.random.default_rng(0).random((32, 32, 3))
+    fault = fault_of(change(pixels), pixels, bound_for([{"precisions": precisions, "samples": samples}]))
+    assert words in fault if words else fault is None
+
+
+def told(results):
+    targets = judge(results["cases"], {"cpu", "full size"})
+    page = render({**results, "targets": targets}, {})
+    return {row["status"] for row in targets if row["text"].startswith("decode 512")}, page
+
+
+def test_a_wrong_result_misses_every_target_of_its_case_on_any_device(results):
+    old = copy.deepcopy(results)
+    decode_of(results, "ours")["fault"] = "gave NaN or infinity"
+    statuses, page = told(results)
+    assert (statuses, "OUR RESULT IS WRONG" in page, "x as fast" in page) == ({"missed"}, True, False)
+    assert {row["status"] for row in judge(results["cases"], {"cuda"}) if "decode 512" in row["text"]} == {"missed"}
+    assert regressions(old, results) == ["decode-512: decode (ours) gave NaN or infinity"]
+
+
+def test_a_fallback_is_named_and_meets_nothing(results):
+    decode_of(results, "ours")["route"] = "ours"
+    old = copy.deepcopy(results)
+    decode_of(results, "ours").update(route="stock", reason="it has a hook")
+    statuses, page = told(results)
+    assert (statuses, "s code, because it has a hook" in page) == ({"missed"}, True)
+    assert regressions(old, results) == ["decode-512, ours, decode: it now runs stock's code"]
+
+
+def test_noise_is_no_gain_and_only_like_is_compared_with_like(results):
+    decode_of(results, "stock")["seconds"], decode_of(results, "ours")["seconds"] = [8, 12.8, 22.9], [9.9, 10, 10.1]
+    page = told(results)[1]
+    assert page.index("There is no difference beyond the noise") < page.index("<table")
+    assert ("1.28x" in page, "gfx1151, " in page, "decode 1024" in page) == (False, False, False)
+    labels = ["stock", "stock, unfolding", "ours, unfolding", "ours, bf16", "ours, 169 frames"]
+    assert [baseline_of(each, labels) for each in labels] == [None, None, "stock, unfolding", "stock", None]
+
+
+@pytest.mark.parametrize(("factor", "choices", "found"), [(1.04, {}, 0), (1.06, {}, 1), (1.5, {"direct": 1}, 0)])
+@pytest.mark.parametrize("name", ["operations", "bytes", "waits"])
+def test_compare_holds_the_5_percent_rule_on_counts(results, name, factor, choices, found):
+    decode_of(results, "ours").update(counts={name: 1000}, choices=[{}])
+    new = copy.deepcopy(results)
+    decode_of(new, "ours").update(counts={name: 1000 * factor}, choices=[choices])
+    assert len(regressions(results, new)) == found

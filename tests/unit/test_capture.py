@@ -2,6 +2,7 @@ import errno
 import os
 import pickle
 import shutil
+import tracemalloc
 from pathlib import Path
 
 import pytest
@@ -15,6 +16,7 @@ from rocm_ninodes.capture.reader import load_capture
 from rocm_ninodes.capture.values import TAG, without_home
 from rocm_ninodes.capture.weights import load_weights
 from rocm_ninodes.capture.writer import write_capture
+from rocm_ninodes.ceiling import Ceiling
 from rocm_ninodes.errors import CaptureError
 
 DECODE = next((CAPTURES / "format-1").glob("*.pkl"))
@@ -91,14 +93,31 @@ def test_the_cap_stops_capturing_and_deletes_nothing(write, monkeypatch, caplog)
 
 
 def test_a_full_disk_is_a_warning_and_leaves_no_partial_file(write, tmp_path, monkeypatch, caplog):
-    def fill(path, data):
+    def fill(path, mode):
         path.touch()
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
-    monkeypatch.setattr(Path, "write_bytes", fill)
+    monkeypatch.setattr(Path, "open", fill)
     assert write(x=1) is None
     assert not list((tmp_path / "captures").iterdir())
     assert "wrote no capture" in caplog.text
+
+
+def test_a_cut_weights_file_is_rewritten_a_weight_at_a_time_and_within_the_cap(write, monkeypatch):
+    weights = {f"w{index}": noise(50_000, seed=index) for index in range(20)}
+    monkeypatch.setenv("ROCM_NINODES_CAPTURE_GB", "0.005")
+    file = next(write(weights).parent.glob("vae-*"))
+    whole = file.read_bytes()
+    file.write_bytes(whole[:-9])
+    with Ceiling(1 << 30):
+        noise(1)  # its imports are not part of the peak
+    tracemalloc.start()
+    with Ceiling(len(whole) // 4):
+        path = write(weights)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert (path.exists(), file.read_bytes() == whole, peak < len(whole) // 2) == (True, True, True)
+    assert torch.equal(load_weights(file.parent, file.name)["w7"], weights["w7"])
 
 
 class Runs:

@@ -1,5 +1,6 @@
 import dataclasses
 import json
+import re
 import shutil
 
 import pytest
@@ -10,6 +11,7 @@ from plain_vaes import hardware
 from rocm_ninodes.doctor import findings
 from rocm_ninodes.ledger.entries import read_ledger
 from rocm_ninodes.ledger.metrics import MACHINE, WORKLOAD
+from rocm_ninodes.ledger.sources import digest
 from rocm_ninodes.ledger.trace import read_trace, write_trace
 
 LEDGER = ROOT / "proven_optimizations.yaml"
@@ -17,9 +19,10 @@ ENTRIES = read_ledger(LEDGER)
 
 
 def test_every_entry_is_proven_or_claims_nothing(cli):
-    status, output = cli("prove")
+    status, output = cli("prove", "--no-tests")
     assert status == 0, output
-    assert (output.count("proven  "), output.count("schema only")) == (9, len(ENTRIES) - 9)
+    assert (output.count("proven  "), output.count("schema only")) == (12, len(ENTRIES) - 12)
+    assert "do not name their source" not in output
 
 
 def test_every_cited_file_and_test_exists_and_every_metric_is_documented():
@@ -34,14 +37,14 @@ def test_every_cited_file_and_test_exists_and_every_metric_is_documented():
 def prove(cli, tmp_path):
     """Proves a copy of the first entry, after changing it or its optimized trace."""
 
-    def run(change=None, trace=lambda each: {}):
+    def run(change=None, trace=lambda each: {}, flags=("--no-tests",), body="..."):
         entry = {**ENTRIES[0], "captures": [], "tests": ["t.py::test_it"], **(change or {})}
-        (tmp_path / "t.py").write_text("def test_it(): ...")
+        (tmp_path / "t.py").write_text(f"def test_it(): {body}")
         shutil.copytree(ROOT / "benchmarks" / "fixtures", tmp_path / "benchmarks" / "fixtures", dirs_exist_ok=True)
         path = tmp_path / ENTRIES[0]["fixture_pair"]["optimized_db"]
         write_trace(path, dataclasses.replace(read_trace(path), **trace(read_trace(path))))
         (tmp_path / "ledger.yaml").write_text(yaml.safe_dump({"format": 1, "optimizations": [entry]}))
-        return cli("prove", tmp_path / "ledger.yaml")
+        return cli("prove", tmp_path / "ledger.yaml", *flags)
 
     return run
 
@@ -66,6 +69,12 @@ CLAIM, PAIR = ENTRIES[0]["measured_speedup_range"], ENTRIES[0]["fixture_pair"]
         ({"measured_speedup_range": CLAIM | {"low": 50, "high": 60}}, None, "gate 4"),
         (None, lambda each: {"runs": [(seconds, 2**33) for seconds, _ in each.runs]}, "gate 4"),
         ({"tests": ["t.py::test_other"]}, None, "gate 5"),
+        ({"tests": [f"{__file__}::test_the_schema_is_checked"]}, None, "gate 5"),
+        (
+            None,
+            lambda each: {"metadata": {**each.metadata, "sources": {"vae/plan.py": "0"}}},
+            "stale, because vae/plan",
+        ),
         ({"captures": ["t.py"]}, None, "gate 5"),
     ],
 )
@@ -96,6 +105,23 @@ def test_the_schema_is_checked(prove, change):
     assert "breaks its schema" in output
 
 
+@pytest.mark.parametrize(
+    ("body", "status", "words"),
+    [("...", 0, "1 of 1 tests ran"), ("assert 0", 1, "test_it fails"), ("...\nimport comfy", 0, "0 of 1 tests ran")],
+)
+def test_the_named_tests_run_where_they_can(prove, body, status, words):
+    found, output = prove(flags=(), body=body)
+    assert (found, words in output) == (status, True), output
+
+
+def test_a_digest_follows_the_code_and_not_its_comments(tmp_path):
+    def of(text):
+        (tmp_path / "a.py").write_bytes(text.encode())
+        return digest(tmp_path / "a.py")
+
+    assert of('"""A."""\nx = 1\n') == of('"""B.\r\n"""\r\n\r\n# why\r\nx = 1  # so\r\n') != of("x = 2\n")
+
+
 def test_the_doctor_needs_no_gpu_and_no_comfyui(cli, monkeypatch):
     monkeypatch.delenv("COMFYUI_PATH", raising=False)
     monkeypatch.setenv("ROCM_NINODES_CAPTURE_DIR", str(ROOT / "data" / "captured" / "format-1"))
@@ -110,7 +136,12 @@ def test_the_doctor_needs_no_gpu_and_no_comfyui(cli, monkeypatch):
 def test_advice_follows_the_machine(monkeypatch):
     def advice(machine):
         monkeypatch.setattr(findings, "describe", lambda device: machine)
-        return findings.as_text(findings.examine())
+        monkeypatch.setattr(findings, "missing_tool", lambda: None)
+        found = findings.examine()
+        text = findings.as_text(found)
+        assert not re.search("ledger|is_gfx1151|\n4\\. ", text)
+        assert text.endswith("Nothing to change.") == (machine.arch != "gfx1151")
+        return text + json.dumps(found["advice"])
 
     strix, other = (
         advice(hardware("gfx1151", "cuda", device=(62, 120))),

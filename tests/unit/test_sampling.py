@@ -29,7 +29,7 @@ class Decided:
         self.winner = winner
 
     def get(self, key):
-        return {name: [0, 2 - (name == self.winner)] for name in ("stock", "contiguous heads", "collapsed padding")}
+        return {name: [0, 2 - (name == self.winner)] for name in ("stock", *(each.name for each in rewrites.REWRITES))}
 
 
 def padded(count, length=16, seed=0):
@@ -49,6 +49,26 @@ def test_heads_are_made_contiguous_only_where_that_won(monkeypatch, winner, skip
     result = AttentionOverride(Decided(winner), Counter())(attention, *tensors, 4, mask, **options)
     assert torch.allclose(result, expected, atol=1e-6)
     assert attention.saw == {"contiguous": winner != "stock", "keys": 12, "extra": 1}
+
+
+@pytest.mark.parametrize("skip_reshape", [False, True])
+@pytest.mark.parametrize("key_heads", [6, 3])
+@pytest.mark.parametrize("mask", [None, (9, 12), (1, 1, 1, 12), (2, 6, 9, 12)], ids=str)
+def test_heads_go_in_contiguous_groups_that_fit_the_cache(monkeypatch, device, skip_reshape, key_heads, mask):
+    monkeypatch.setattr(rewrites, "CACHE_BYTES", 1800)
+    tensors = [noise(2, n, heads, 8, seed=at) for at, (n, heads) in enumerate([(9, 6), *[(12, key_heads)] * 2])]
+    tensors = [(each.transpose(1, 2) if skip_reshape else each.flatten(2)).to(device) for each in tensors]
+    attention, options = Attention(), {"skip_reshape": skip_reshape, "skip_output_reshape": key_heads == 3}
+    options["mask"], sizes, savings = mask and noise(*mask).to(device), [], Counter()
+
+    def watched(q, k, v, heads, **others):
+        sizes.append(k.nbytes + v.nbytes)
+        return attention(q, k, v, heads, **others)
+
+    expected = attention(*tensors, 6, **options)
+    result = AttentionOverride(Decided("grouped heads"), savings)(watched, *tensors, 6, **options)
+    assert torch.allclose(result.cpu(), expected.cpu(), atol=1e-5)
+    assert (attention.saw["contiguous"], max(sizes), savings) == (True, 1536, {"grouped heads": 1})
 
 
 def test_only_long_sequences_race_and_only_once(tmp_path):

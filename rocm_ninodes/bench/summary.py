@@ -1,0 +1,80 @@
+"""A benchmark's results in sentences, for someone who will not read the tables."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from statistics import median
+from typing import Any
+
+from .cases import OURS, STOCK
+from .forecasting import FEWER, FORECAST
+from .results import NO_DIFFERENCE, differs, fallbacks, faults
+
+Case = Mapping[str, Any]
+
+
+def sentences(case: Case) -> list[str]:
+    """What was compared, which was faster, whether the results agree, and where the time goes."""
+    variants = case["variants"]
+    label = OURS if OURS in variants else FORECAST
+    opening = f"{case['title']}: stock's nodes against ours" + " with forecast steps" * (label == FORECAST) + "."
+    if wrong := faults(case):
+        return [opening, f"OUR RESULT IS WRONG, so its times mean nothing: {'; '.join(wrong)}. Please report this."]
+    return [
+        opening,
+        _speed(_seconds(variants[STOCK]), _seconds(variants[label])),
+        *(f"{each}." for each in fallbacks(case)),
+        *_agreement(variants, label),
+        *_shares(variants[label]),
+        *_precisions(variants),
+    ]
+
+
+def _seconds(variant: Mapping[str, Any]) -> Sequence[float]:
+    nodes = list(variant["nodes"].values())
+    seconds: Sequence[float] = (nodes[0] if len(nodes) == 1 else variant)["seconds"]
+    return seconds
+
+
+def _speed(stock: Sequence[float], ours: Sequence[float]) -> str:
+    times, ratio = f"{median(ours):.2f} s against stock's {median(stock):.2f} s", median(stock) / median(ours)
+    if not differs(stock, ours):
+        return f"There is {NO_DIFFERENCE}: {times}."
+    pace = f"Ours is {ratio:.2f}x as fast" if ratio > 1 else f"Ours is slower, and takes {1 / ratio:.2f}x the time"
+    return f"{pace}, which exceeds the noise: {times}."
+
+
+def _agreement(variants: Mapping[str, Any], label: str) -> Iterator[str]:
+    stock, ours = (list(variants[each]["nodes"].values()) for each in (STOCK, label))
+    if fault := next((each["fault"] for each in stock if each.get("fault")), None):
+        yield f"The results cannot be compared, because stock itself {fault}."
+    elif variants[label].get("approximate"):
+        ratios = {
+            name: [each["psnr"] for each in variants[name]["nodes"].values() if each.get("psnr")]
+            for name in (label, FEWER)
+            if name in variants
+        }
+        closeness = f" Ours scores {ratios[label][-1]:.1f} dB (higher is closer)" if ratios[label] else ""
+        fewer = f", and as few plain steps score {ratios[FEWER][-1]:.1f} dB" if closeness and ratios.get(FEWER) else ""
+        yield f"The pictures differ, as steps are skipped or tiles blended.{closeness}{fewer}{'.' * bool(closeness)}"
+    elif (largest := ours[-1].get("difference")) is not None:
+        yield f"The results agree in every run: no value is off by more than {largest:.1e} of the full range."
+
+
+def _shares(variant: Mapping[str, Any]) -> Iterator[str]:
+    seconds = {key: median(each["seconds"]) for key, each in variant["nodes"].items()}
+    if len(seconds) > 1 and (whole := max(median(variant["seconds"]), sum(seconds.values()))):
+        names = {key: each["class_type"].removeprefix("Ninodes") for key, each in variant["nodes"].items()}
+        parts = [(seconds[key] / whole, f"{key} ({names[key]})") for key in seconds]
+        parts = sorted([*parts, (1 - sum(seconds.values()) / whole, "other nodes")], reverse=True)[:4]
+        yield f"Our time goes to {', '.join(f'{name} {share:.0%}' for share, name in parts if share >= 0.01)}."
+
+
+def _precisions(variants: Mapping[str, Any]) -> Iterator[str]:
+    for narrow in (name for name in ("bf16", "fp16") if f"{OURS}, {name}" in variants):
+        labels = {"fp32": OURS, narrow: f"{OURS}, {narrow}"}
+        runs = {name: variants[label]["nodes"]["decode"]["seconds"] for name, label in labels.items()}
+        fast, slow = sorted(runs, key=lambda name: median(runs[name]))
+        if differs(*runs.values()):
+            times = f"{median(runs[fast]):.2f} s against {median(runs[slow]):.2f} s in {slow}"
+            yield f"For our decode, precision {fast} is faster here: {times}."
+        else:
+            yield f"For our decode, precision fp32 and {narrow} show {NO_DIFFERENCE}, so keep the exact fp32."

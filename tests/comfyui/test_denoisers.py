@@ -1,0 +1,200 @@
+"""The custom samplers, and what every sampler brings to any family of model."""
+
+import types
+
+import pytest
+import torch
+from comfy_host import IS_OLDEST, NinodesError, Operations, call, error_between, latent, nodes, pack, prompt, seeded
+from denoisers import FAMILIES, flat, sampling_inputs
+from forcing import prefer
+
+from rocm_ninodes.capture.reader import load_capture
+from rocm_ninodes.capture.replay import replay
+from rocm_ninodes.workflows.twins import WIDGETS
+
+CANDIDATES = pack("rocm_ninodes.candidates")
+
+
+def last():
+    return pack("nodes.run").RECENT[-1]
+
+
+def flux_inputs(model, **others):
+    conds = {"positive": prompt(), "negative": prompt(seed=2), "cfg": 2.0, "steps": 3}
+    return {"model": model, **conds, "latent_image": latent(1, 16, 4, 4), **others}
+
+
+def custom(node, inputs, noise=None, guider=None, **options):
+    sigmas = call("BasicScheduler", model=inputs["model"], scheduler="simple", steps=inputs["steps"])
+    parts = {"sampler": call("KSamplerSelect", sampler_name="euler"), "sigmas": sigmas[:-1], **options}
+    guided = {name: inputs[name] for name in ("model", "positive", "negative", "cfg")}
+    if node.endswith("Advanced"):
+        guided = {"guider": guider or call("CFGGuider", **guided), "noise": noise or call("RandomNoise")}
+    return call(node, **guided, **parts, latent_image=inputs["latent_image"])
+
+
+def half_flux(gain=1.0):
+    import comfy.sd
+
+    weights = seeded.flux(dtype=torch.float32)
+    weights["time_in.in_layer.weight"] *= gain
+    weights["time_in.out_layer.weight"] /= gain**0.5
+    model = comfy.sd.load_diffusion_model_state_dict(weights, {"dtype": torch.float16})
+    model.set_model_compute_dtype(torch.float16)
+    return model
+
+
+def test_every_stock_node_that_samples_has_a_twin():
+    def samples(node):
+        required = node.INPUT_TYPES()["required"]
+        return "latent_image" in required and ("guider" in required or {"model", "positive"} <= required.keys())
+
+    stock = {name for name, node in nodes.NODE_CLASS_MAPPINGS.items() if "Sampler" in name and samples(node)}
+    assert {name.removeprefix("Ninodes") for name in stock} == {name for name in WIDGETS if "Sampler" in name}
+
+
+@pytest.mark.parametrize("node", ["SamplerCustom", "SamplerCustomAdvanced"])
+def test_a_custom_sampler_gives_both_of_stocks_outputs_with_the_guard_and_the_precision(flux, gfx1151, node):
+    ours, stock = (custom(name, flux_inputs(flux)) for name in (f"Ninodes{node}", node))
+    assert list(map(error_between, ours, stock)) == [0, 0]
+    assert error_between(*ours) > 0.01
+    assert (last().node, last().route, last().work) == (f"Ninodes{node}", "ours", "2 steps on [1, 16, 4, 4]")
+
+    inputs = flux_inputs(half_flux(1e5))
+    redone = custom(f"Ninodes{node}", inputs)
+    assert "redone in fp32" in last().warnings[0]
+    with Operations() as seen:
+        asked = custom(f"Ninodes{node}", inputs, precision="fp32")
+    assert (seen.dtypes, list(map(error_between, redone, asked))) == ({torch.float32}, [0, 0])
+
+
+def test_a_guider_stays_as_it_is_and_one_that_samples_by_itself_is_named(flux):
+    guider = call("BasicGuider", model=flux, conditioning=prompt())
+    guider.predict_noise = lambda *a, own=guider.predict_noise, **k: own(*a, **k) / 2  # bound to this very object
+    results = [custom(f"{who}SamplerCustomAdvanced", flux_inputs(flux), guider=guider)[0] for who in ("Ninodes", "")]
+    assert (error_between(*results), guider.model_patcher) == (0, flux)
+    outer = types.SimpleNamespace(model_patcher=flux, sample=guider.sample)
+    assert error_between(custom("NinodesSamplerCustomAdvanced", flux_inputs(flux), guider=outer)[0], results[0]) == 0
+    assert (last().route, "Tune Model" in last().reason) == ("stock", True)
+
+
+@pytest.mark.parametrize("rewrite", ["contiguous heads", "grouped heads"])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_newer_families_reach_both_attention_layouts(monkeypatch, family, rewrite):
+    if IS_OLDEST and family == "MiniMaxH3":
+        pytest.skip("this ComfyUI has no H3")
+    for name in ("LAYOUT_TOKENS", "CACHE_BYTES"):
+        monkeypatch.setattr(pack("rocm_ninodes.sampling.attention"), name, 1)
+    prefer(monkeypatch, CANDIDATES, rewrite)
+    inputs = sampling_inputs(family)
+    ours, stock = (flat(call(node, **inputs)) for node in ("NinodesKSampler", "KSampler"))
+    assert error_between(ours, stock) < 1e-4
+    assert last().choices[rewrite] >= 2
+
+
+@pytest.fixture
+def small_layers(monkeypatch, gfx1151):
+    for name, value in {
+        "LEAST_WEIGHTS": 1 << 14,
+        "SAMPLE_ROWS": (2,),
+        "COLLISION_BYTES": 512,
+        "_RACE_SHARE": 9,
+    }.items():
+        monkeypatch.setattr(pack("rocm_ninodes.sampling.linear"), name, value)
+
+
+@pytest.mark.parametrize("form", ["padded weight", "padded weight and activation"])
+def test_padded_linear_layers_give_stocks_latent_under_a_lora_and_a_cast(flux, small_layers, monkeypatch, form):
+    prefer(monkeypatch, CANDIDATES, form)
+    patched = half_flux()
+    patched.add_patches({"diffusion_model.double_blocks.0.img_attn.proj.weight": (latent(128, 128)["samples"] / 9,)})
+    for model, bound in ((flux, 1e-5), (patched, 1e-2)):
+        ours, stock = (call(node, **flux_inputs(model)) for node in ("NinodesKSampler", "KSampler"))
+        assert error_between(ours, stock) < bound
+        assert last().figures["seconds saved"] == last().choices[form] / 2
+        assert "s saved by faster layers" in last().summary
+    assert torch._C._len_torch_function_stack() == 0
+
+
+def test_races_are_captured_also_from_within_a_forecast(flux, small_layers, monkeypatch, tmp_path):
+    monkeypatch.setenv("ROCM_NINODES_DEBUG", "1"), monkeypatch.setenv("ROCM_NINODES_CAPTURE_DIR", str(tmp_path))
+    inputs = flux_inputs(call("NinodesForecastSteps", model=flux), steps=8)
+    assert error_between(call("NinodesKSampler", **inputs), call("NinodesKSampler", **inputs)) == 0
+    path = next(tmp_path.glob("*KSampler.pkl"))
+    decisions = load_capture(path)["decisions"]
+    assert any(each["arguments"]["key"].startswith("linear 128x") for each in decisions if each["name"] == "race")
+    assert next(each for each in decisions if each["name"] == "headroom")["arguments"]["scratch"] > 0
+    assert replay(path).mismatch is None
+
+
+@pytest.mark.parametrize("gain", [1, 1e5], ids=["asked for", "redone"])
+def test_easycache_in_fp32_is_close_to_its_run_in_16_bits(gain):
+    def cached(model):
+        return flux_inputs(call("EasyCache", model=model, reuse_threshold=3.0, start_percent=0.0), steps=10)
+
+    narrow = half_flux(gain)
+    narrow.set_model_compute_dtype(torch.bfloat16)
+    expected = call("KSampler", **cached(narrow))
+    result = call("NinodesKSampler", **cached(half_flux(gain)), precision="fp32" if gain == 1 else "auto")
+    assert (last().precision, last().exact) == ("fp32", False)
+    assert error_between(result, expected) < 0.1
+
+
+CALLS = []
+
+
+def counting_in_a_global(apply, given):
+    CALLS.append(1)
+    return apply(given["input"], given["timestep"], **given["c"])
+
+
+@pytest.mark.parametrize("keeper", ["closure", "object", "global", "denoiser", None])
+def test_a_run_is_not_redone_over_another_packs_state(keeper):
+    model, previous = half_flux(1e5), None
+
+    def in_closure(apply, given):
+        nonlocal previous
+        previous = apply(given["input"], given["timestep"], **given["c"])
+        return previous
+
+    class InObject:
+        def __call__(self, apply, given):
+            self.step = getattr(self, "step", 0) + 1
+            return apply(given["input"], given["timestep"], **given["c"])
+
+    def on_denoiser(apply, given):
+        apply.__self__.diffusion_model.count = 1
+        return apply(given["input"], given["timestep"], **given["c"])
+
+    wrappers = {"closure": in_closure, "object": InObject(), "global": counting_in_a_global, "denoiser": on_denoiser}
+    model.set_model_unet_function_wrapper(
+        wrappers.get(keeper, lambda apply, given: apply(given["input"], given["timestep"], **given["c"]))
+    )
+    if keeper:
+        with pytest.raises(NinodesError, match="keeps state.*Set precision to fp32"):
+            call("NinodesKSampler", **flux_inputs(model))
+    result = call("NinodesKSampler", **flux_inputs(model), precision="fp32" if keeper else "auto")
+    assert error_between(result, call("NinodesKSampler", **flux_inputs(half_flux(1e5)), precision="fp32")) == 0
+
+
+def test_video_with_audio_takes_no_noise_names_its_parts_and_refuses_plain_noise():
+    inputs = sampling_inputs("LTXAV")
+    result = call("NinodesKSamplerAdvanced", **inputs, add_noise="disable", scheduler="simple")
+    assert last().work == "2 steps on video [1, 128, 2, 3, 3] and audio [1, 8, 5, 16]"
+    parts = {"sampler": call("KSamplerSelect", sampler_name="euler"), "latent_image": inputs["latent_image"]}
+    parts["guider"] = call("CFGGuider", **{name: inputs[name] for name in ("model", "positive", "negative", "cfg")})
+    parts["sigmas"] = call("BasicScheduler", model=inputs["model"], scheduler="simple", steps=2)
+    assert torch.equal(flat(result), flat(call("SamplerCustomAdvanced", noise=call("DisableNoise"), **parts)[0]))
+    plain = types.SimpleNamespace(seed=0, generate_noise=lambda given: torch.ones(given["samples"].shape))
+    with pytest.raises(NinodesError, match="holds video .* and audio .* use RandomNoise"):
+        call("NinodesSamplerCustomAdvanced", noise=plain, **parts)
+
+
+@pytest.mark.parametrize("node", ["VAEEncode", "VAEEncodeTiled"])
+def test_the_encode_twins_give_the_whole_encode_or_stocks_own_tiles(wan_vae, monkeypatch, node):
+    inputs = {"pixels": latent(5, 80, 72, 3)["samples"].sigmoid(), "vae": wan_vae}
+    assert error_between(call(f"Ninodes{node}", **inputs, tile_size=64), call("VAEEncode", **inputs)) < 1e-4
+    assert last().work.startswith("exact WAN 2.1 encode")
+    monkeypatch.setitem(wan_vae.first_stage_model.encoder._forward_hooks, 99, lambda *arguments: None)
+    inputs |= {"tile_size": 64, "overlap": 32} if "Tiled" in node else {}
+    assert error_between(call(f"Ninodes{node}", **inputs), call(node, **inputs)) == 0

@@ -1,0 +1,79 @@
+"""ComfyUI's real dynamic patcher, with its pages and pinned copies."""
+
+import gc
+from types import SimpleNamespace
+
+import dynamic_vram
+import psutil
+import pytest
+import torch
+from comfy_host import arguments, call, error_between, latent, management, pack, prompt
+
+pytestmark = pytest.mark.gpu
+
+TINY, MB = "seeded_wan_vae_tiny.safetensors", 1 << 20
+SAMPLES = latent(1, 16, 2, 8, 8)
+SAMPLING = {"positive": prompt(length=16), "negative": prompt(length=16, seed=2), "steps": 2, "cfg": 2.0}
+
+
+def last():
+    return pack("nodes.run").RECENT[-1]
+
+
+@pytest.fixture
+def turn_on(monkeypatch):
+    def turn():
+        import comfy.memory_management
+        import comfy.model_patcher
+
+        management.unload_all_models()
+        monkeypatch.setattr(comfy.model_patcher, "CoreModelPatcher", comfy.model_patcher.ModelPatcherDynamic)
+        monkeypatch.setattr(comfy.memory_management, "aimdo_enabled", True)
+        monkeypatch.setattr(arguments, "disable_pinned_memory", False)
+        monkeypatch.setattr(management, "MAX_PINNED_MEMORY", 1 << 30)
+
+    monkeypatch.setenv("ROCM_NINODES_KERNELS", "off")
+    yield turn
+    management.unload_all_models(), gc.collect()
+    assert dynamic_vram.locked() == 0
+
+
+def test_load_sample_and_decode_match_also_after_eviction(turn_on):
+    expected = call("NinodesVAEDecode", samples=SAMPLES, vae=call("NinodesVAELoader", vae_name=TINY))
+    turn_on()
+    vae, model = call("NinodesVAELoader", vae_name=TINY), call("NinodesUNETLoader", unet_name="seeded_wan.safetensors")
+    assert (vae.patcher.is_dynamic(), model.is_dynamic(), last().route) == (True, True, "stock")
+    for _ in range(2):
+        assert error_between(call("NinodesVAEDecode", samples=SAMPLES, vae=vae), expected) == 0
+        assert (last().route, vae.patcher.loaded_size() > 0) == ("ours", True)
+        vae.patcher.partially_unload(torch.device("cpu"), 1e30)
+    ours, stock = (
+        call(node, model=model, latent_image=SAMPLES, **SAMPLING) for node in ("NinodesKSampler", "KSampler")
+    )
+    assert error_between(ours, stock) < 4 * torch.finfo(torch.float16).eps
+
+
+@pytest.mark.parametrize("held_in", ["pages", "pins"])
+def test_a_resident_model_makes_room_for_the_exact_decode(turn_on, monkeypatch, held_in):
+    turn_on()
+    vae, model = call("NinodesVAELoader", vae_name=TINY), call("UNETLoader", unet_name="seeded_wan.safetensors")
+    expected = call("NinodesVAEDecode", samples=SAMPLES, vae=vae)
+    call("KSampler", model=model, latent_image=SAMPLES, **SAMPLING)
+    held = model.loaded_size if held_in == "pages" else model.loaded_ram_size
+    whole, pages = held(), model.loaded_size()
+    assert whole > MB
+
+    def free():  # as if this model were large enough to fill the machine
+        return MB // 8 + (4 << 30) * (whole - held()) // whole
+
+    if held_in == "pages":
+        monkeypatch.setattr(torch.cuda, "mem_get_info", lambda *a: (free(), 24 << 30))
+    else:
+        host = SimpleNamespace(
+            virtual_memory=lambda: psutil.virtual_memory()._replace(available=free(), total=32 << 30)
+        )
+        monkeypatch.setattr(pack("rocm_ninodes.hardware"), "psutil", host)
+    assert error_between(call("NinodesVAEDecode", samples=SAMPLES, vae=vae), expected) == 0
+    assert (last().route, last().details, last().warnings) == ("ours", ["tile 1024"], [])
+    assert held() < whole
+    assert held_in == "pages" or model.loaded_size() == pages
