@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Iterable
+from itertools import product
 from types import BuiltinFunctionType, FunctionType
 
 import torch
@@ -34,3 +35,11 @@ def swapped_in_torch(names: Iterable[str]) -> str | None:
     hooks = [*modules._global_forward_hooks.values(), *modules._global_forward_pre_hooks.values()]
     modes = [type(mode).__torch_function__ for mode in _get_current_function_mode_stack()]  # type: ignore[no-untyped-call]
     return "another pack intercepts every layer" if any(map(is_foreign, (*hooks, *modes))) else None
+
+
+def swapped_in_class(kind: type, names: Iterable[str]) -> str | None:
+    """Which of these methods another pack has replaced in a class of torch or ComfyUI that `kind` builds on."""
+    for base, name in product(kind.__mro__, names):
+        if base.__module__.partition(".")[0] in _OWN and name in vars(base) and is_foreign(vars(base)[name]):
+            return f"another pack has replaced {base.__name__}.{name}"
+    return None

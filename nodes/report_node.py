@@ -1,7 +1,7 @@
 """The node that says how this workflow's run went, and what to do next."""
 
 import asyncio
-import math
+import uuid
 from typing import Any
 
 import comfy.memory_management
@@ -65,8 +65,8 @@ class NinodesReport(io.ComfyNode):
         return schema
 
     @classmethod
-    def fingerprint_inputs(cls, **inputs: Any) -> float:
-        return math.nan  # never equal to itself, so the report is always fresh
+    def fingerprint_inputs(cls, **inputs: Any) -> str:
+        return uuid.uuid4().hex  # so that the report is always fresh
 
     @classmethod
     async def execute(cls, after: Any = None) -> io.NodeOutput:

@@ -47,7 +47,7 @@ app.registerExtension({
     widget.serialize = false; // keeps it out of the workflow, as the option keeps it out of the prompt
     Object.assign(widget.options, { ...options, serialize: false, read_only: true, getMinHeight: () => 200 });
     widget.element.readOnly = true;
-    widget.element.style.fontSize = "13px";
+    widget.element.style.font = "13px sans-serif";
     widget.element.classList.add("ninodes-report");
     node.setSize([560, 460]);
 

@@ -47,7 +47,7 @@ def load_checkpoint(
         _explained([file], "a checkpoint"),
         unset_weights("diffusion_model") as unset,
     ):
-        shapes, vae_tensors = _shapes(file.tensors), dict(file.tensors)
+        vae_tensors = dict(file.tensors)
         built = comfy.sd.load_state_dict_guess_config(
             file.tensors,
             output_vae=False,
@@ -64,7 +64,7 @@ def load_checkpoint(
         if model is not None:
             _check_denoiser(run, file, "a checkpoint", unset)
         if vae is None and only in (None, 2):
-            vae, problem = _build_vae(run, _vae_part(vae_tensors, shapes, model, file), file, precision)
+            vae, problem = _build_vae(run, _vae_part(vae_tensors, model, file), file, precision)
             if problem:  # the model may still be used with another VAE
                 run.warn(f"the VAE in {ckpt_name} {problem}. Use a separate VAE.")
         vae_tensors.clear()
@@ -140,9 +140,7 @@ def load_vae(run: Run, vae_name: str, precision: str, **flags: bool) -> tuple[An
 
 def _build_vae(run: Run, tensors: Mapping[str, Tensor], file: ModelFile, precision: str) -> tuple[Any, str | None]:
     """The VAE, and what it lacks. The dtype is chosen first, so that no weight is rounded on its way in."""
-    names: Mapping[str, Tensor] = _shapes(tensors)
-    if _DIFFUSERS_VAE in names:
-        names = comfy.diffusers_convert.convert_vae_state_dict(names)
+    names = comfy.diffusers_convert.convert_vae_state_dict(_shapes(tensors)) if _DIFFUSERS_VAE in tensors else tensors
     missing: set[str] = set()
 
     def build(dtype: torch.dtype | None) -> Any:
@@ -156,7 +154,7 @@ def _build_vae(run: Run, tensors: Mapping[str, Tensor], file: ModelFile, precisi
     try:
         find_network(names, "decode")
         vae = build(exact_dtype)
-        needed = NETWORKS[recognise(vae, "decode")].select(vae.get_sd())
+        needed = NETWORKS[recognise(vae, "decode")].select(sorted(missing))
         if exact_dtype != dtype:  # for whatever is left to stock's code, which would need twice the memory in fp32
             vae.ninodes_host_dtype = management.vae_dtype(vae.device, vae.working_dtypes)
     except UnsupportedError:
@@ -166,7 +164,7 @@ def _build_vae(run: Run, tensors: Mapping[str, Tensor], file: ModelFile, precisi
     if vae.first_stage_model is None:
         return vae, None
     run.outcome.details.append(f"VAE in {dtype_name(vae.vae_dtype)}")
-    lacking = [name for name in needed if name.startswith("decoder.") and name in missing]
+    lacking = [name for name in needed if name.startswith("decoder.")]
     return _tuned(vae, precision), f"lacks the weights {listing(lacking)}" if lacking else None
 
 
@@ -179,11 +177,11 @@ def _tuned(vae: Any, precision: str) -> Any:
     return vae if is_customised(vae) else tune(vae, precision)
 
 
-def _vae_part(tensors: dict[str, Tensor], shapes: dict[str, Tensor], model: Any, file: ModelFile) -> dict[str, Tensor]:
+def _vae_part(tensors: dict[str, Tensor], model: Any, file: ModelFile) -> dict[str, Tensor]:
     if model is not None:
         config = model.model.model_config
     else:
-        prefix = comfy.model_detection.unet_prefix_from_state_dict(shapes)
+        prefix = comfy.model_detection.unet_prefix_from_state_dict(tensors)
         config = comfy.model_detection.model_config_from_unet(tensors, prefix, metadata=file.metadata)
     part = comfy.utils.state_dict_prefix_replace(tensors, dict.fromkeys(config.vae_key_prefix, ""), filter_keys=True)
     return dict(config.process_vae_state_dict(part))

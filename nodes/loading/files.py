@@ -23,6 +23,7 @@ from .. import host
 from ..run import Run
 
 _COPIED_SHARE = 0.05
+_SMALL_FILE = 512 << 20
 _CACHE_SHARE = 0.25
 """A file above this share of the free memory is not left in the system's file cache."""
 
@@ -65,7 +66,10 @@ def model_files(run: Run, folder: str, names: Sequence[str]) -> Iterator[list[Mo
                 tensors, metadata = comfy.utils.load_torch_file(path, return_metadata=True)
                 readers.append(None)
             else:
-                reader = Reader(name, file, on_read, evict=size > _CACHE_SHARE * run.hardware.host_available)
+                evict = size > _CACHE_SHARE * run.hardware.host_available
+                reader = Reader(
+                    name, file, on_read, evict=evict, mapped=size <= _SMALL_FILE and not comfy.utils.DISABLE_MMAP
+                )
                 stack.callback(reader.close)
                 tensors, metadata = stack.enter_context(lazy_state_dict(reader, header.entries)), header.metadata
                 readers.append(reader)

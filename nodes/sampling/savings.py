@@ -18,7 +18,7 @@ from ...rocm_ninodes.sampling.prompt import PromptMemo, shared_pass
 from ...rocm_ninodes.sampling.referee import Referee
 from ...rocm_ninodes.store import store_for
 from .. import host
-from ..foreign import is_foreign, swapped_in_torch
+from ..foreign import is_foreign, swapped_in_class, swapped_in_torch
 from ..run import Run
 from .feature import Feature
 
@@ -196,7 +196,12 @@ def _changes_prompt_work(guider: Any) -> str | None:
         # What the previous run's clone has patched is undone when this one loads.
         own = None if f"{name}.forward" in patcher.object_patches_backup else vars(module).get("forward")
         replaced = own is not None and getattr(own, "__func__", None) is not type(module).forward
-        if replaced or is_foreign(type(module).forward) or module._forward_hooks or module._forward_pre_hooks:
+        if (
+            replaced
+            or swapped_in_class(type(module), ["forward"])
+            or module._forward_hooks
+            or module._forward_pre_hooks
+        ):
             return "another pack has patched the model's layers"
     if any(is_foreign(getattr(patcher.model, name)) for name in ("apply_model", "_apply_model")):
         return "another pack has wrapped the model"

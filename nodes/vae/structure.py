@@ -1,7 +1,7 @@
 """Whether a VAE's modules are the ones whose arithmetic the engine repeats. Other packs alter VAEs."""
 
 import sys
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from types import FunctionType
 from typing import Any
 
@@ -12,12 +12,13 @@ from torch.nn import functional
 from ...rocm_ninodes.errors import UnsupportedError
 from ...rocm_ninodes.vae.layers import GROUP_EPSILON
 from ...rocm_ninodes.vae.networks import NETWORKS, family_of, find_network
-from ..foreign import home_of, is_foreign, swapped_in_torch
+from ..foreign import home_of, is_foreign, swapped_in_class, swapped_in_torch
 
 _KNOWN_TORCH = (nn.Module, nn.ModuleList, nn.Sequential, nn.Identity, nn.Dropout, nn.SiLU, nn.Upsample, nn.ZeroPad2d)
 _TORCH_FUNCTIONS = (
     "conv2d conv3d pad group_norm batch_norm normalize silu sigmoid softmax interpolate dropout cat".split()
 )
+_MODULE_FIELDS = frozenset(vars(nn.Module()))
 METHODS = ("decode", "decode_tiled", "encode", "encode_tiled")
 
 
@@ -32,7 +33,12 @@ def recognise(vae: Any, direction: str) -> str:
         raise UnsupportedError(f"it has the layers of {family_of(network).name}, but arranges them in another way")
     if swapped := swapped_in_torch(_TORCH_FUNCTIONS) or _swapped_in_host(family_of(network).classes):
         raise UnsupportedError(swapped)
-    fingerprint(vae, network)
+    parts, family = dict(_parts(vae, network)), family_of(network)
+    for name, module in parts.items():
+        _check(name or "the model", module, family.classes, NETWORKS[network].padding_mode)
+    for kind in set(map(type, parts.values())):
+        if swapped := swapped_in_class(kind, ("forward", "_conv_forward", *METHODS)):
+            raise UnsupportedError(swapped)
     return network
 
 
@@ -48,20 +54,22 @@ def has_methods_of(vae: Any, module: str) -> bool:
 
 
 def fingerprint(vae: Any, network: str) -> Hashable:
-    """A value that changes whenever the network's structure does. Raises UnsupportedError on a foreign part."""
+    """A value that changes whenever the network's structure does."""
     # Packs swap attention for faster code that does the same, so that is tried and not refused.
     parts: list[Hashable] = [functional.scaled_dot_product_attention]
-    classes = family_of(network).classes
+    for name, module in _parts(vae, network):
+        # ComfyUI's bookkeeping is left out: it changes as models load and unload.
+        settings = ((key, _setting(value)) for key, value in vars(module).items() if "comfy" not in key)
+        settings = (setting for setting in settings if setting[1] is not None)
+        shapes = tuple((tuple(weight.shape), weight.dtype) for weight in module.parameters(recurse=False))
+        parts.append((name, type(module), *settings, shapes))
+    return tuple(parts)
+
+
+def _parts(vae: Any, network: str) -> Iterator[tuple[str, nn.Module]]:
     for name, module in vae.first_stage_model.named_modules():
         if name in ("", "regularization") or NETWORKS[network].select([f"{name}."]):
-            _check(name or "the model", module, classes, NETWORKS[network].padding_mode)
-            # ComfyUI's bookkeeping is left out: it changes as models load and unload.
-            settings = ((key, _setting(value)) for key, value in vars(module).items() if "comfy" not in key)
-            settings = (setting for setting in settings if setting[1] is not None)
-            shapes = tuple((tuple(weight.shape), weight.dtype) for weight in module.parameters(recurse=False))
-            code = (getattr(type(module), method, None) for method in ("forward", "_conv_forward", *METHODS))
-            parts.append((name, *code, *settings, shapes))
-    return tuple(parts)
+            yield name, module
 
 
 def _swapped_in_host(modules: Iterable[str]) -> str | None:
@@ -78,14 +86,11 @@ def _check(name: str, module: nn.Module, classes: Mapping[str, tuple[str, ...]],
         raise UnsupportedError(f"{name} is a {kind.__name__} from {kind.__module__}, which the engine does not compute")
     if module._forward_hooks or module._forward_pre_hooks:
         raise UnsupportedError(f"{name} has a hook")
-    for attribute in vars(module):
+    for attribute in vars(module).keys() - _MODULE_FIELDS:
         own = getattr(kind, attribute, None)
         current = getattr(module, attribute) if callable(own) else None
         if callable(own) and getattr(current, "__func__", None) is not own:  # a pack may put the original back
             raise UnsupportedError(f"{name}.{attribute} has been replaced")
-    for method in ("forward", "_conv_forward", *METHODS):
-        if hasattr(kind, method) and is_foreign(getattr(kind, method)):
-            raise UnsupportedError(f"another pack has replaced {kind.__name__}.{method}")
     if getattr(module, "padding_mode", padding_mode) != padding_mode:
         raise UnsupportedError(f"{name} has {module.padding_mode} padding")
     if isinstance(module, nn.GroupNorm) and module.eps != GROUP_EPSILON:

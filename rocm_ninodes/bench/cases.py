@@ -204,6 +204,12 @@ def _load(setup: Setup) -> Case:
     return Case("Diffusion model load, cold file cache", weights, variants, ["load"])
 
 
+def _load_small(setup: Setup) -> Case:
+    stock = {"load": node("CheckpointLoaderSimple", ckpt_name="seeded_flux.safetensors")}
+    variants = {STOCK: Variant(stock), OURS: Variant(with_ours(stock))}
+    return Case("Checkpoint load, 163 MB, cached", "seeded: a tiny Flux, and a full-size VAE", variants, ["load"])
+
+
 def _flux(setup: Setup) -> Case:
     edge, steps = setup.pick((1024, 20), (512, 4), (64, 2))
     stock = image_workflow(setup.checkpoint or "seeded_flux.safetensors", edge, steps)
@@ -296,6 +302,7 @@ CASES: dict[str, Callable[[Setup], Case]] = {
     "video-length": _video_length,
     "video-encode": partial(_encode, "seeded_wan_vae.safetensors", "WAN 2.1", 17, 320),
     "load": _load,
+    "load-small": _load_small,
     "flux": _flux,
     "wan": _wan,
     "wan-sampling": _wan_sampling,

@@ -181,6 +181,9 @@ TARGETS = (
         ),
         *("<=", 1.15, 1.05, _CPU),
     ),
+    Target(
+        "small load: time against stock", _ratio("load-small", OURS, STOCK, "seconds", "load"), "<=", 1.1, None, _CPU
+    ),
     _error("WAN sampling", "wan-sampling", "sample"),
     Target("WAN sampling: % fewer operations", _saving("wan-sampling", "flops", "sample"), ">=", 4, 5.6, _CPU),
     Target(

@@ -1,5 +1,6 @@
 """What a file really is, from its first bytes and from its tensor names."""
 
+import re
 from collections.abc import Collection
 
 from ..errors import NinodesError
@@ -62,7 +63,7 @@ def kind_of(names: Collection[str]) -> str | None:
     """A key of LOADERS, where the tensor names leave little doubt."""
 
     def share(*parts: str) -> float:
-        return sum(any(part in name for part in parts) for name in names) / max(len(names), 1)
+        return sum(map(bool, map(re.compile("|".join(map(re.escape, parts))).search, names))) / max(len(names), 1)
 
     if share(*_LORA_PARTS) > 0.3:
         return "a LoRA"

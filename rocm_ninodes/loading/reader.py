@@ -1,4 +1,4 @@
-"""Reading tensors from a file straight to where they will live, with ordinary reads and no mapping."""
+"""Reading tensors from a file straight to where they will live, with ordinary reads."""
 
 import ctypes
 import mmap
@@ -8,6 +8,7 @@ from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from concurrent.futures import wait as wait_for
+from functools import cache, partial
 from typing import BinaryIO
 
 import torch
@@ -18,24 +19,31 @@ from .identity import bad_file
 
 PIECE_BYTES = 16 << 20
 IN_FLIGHT = 3
-_HUGE_PAGES_FROM = 4 << 20
+_HUGE_PAGES_FROM, _MAPPED_FROM = 4 << 20, 1 << 18
+_ANY_SIZE = ctypes.c_ubyte * (1 << 30)
+"""One type for every piece, because making a type for each size is slow."""
+_libc = cache(partial(ctypes.CDLL, None))
 
 
 def _ask_for_huge_pages(out: Tensor) -> None:
     """On Linux, touching fresh memory 4 KB at a time takes longer than reading the file."""
-    if hasattr(mmap, "MADV_HUGEPAGE") and out.device.type == "cpu" and out.nbytes >= _HUGE_PAGES_FROM:
+    if hasattr(mmap, "MADV_HUGEPAGE") and out.nbytes >= _HUGE_PAGES_FROM and out.is_cpu:
         skipped = -out.data_ptr() % mmap.PAGESIZE
         span = ctypes.c_void_p(out.data_ptr() + skipped), ctypes.c_size_t(out.nbytes - skipped)
-        ctypes.CDLL(None).madvise(*span, mmap.MADV_HUGEPAGE)
+        _libc().madvise(*span, mmap.MADV_HUGEPAGE)
 
 
 class Reader:
     """Reads an unbuffered file in pieces, several at a time. `on_read` gets each piece's size, and may raise.
 
     With `evict`, pages leave the system's file cache once they are read, so that they do not crowd out the model.
+    With `mapped`, a tensor that stays on the CPU is copied from a mapping, which saves a pass over a cached file.
+    That is for small files: mapping a large one has crashed Windows, and copies from one to a GPU are very slow.
     """
 
-    def __init__(self, name: str, file: BinaryIO, on_read: Callable[[int], None], *, evict: bool = False) -> None:
+    def __init__(
+        self, name: str, file: BinaryIO, on_read: Callable[[int], None], *, evict: bool = False, mapped: bool = False
+    ) -> None:
         self.name = name
         self.failure: BaseException | None = None
         """The first error. `load_state_dict` swallows errors, Cancel among them, so it is kept and raised again."""
@@ -45,6 +53,7 @@ class Reader:
         self._pool = ThreadPoolExecutor(IN_FLIGHT, "rocm-ninodes-reader")
         self._position_lock = threading.Lock()
         self._buffers: list[Tensor] = []
+        self._map = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY) if mapped else None
         self._advise(0, 0, "POSIX_FADV_SEQUENTIAL")  # the system then reads further ahead of us
 
     def read(self, entry: Entry, device: torch.device | None = None, dtype: torch.dtype | None = None) -> Tensor:
@@ -55,23 +64,16 @@ class Reader:
         """Fill a contiguous tensor of the entry's size. Another dtype or device goes through a few small buffers."""
         if self.failure is not None:
             raise self.failure
-        pending: deque[tuple[Future[None], Tensor, Tensor]] = deque()
         try:
             _ask_for_huge_pages(out)
-            direct = out.device.type == "cpu" and out.dtype == entry.dtype
-            pieces = out.detach().view(-1).split(PIECE_BYTES // entry.dtype.itemsize) if entry.size else ()
-            for index, target in enumerate(pieces):
-                if len(pending) == IN_FLIGHT:
-                    self._deliver(pending)
-                piece = target if direct else self._buffer(index % IN_FLIGHT).view(entry.dtype)[: len(target)]
-                pending.append(
-                    (self._pool.submit(self._fill, piece, entry.offset + index * PIECE_BYTES), piece, target)
-                )
-            while pending:
-                self._deliver(pending)
+            if self._can_map(entry, out):
+                self._from_mapping(entry, out)
+            elif entry.size > PIECE_BYTES:
+                self._in_parallel(entry, out)
+            elif entry.size:
+                self._at_once(entry, out)
         except BaseException as error:
             self.failure = error
-            wait_for([future for future, _, _ in pending])  # they write into memory that is about to be freed
             raise
         if self._evict and entry.size:
             self._advise(entry.offset, entry.size, "POSIX_FADV_DONTNEED")
@@ -86,6 +88,51 @@ class Reader:
         """End the threads and drop the buffers. The file stays its owner's."""
         self._pool.shutdown()
         self._buffers.clear()
+        if self._map is not None:
+            self._map.close()
+
+    def _can_map(self, entry: Entry, out: Tensor) -> bool:
+        """Touching a mapping beyond the end of a file that has shrunk would end the process."""
+        if self._map is None or entry.size < _MAPPED_FROM or not out.is_cpu or entry.offset % entry.dtype.itemsize:
+            return False
+        return entry.offset + entry.size <= min(len(self._map), os.fstat(self._file.fileno()).st_size)
+
+    def _from_mapping(self, entry: Entry, out: Tensor) -> None:
+        assert self._map is not None
+        place = {"count": out.numel(), "offset": entry.offset}
+        out.detach().view(-1).copy_(
+            torch.frombuffer(self._map, dtype=entry.dtype, **place)
+        )  # no name may outlive the map
+        if hasattr(mmap, "MADV_DONTNEED"):  # so that the file's pages do not count as ours
+            skipped = entry.offset % mmap.PAGESIZE
+            self._map.madvise(mmap.MADV_DONTNEED, entry.offset - skipped, entry.size + skipped)
+        self._on_read(entry.size)
+
+    def _at_once(self, entry: Entry, out: Tensor) -> None:
+        """Handing one piece to a thread would take longer than reading it from the file cache."""
+        if out.is_cpu and out.dtype == entry.dtype:
+            self._fill(out, entry.offset)
+        else:
+            piece = self._buffer(0)[: entry.size].view(entry.dtype).view(out.shape)
+            self._fill(piece, entry.offset)
+            out.detach().copy_(piece)
+        self._on_read(entry.size)
+
+    def _in_parallel(self, entry: Entry, out: Tensor) -> None:
+        pending: deque[tuple[Future[None], Tensor, Tensor]] = deque()
+        direct = out.is_cpu and out.dtype == entry.dtype
+        try:
+            for index, target in enumerate(out.detach().view(-1).split(PIECE_BYTES // entry.dtype.itemsize)):
+                if len(pending) == IN_FLIGHT:
+                    self._deliver(pending)
+                piece = target if direct else self._buffer(index % IN_FLIGHT).view(entry.dtype)[: len(target)]
+                pending.append(
+                    (self._pool.submit(self._fill, piece, entry.offset + index * PIECE_BYTES), piece, target)
+                )
+            while pending:
+                self._deliver(pending)
+        finally:
+            wait_for([future for future, _, _ in pending])  # they write into memory that is about to be freed
 
     def _deliver(self, pending: deque[tuple[Future[None], Tensor, Tensor]]) -> None:
         future, piece, target = pending[0]
@@ -101,7 +148,7 @@ class Reader:
         return self._buffers[index]
 
     def _fill(self, piece: Tensor, offset: int) -> None:
-        view = memoryview((ctypes.c_ubyte * piece.nbytes).from_address(piece.data_ptr())).cast("B")
+        view = memoryview(_ANY_SIZE.from_address(piece.data_ptr())).cast("B")[: piece.nbytes]
         while view:
             try:
                 count = self._read_at(view, offset)

@@ -42,6 +42,8 @@ def loading(monkeypatch, caplog):
     monkeypatch.setattr(management, "unet_inital_load_device", lambda *a: META)
     monkeypatch.setattr(management, "load_models_gpu", lambda *a, **k: None)
 
+    monkeypatch.setattr("comfy.model_base.model_sampling", lambda *a: torch.nn.Module())  # slow there, and weightless
+
     def without_tokenizer(clip, target=None, *a, build=comfy.sd.CLIP.__init__, **k):
         target.tokenizer = lambda **options: SimpleNamespace()
         build(clip, target, *a, **k)

@@ -32,7 +32,7 @@ def subclass(vae, patch):
 
 def subclass_of_a_helper(vae, patch):
     vae = copy.copy(vae)
-    vae.__class__ = type("Theirs", (type(vae),), {"process_output": lambda self, image: image / 9})
+    vae.__class__ = type("Theirs", (type(vae),), {"process_output": lambda self, image: image.div_(9)})
     del vae.process_output
     return vae
 

@@ -210,3 +210,19 @@ def test_cancel_gets_through_load_state_dict(tmp_path):
 
     with pytest.raises(Cancel), opened(tmp_path / "m", {"weight": noise(64, 64)}, cancel) as state:
         torch.nn.Linear(64, 64, bias=False).load_state_dict(state)
+
+
+def test_a_mapped_read_gives_the_same_and_survives_a_file_that_shrinks(tmp_path):
+    stored, path = torch.arange(1 << 18).remainder(999).half().view(512, 512), tmp_path / "file"
+    path.write_bytes(safetensors.torch.save({"a": stored, "b": stored + 1}))
+    with path.open("r+b", buffering=0) as file:
+        entries = read_header("file", file, path.stat().st_size).entries
+        reader = Reader("file", file, lambda count: None, mapped=True)
+        reader._fill, fill = None, reader._fill
+        assert torch.equal(reader.read(entries["b"], dtype=torch.float32), (stored + 1).float())
+        if os.name != "nt":  # there a mapped file cannot shrink
+            reader._fill = fill
+            file.truncate(600_000)
+            with pytest.raises(NinodesError, match="became shorter"):
+                reader.read(entries["b"])
+        reader.close()
