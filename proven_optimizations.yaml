@@ -1,4 +1,4 @@
-# One entry for each optimization that the pack ships. `rocm-ninodes prove` checks it, and docs/ledger.md explains it.
+# One entry for each optimization that the pack ships. `python -m rocm_ninodes prove` checks it, and docs/ledger.md explains it.
 # A range is for the piece of work in the entry's fixture, on the device that it names. None is from a gfx1151.
 format: 1
 optimizations:
@@ -17,7 +17,7 @@ optimizations:
     failure_modes:
       - It rounds too coarsely for 16 bits, so it runs in fp32 only.
       - On a small picture, transforming the filters costs more than it saves. The race then picks another algorithm.
-    measured_speedup_range: {metric: seconds, low: 1.5, high: 6, device: "Intel Xeon 2.60GHz, 2 threads"}
+    measured_speedup_range: {metric: seconds, low: 1.5, high: 6, device: "AMD EPYC, 2 threads"}
     fixture_pair:
       baseline_db: benchmarks/fixtures/winograd-convolution/baseline.db
       optimized_db: benchmarks/fixtures/winograd-convolution/optimized.db
@@ -41,7 +41,7 @@ optimizations:
       - {metric: convolution_unfolds, op: "==", threshold: 1}
     failure_modes:
       - Two whole activations stay in memory. If they do not fit, the node falls back to blended tiles.
-    measured_speedup_range: {metric: peak_bytes, low: 4, high: 20, device: "Intel Xeon 2.60GHz, 2 threads"}
+    measured_speedup_range: {metric: peak_bytes, low: 4, high: 20, device: "AMD EPYC, 2 threads"}
     fixture_pair:
       baseline_db: benchmarks/fixtures/layers-in-blocks/baseline.db
       optimized_db: benchmarks/fixtures/layers-in-blocks/optimized.db
@@ -58,13 +58,13 @@ optimizations:
     description: >-
       After nearest upsampling a 3x3 filter sees only 2x2 source pixels, so the upsampled layer is never made.
     advice: >-
-      In 16 bits our decode still saves work in the upsampling layers. Try both precisions with `rocm-ninodes bench`.
+      In 16 bits our decode still saves work in the upsampling layers. Try both precisions with `python -m rocm_ninodes bench`.
     source_citation: rocm_ninodes/vae/conv/direct.py
     preconditions:
       - {metric: convolution_share, op: ">=", threshold: 0.5}
     failure_modes:
       - It holds only for nearest-neighbour upsampling by 2.
-    measured_speedup_range: {metric: flops, low: 2, high: 2.25, device: "Intel Xeon 2.60GHz, 2 threads"}
+    measured_speedup_range: {metric: flops, low: 2, high: 2.25, device: "AMD EPYC, 2 threads"}
     fixture_pair:
       baseline_db: benchmarks/fixtures/folded-upsampling/baseline.db
       optimized_db: benchmarks/fixtures/folded-upsampling/optimized.db
@@ -88,7 +88,7 @@ optimizations:
     failure_modes:
       - A good convolution library can be faster. The race then keeps it.
       - It multiplies a block's halo too, which adds 6% to this layer's operations in a CPU's small blocks.
-    measured_speedup_range: {metric: seconds, low: 2, high: 30, device: "Intel Xeon 2.60GHz, 2 threads"}
+    measured_speedup_range: {metric: seconds, low: 2, high: 30, device: "AMD EPYC, 2 threads"}
     fixture_pair:
       baseline_db: benchmarks/fixtures/narrow-output/baseline.db
       optimized_db: benchmarks/fixtures/narrow-output/optimized.db
@@ -109,7 +109,7 @@ optimizations:
     failure_modes:
       - The carried frames grow with the picture's area. If they do not fit, the node falls back to blended tiles.
       - Blocks are multiples of 6 pixels, so a picture of about 100 pixels may take more multiplications than in stock.
-    measured_speedup_range: {metric: seconds, low: 1.3, high: 8, device: "Intel Xeon 2.60GHz, 2 threads"}
+    measured_speedup_range: {metric: seconds, low: 1.3, high: 8, device: "AMD EPYC, 2 threads"}
     fixture_pair:
       baseline_db: benchmarks/fixtures/streamed-video/baseline.db
       optimized_db: benchmarks/fixtures/streamed-video/optimized.db
@@ -118,6 +118,63 @@ optimizations:
       - tests/comfyui/test_video_vae.py::test_wan_decodes_as_stock_untiled_at_any_tile_settings
     captures:
       - data/captured/seeded/wan-NinodesVAEDecode.pkl
+
+  - id: look-ahead-video
+    status: measured
+    bottleneck_type: mixed
+    technique: Streaming LTX's decoder, whose layers look one frame ahead
+    description: Each layer gives its frames one later, and the residual waits for them, so no tile is blended.
+    advice: For LTX-2, use ROCm VAE Decode in place of the tiled node.
+    source_citation: rocm_ninodes/vae/families/ltx.py
+    preconditions:
+      - {metric: convolution_unfolds, op: "==", threshold: 1}
+    failure_modes:
+      - The last chunk of a clip also holds every frame that has waited.
+    measured_speedup_range: {metric: peak_bytes, low: 1.3, high: 10, device: "AMD EPYC, 2 threads"}
+    fixture_pair:
+      baseline_db: benchmarks/fixtures/look-ahead-video/baseline.db
+      optimized_db: benchmarks/fixtures/look-ahead-video/optimized.db
+      description_md: benchmarks/fixtures/look-ahead-video/description.md
+    tests:
+      - tests/comfyui/test_video_families.py::test_decodes_as_stock_untiled_at_any_tile_chunk_batch_and_length
+
+  - id: attended-video
+    status: measured
+    bottleneck_type: mixed
+    technique: Streaming HunyuanVideo 1.5 on both sides of its one attention
+    description: The clip is whole only at the latent's size, and no layer is unfolded whole.
+    advice: For HunyuanVideo 1.5, use ROCm VAE Decode in place of the tiled node.
+    source_citation: rocm_ninodes/vae/families/hunyuan.py
+    preconditions:
+      - {metric: convolution_unfolds, op: "==", threshold: 1}
+    failure_modes:
+      - The attention's work grows with the square of the clip's length.
+    measured_speedup_range: {metric: peak_bytes, low: 1.3, high: 10, device: "AMD EPYC, 2 threads"}
+    fixture_pair:
+      baseline_db: benchmarks/fixtures/attended-video/baseline.db
+      optimized_db: benchmarks/fixtures/attended-video/optimized.db
+      description_md: benchmarks/fixtures/attended-video/description.md
+    tests:
+      - tests/comfyui/test_video_families.py::test_decodes_as_stock_untiled_at_any_tile_chunk_batch_and_length
+
+  - id: streamed-filters
+    status: measured
+    bottleneck_type: memory_transfer
+    technique: Winograd filters transformed in the cache
+    description: A layer with more weights than picture transforms a piece of its filters just before it uses that piece.
+    advice: On a CPU, the wide first layers of a video decoder gain too.
+    source_citation: rocm_ninodes/vae/conv/heavy.py
+    preconditions:
+      - {metric: vae_in_fp32, op: "==", threshold: 1}
+    failure_modes:
+      - It is for a CPU only, and is chosen by the layer's sizes and not by a race.
+    measured_speedup_range: {metric: seconds, low: 1.5, high: 6, device: "AMD EPYC, 2 threads"}
+    fixture_pair:
+      baseline_db: benchmarks/fixtures/streamed-filters/baseline.db
+      optimized_db: benchmarks/fixtures/streamed-filters/optimized.db
+      description_md: benchmarks/fixtures/streamed-filters/description.md
+    tests:
+      - tests/unit/test_engine.py::test_a_layer_with_more_weights_than_picture_reads_them_in_place
 
   - id: one-copy-load
     status: measured
@@ -155,7 +212,7 @@ optimizations:
       - It stands aside for hooks, LoRA schedules and patched layers.
       - It is a few percent of a whole step.
       - The kept rows take memory until the run ends, which is about 45 MB for WAN 1.3B and two 60-token prompts in fp32.
-    measured_speedup_range: {metric: flops, low: 50, high: 200, device: "Intel Xeon 2.60GHz, 2 threads"}
+    measured_speedup_range: {metric: flops, low: 50, high: 200, device: "AMD EPYC, 2 threads"}
     fixture_pair:
       baseline_db: benchmarks/fixtures/prompt-reuse/baseline.db
       optimized_db: benchmarks/fixtures/prompt-reuse/optimized.db
@@ -176,7 +233,7 @@ optimizations:
     failure_modes:
       - The bias is a mask, which slows flash and sage attention. The race then keeps stock.
       - bf16 rounds the bias too coarsely.
-    measured_speedup_range: {metric: flops, low: 8, high: 8.5, device: "Intel Xeon 2.60GHz, 2 threads"}
+    measured_speedup_range: {metric: flops, low: 8, high: 8.5, device: "AMD EPYC, 2 threads"}
     fixture_pair:
       baseline_db: benchmarks/fixtures/collapsed-padding/baseline.db
       optimized_db: benchmarks/fixtures/collapsed-padding/optimized.db
@@ -195,7 +252,7 @@ optimizations:
       - {metric: attention_tokens, op: ">=", threshold: 1}
     failure_modes:
       - It saves one block's self-attention only, and nothing when the passes are not batched.
-    measured_speedup_range: {metric: flops, low: 1.9, high: 2, device: "Intel Xeon 2.60GHz, 2 threads"}
+    measured_speedup_range: {metric: flops, low: 1.9, high: 2, device: "AMD EPYC, 2 threads"}
     fixture_pair:
       baseline_db: benchmarks/fixtures/shared-first-attention/baseline.db
       optimized_db: benchmarks/fixtures/shared-first-attention/optimized.db
@@ -222,12 +279,40 @@ optimizations:
     tests:
       - tests/unit/test_sampling.py::test_heads_are_made_contiguous_only_where_that_won
 
+  - id: grouped-heads
+    status: reported
+    bottleneck_type: memory_transfer
+    technique: Attention in groups of heads
+    description: A few contiguous heads at a time, so that their keys and values stay in the 32 MB cache.
+    advice: Our samplers race it on long sequences.
+    source_citation: rocm_ninodes/sampling/attention.py
+    preconditions:
+      - {metric: is_gfx1151, op: "==", threshold: 1}
+    failure_modes:
+      - A group may be too small to fill the device. The race then keeps stock.
+    tests:
+      - tests/unit/test_sampling.py::test_heads_go_in_contiguous_groups_that_fit_the_cache
+
+  - id: padded-linear
+    status: reported
+    bottleneck_type: memory_transfer
+    technique: A gap of 128 bytes after each matrix row
+    description: Rows that lie a multiple of 2,048 bytes apart collide in the caches, so they are copied apart.
+    advice: Our samplers race it for each shape of linear layer, in both BLAS libraries.
+    source_citation: rocm_ninodes/sampling/linear.py
+    preconditions:
+      - {metric: is_gfx1151, op: "==", threshold: 1}
+    failure_modes:
+      - The weight is copied for every call, which only many rows pay for. The race counts that.
+    tests:
+      - tests/unit/test_linear.py::test_each_form_gives_the_plain_result_with_its_strides
+
   - id: fused-kernels
     status: needs_gpu
     bottleneck_type: memory_transfer
     technique: Triton kernels that fuse norm, SiLU, transforms and the residual
     description: >-
-      Winograd transforms and statistics for fp32, and an implicit GEMM on WMMA for 16 bits. They have not run on any GPU.
+      Winograd transforms and statistics for fp32, and an implicit GEMM on WMMA for 16 bits.
     advice: Triton is here, so fused VAE kernels take part in the race. ROCM_NINODES_KERNELS=off keeps them out.
     source_citation: rocm_ninodes/kernels/sources; python -m benchmarks.counts
     preconditions:
@@ -242,7 +327,7 @@ optimizations:
     bottleneck_type: compute
     technique: fp32 products as three fp16 ones
     description: Each operand becomes two fp16 halves, and the matrix units sum three products in fp32.
-    advice: On this chip the exact decode can use the 16-bit matrix units. `rocm-ninodes selftest` times it.
+    advice: On this chip the exact decode can use the 16-bit matrix units. `python -m rocm_ninodes selftest` times it.
     source_citation: rocm_ninodes/halves.py; python -m benchmarks.counts
     preconditions:
       - {metric: is_gfx1151, op: "==", threshold: 1}

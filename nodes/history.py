@@ -3,14 +3,14 @@
 import hashlib
 import json
 from collections import OrderedDict
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
-from comfy_execution.progress import get_progress_state
+from comfy_execution.progress import NodeState, get_progress_state
 from comfy_execution.utils import get_executing_context
 
 from ..rocm_ninodes.outcome import RunOutcome
-from ..rocm_ninodes.workflows.twins import is_link
+from ..rocm_ninodes.workflows.building import sources_of
 
 Prompt = Mapping[str, Any]
 _MOST_NODES, _MOST_OUTCOMES = 256, 64
@@ -24,6 +24,16 @@ def running() -> tuple[str, Prompt, str] | None:
     if context is None or not graph.has_node(context.node_id):
         return None
     return context.prompt_id, graph.get_original_prompt(), graph.get_real_node_id(context.node_id)
+
+
+def others_are_running(kind: str) -> bool:
+    """Whether a node is waiting for something, as an API node does, and needs no node of this kind."""
+    if (now := running()) is None:
+        return False
+    prompt = now[1]
+    busy = [key for key, each in get_progress_state().nodes.items() if each["state"] == NodeState.Running]
+    sources = (sources_of(prompt, [key]) for key in busy if key in prompt)
+    return any(all(prompt[key]["class_type"] != kind for key in each) for each in sources)
 
 
 def record(outcome: RunOutcome) -> None:
@@ -40,21 +50,6 @@ def record(outcome: RunOutcome) -> None:
 def last_run(prompt: Prompt, key: str) -> tuple[str, list[RunOutcome]]:
     """Of a node with these very inputs, which is what ComfyUI's cache would serve."""
     return _runs.get(_signature(prompt, key), ("", []))
-
-
-def sources_of(prompt: Prompt, keys: Iterable[str]) -> list[str]:
-    """These nodes and all that feed them, each after its sources."""
-    found: dict[str, None] = {}
-    seen, waiting = set(), [(key, False) for key in reversed(list(keys))]
-    while waiting:
-        key, ready = waiting.pop()
-        if ready:
-            found[key] = None
-        elif key in prompt and key not in seen:
-            seen.add(key)
-            links = [value[0] for value in prompt[key].get("inputs", {}).values() if is_link(value)]
-            waiting += [(key, True), *((source, False) for source in reversed(links))]
-    return list(found)
 
 
 def _signature(prompt: Prompt, key: str) -> str:

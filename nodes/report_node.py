@@ -10,6 +10,7 @@ from comfy_api.latest import io
 
 from ..rocm_ninodes.doctor.report import Node, report
 from ..rocm_ninodes.kernels.toolchain import missing_tool
+from ..rocm_ninodes.workflows.building import sources_of
 from ..rocm_ninodes.workflows.samplers import foreign_samplers
 from . import history
 from .run import RECENT, Run, perform
@@ -25,7 +26,7 @@ def _nodes() -> list[Node]:
         return [Node(_title(each.node.partition(".")[0]), each.node, [each]) for each in list(RECENT)[start:]]
     prompt_id, prompt, _ = now
     classes = {key: stock.NODE_CLASS_MAPPINGS.get(each.get("class_type")) for key, each in prompt.items()}
-    needed = history.sources_of(prompt, [key for key, kind in classes.items() if getattr(kind, "OUTPUT_NODE", False)])
+    needed = sources_of(prompt, [key for key, kind in classes.items() if getattr(kind, "OUTPUT_NODE", False)])
     foreign, nodes = dict(foreign_samplers({key: {"inputs": {}, **prompt[key]} for key in needed})), []
     for key in (key for key in needed if prompt[key]["class_type"] != _KIND):
         kind, (ran_in, outcomes) = prompt[key]["class_type"], history.last_run(prompt, key)
@@ -52,7 +53,7 @@ class NinodesReport(io.ComfyNode):
 
     @classmethod
     def define_schema(cls) -> io.Schema:
-        tooltip = "You can leave this empty. If you connect the picture, the report is sure to wait for it."
+        tooltip = "You can leave this empty: the report comes last. Connect any output to have it wait for that."
         schema = node_schema(
             "Report",
             "Report",
@@ -72,6 +73,8 @@ class NinodesReport(io.ComfyNode):
     async def execute(cls, after: Any = None) -> io.NodeOutput:
         # ComfyUI starts an output node as early as it can, and comes back to a waiting one when nothing else is ready.
         await asyncio.sleep(_PAUSE_SECONDS)
+        while history.others_are_running(_KIND):
+            await asyncio.sleep(_PAUSE_SECONDS)
         text = perform(_KIND, None, _report)
         workflow = (getattr(cls.hidden, "extra_pnginfo", None) or {}).get("workflow") or {}
         return io.NodeOutput(text, ui={"text": [text], "workflow": [workflow.get("id")]})

@@ -1,7 +1,14 @@
-"""`python -m rocm_ninodes`"""
+"""`python -m rocm_ninodes`. An embedded Python does not look in the current folder, so this also runs as a file."""
 
+import os
+import runpy
 import sys
 
-from .cli import main
+if __package__:
+    from .cli import main
 
-sys.exit(main())
+    sys.exit(main())
+
+folder = os.path.dirname(os.path.abspath(__file__))
+sys.path[:] = [os.path.dirname(folder), *(each for each in sys.path if each != folder)]
+runpy.run_module(os.path.basename(folder), run_name="__main__")

@@ -161,6 +161,8 @@ def _convert(arguments: Arguments) -> int:
     for line in (*result.changes, *(f"left as it is: {line}" for line in result.left)):
         print(printable(line))
     print(f"{len(result.changes)} changed. Wrote {arguments.out}")
+    if result.earlier:
+        print(f"What that file held before is in {result.earlier}")
     return 0
 
 

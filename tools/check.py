@@ -7,6 +7,7 @@ import os
 import subprocess
 import sys
 import tempfile
+import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -40,6 +41,9 @@ def main() -> int:
         data = str(Path(scratch) / f".coverage.{uuid.uuid4().hex}")
         return name, [*pytest, "--cov", "--cov-report=", *tests], {**settings, "COVERAGE_FILE": data}
 
+    def plain(name: str, tests: list[str], settings: dict[str, str]) -> Step:
+        return name, [*pytest, *tests], settings
+
     with tempfile.TemporaryDirectory(dir=WORK) as scratch:
         seeded = "import places as p; from rocm_ninodes.server import Host;"
         seeded += "Host(p.COMFYUI).write_seeded(p.MODELS, p.SEEDED)"
@@ -51,13 +55,15 @@ def main() -> int:
         ]
         simulated = [
             covered("tests on the simulated gfx1151", [*ON_THE_GPU, "--ignore", COUNTS], {**newest, **SIMULATION}),
-            ("full-size counts on the simulated gfx1151", [*pytest, COUNTS], {**newest, **SIMULATION}),
+            plain("full-size counts on the simulated gfx1151", [COUNTS], {**newest, **SIMULATION}),
         ]
         second = [  # the longest first
             covered("tests of the commands and the UI", ["tests/commands"], newest),
             *simulated * (can_simulate or "CI" in os.environ),
             *(
-                covered(f"tests in ComfyUI {name}", ["tests/comfyui"], {"COMFYUI_PATH": path})
+                (covered if path == newest["COMFYUI_PATH"] else plain)(
+                    f"tests in ComfyUI {name}", ["tests/comfyui"], {"COMFYUI_PATH": path}
+                )
                 for name, path in hosts.items()
             ),
             covered("tests of the engine and the tree", [f"tests/{name}" for name in STANDALONE], newest),
@@ -80,10 +86,12 @@ def _run(step: Step) -> str | None:
     name, command, settings = step
     threads = str(max(1, (os.cpu_count() or 2) // 2))
     variables = {**os.environ, "OMP_NUM_THREADS": threads, "PYTHONUTF8": "1", **settings}
+    started = time.monotonic()
     result = subprocess.run(
         command, cwd=ROOT, env=variables, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, check=False
     )
-    print(f"--- {name}\n{result.stdout.decode('ascii', errors='backslashreplace').rstrip()}", flush=True)
+    output = result.stdout.decode("ascii", errors="backslashreplace").rstrip()
+    print(f"--- {name} ({time.monotonic() - started:.0f} s)\n{output}", flush=True)
     return name if result.returncode else None
 
 

@@ -26,12 +26,15 @@ from ...rocm_ninodes.hardware import describe
 from ...rocm_ninodes.ledger.tracer import Tracer
 from ...rocm_ninodes.outcome import BLENDED, OURS, STOCK, RunOutcome
 from ...rocm_ninodes.policy import MIXED, dtype_name, policy_for
+from ...rocm_ninodes.sampling import attention, linear
 from ...rocm_ninodes.store import store_for
+from ...rocm_ninodes.vae.conv import choice
 from ..host import compute_dtype
 from ..recording import host_version, weight_sample
 from .trained import trained_model
 
 _LINKS = 12
+_RACED = {each.name for each in (*choice.CANDIDATES, *linear.CANDIDATES, *attention.REWRITES)}
 _FILE_INPUTS = {"ckpt_name": "checkpoints", "unet_name": "diffusion_models", "vae_name": "vae"}
 
 
@@ -92,7 +95,7 @@ class Probe(_Instrument):
             "counts": tracer and tracer.counts(),
             "route": worst and worst.route,
             "reason": worst and worst.reason,
-            "choices": [each.choices for each in outcomes],
+            "choices": [{name: count for name, count in each.choices.items() if name in _RACED} for each in outcomes],
             "approximate": any(not each.exact and each.precision != MIXED for each in outcomes),
             "samples": "model" in inputs or "guider" in inputs,
             "precisions": [each.precision for each in outcomes if each.precision] or _precisions(inputs, outputs),

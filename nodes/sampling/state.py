@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-_DEPTH, _MOST_ITEMS, _SMALL_TENSOR = 8, 256, 1 << 12
+_DEPTH, _MOST_ITEMS, _SAMPLES = 8, 256, 32
 _MODULE_PARTS = frozenset(vars(torch.nn.Module()))
 _OURS = __name__.removesuffix("nodes.sampling.state")
 _WITHOUT_STATE = frozenset({"comfy", "torch", "numpy", "tqdm", *sys.stdlib_module_names})
@@ -37,15 +37,21 @@ def _walk(value: Any, depth: int, seen: set[int]) -> Hashable:
     if value is None or isinstance(value, int | float | str):
         return repr(value)
     if isinstance(value, Tensor):
-        small = type(value) is Tensor and value.numel() <= _SMALL_TENSOR and not value.is_meta
-        return id(value), small and repr(value.tolist())
+        return _sample_of(value)
     if depth == _DEPTH or id(value) in seen:
         return None
     if isinstance(value, dict | list | tuple | set | deque):
         items = value.values() if isinstance(value, dict) else value
-        parts = (_walk(item, depth + 1, seen) for item in islice(items, _MOST_ITEMS))
-        return len(value) if depth > 2 else None, *(part for part in parts if part is not None)
+        parts = [part for item in islice(items, _MOST_ITEMS) if (part := _walk(item, depth + 1, seen)) is not None]
+        return (len(value) > _MOST_ITEMS and len(value), *parts) if parts else None
     return _walk(_kept_by(value, seen), depth + 1, seen)
+
+
+def _sample_of(tensor: Tensor) -> Hashable:
+    """Coarse enough to stay the same when ComfyUI moves a patch to its device and dtype."""
+    if type(tensor) is not Tensor or tensor.is_meta or tensor.is_complex() or tensor.layout != torch.strided:
+        return tensor.shape
+    return tensor.shape, repr(tensor.flatten()[:: tensor.numel() // _SAMPLES | 1].half().bfloat16().tolist())
 
 
 def _kept_by(value: Any, seen: set[int]) -> list[Any] | None:

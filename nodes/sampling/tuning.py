@@ -178,8 +178,8 @@ def _guarded(
             management.unload_all_models()
             management.soft_empty_cache()
         torch.set_rng_state(random_states[0])
-        for device, state in zip(devices, random_states[1], strict=True):
-            torch.cuda.set_rng_state(state, device)
+        for device, random_state in zip(devices, random_states[1], strict=True):
+            torch.cuda.set_rng_state(random_state, device)
         for feature in features:
             feature.reset()
 

@@ -84,12 +84,12 @@ def faults(case: Mapping[str, Any]) -> list[str]:
     return [f"{where} {node['fault']}" for where, node in _our_nodes(case) if node.get("fault")]
 
 
-def fallbacks(case: Mapping[str, Any]) -> list[str]:
-    """Each node of ours that did not take its own route."""
+def fallbacks(case: Mapping[str, Any], loaders: bool = True) -> list[str]:
+    """Each node of ours that did not take its own route. Under DynamicVRAM no loader does."""
     return [
         f"The node {where} ran {_ROUTES[node['route']]}, because {node.get('reason')}"
         for where, node in _our_nodes(case)
-        if node.get("route") not in (None, OURS)
+        if node.get("route") not in (None, OURS) and (loaders or "Loader" not in node["class_type"])
     ]
 
 

@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 from ..server import Server
-from ..workflows.building import instrument
+from ..workflows.building import instrument, sources_of
+from ..workflows.twins import BLENDING
 from .cases import OURS, STOCK, Case, Variant
 from .checking import bound_for, difference, fault_of, psnr
 
@@ -95,17 +96,17 @@ def _check(
     records = {key: record_of(prefix) for key, prefix in run.items()}
     variant, theirs = variants[label], [record_of(prefix) for prefix in first[STOCK].values()]
     bound = bound_for([*records.values(), *theirs])
-    blends = label != STOCK and any(
-        each["class_type"].endswith("Tiled") for each in case.variants[STOCK].workflow.values()
-    )
-    variant["approximate"] |= blends or any(each["approximate"] for each in records.values())
+    rough = {key for key, each in records.items() if each["approximate"]}
+    rough |= {key for key, each in case.variants[STOCK].workflow.items() if each["class_type"] in BLENDING}
+    variant["approximate"] |= bool(rough)
     unsteady = label != STOCK and any(each["fault"] for each in variants[STOCK]["nodes"].values())
     for key, prefix in run.items():
         node, result, stock = variant["nodes"][key], _output(prefix), _output(first[STOCK][key])
         if not case.variants[label].comparable:
             fault = fault_of(result, _output(first[label][key]), bound)
         else:
-            fault = fault_of(result, stock, None if variant["approximate"] or unsteady else bound)
+            approximate = label != STOCK and rough.intersection(sources_of(case.variants[label].workflow, [key]))
+            fault = fault_of(result, stock, None if approximate or unsteady else bound)
         node["fault"] = node["fault"] or fault
         if (found := difference(result, stock)) is not None and found >= (node["difference"] or 0):
             node["difference"] = found

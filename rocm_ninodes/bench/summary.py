@@ -55,8 +55,12 @@ def _agreement(variants: Mapping[str, Any], label: str) -> Iterator[str]:
         closeness = f" Ours scores {ratios[label][-1]:.1f} dB (higher is closer)" if ratios[label] else ""
         fewer = f", and as few plain steps score {ratios[FEWER][-1]:.1f} dB" if closeness and ratios.get(FEWER) else ""
         yield f"The pictures differ, as steps are skipped or tiles blended.{closeness}{fewer}{'.' * bool(closeness)}"
-    elif (largest := ours[-1].get("difference")) is not None:
-        yield f"The results agree in every run: no value is off by more than {largest:.1e} of the full range."
+    elif found := [each["difference"] for each in ours if each.get("difference") is not None]:
+        largest = max(found)
+        closeness = (
+            f"no value is off by more than {100 * largest:.2g}% of the full range" if largest else "they are equal"
+        )
+        yield f"The results agree in every run: {closeness}."
 
 
 def _shares(variant: Mapping[str, Any]) -> Iterator[str]:

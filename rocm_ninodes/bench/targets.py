@@ -226,7 +226,7 @@ def _judge(target: Target, cases: Cases, conditions: set[str]) -> dict[str, Any]
         return {"figure": None, "status": MISSED, "note": "our result is wrong"}
     if lacking:
         return {"figure": None, "status": UNMEASURED, "note": f"needs {' and '.join(lacking)}"}
-    if not target.any_route and any(map(fallbacks, watched.read.values())):
+    if not target.any_route and any(fallbacks(case, name.startswith("load")) for name, case in watched.read.items()):
         return {"figure": figure, "status": MISSED, "note": "our node did not run its own code"}
     if not target.clear(cases):
         return {"figure": figure, "status": MISSED, "note": NO_DIFFERENCE}

@@ -7,7 +7,7 @@ from ..log import size_text
 from ..outcome import BLENDED, OURS, RunOutcome
 from ..policy import MIXED
 from ..text import printable
-from ..workflows.twins import PASS_THROUGH, PREFIX, WIDGETS
+from ..workflows.twins import BLENDING, PASS_THROUGH, PREFIX, WIDGETS
 
 MOST_STEPS = 3
 NOTHING = "Nothing to change."
@@ -31,19 +31,19 @@ class Node:
 def report(nodes: Sequence[Node], on_gpu: bool, machine_steps: Sequence[str] = ()) -> str:
     """`machine_steps` matter if our VAE code has run."""
     ours = [each for each in nodes if each.outcomes or each.kind.startswith(PREFIX)]
-    blending = [each for each in nodes if each.kind in ("VAEDecodeTiled", "VAEEncodeTiled") and not each.outcomes]
+    rough = [each for each in nodes if each.kind in (*BLENDING, "EasyCache", "LazyCache") and not each.outcomes]
     steps = list(dict.fromkeys(_steps(nodes, on_gpu, machine_steps)))[:MOST_STEPS]
     ending = ["Next steps:", *(f"{index}. {step}" for index, step in enumerate(steps, 1))] if steps else [NOTHING]
-    parts = [[_verdict(ours, blending)], *map(list, map(_lines, ours)), ending]
+    parts = [[_verdict(ours, rough)], *map(list, map(_lines, ours)), ending]
     return "\n\n".join("\n".join(map(printable, lines)) for lines in parts)
 
 
-def _verdict(nodes: Sequence[Node], blending: Sequence[Node]) -> str:
+def _verdict(nodes: Sequence[Node], rough: Sequence[Node]) -> str:
     working = [each for each in nodes if any(map(_works, each.outcomes))]
     if not working:
         return "No ROCm node ran in this workflow."
     inexact = [each for each in working if not all(outcome.exact for outcome in each.outcomes)]
-    coarse = [f'"{each.title}"' for each in (*inexact, *blending)]
+    coarse = [f'"{each.title}"' for each in (*inexact, *rough)]
     picture = f"The picture is not exact, because of {' and '.join(coarse)}." if coarse else "The picture is exact."
     if not (fresh := [each for each in working if not each.cached]):
         return f"Nothing ran again: ComfyUI served every ROCm node from its cache. {picture}"
@@ -129,8 +129,9 @@ def _steps(nodes: Sequence[Node], on_gpu: bool, machine_steps: Sequence[str]) ->
         if node.foreign_sampler:
             yield f'Put ROCm Tune Model before "{node.title}", to guard it against black pictures.'
         elif node.kind in WIDGETS and "Loader" not in node.kind:
-            gain = "the same result sooner" if "VAE" in node.kind else "a guard against black pictures"
-            yield f'Replace "{node.title}" with its ROCm twin, for {gain}.'
+            gain = "shows no seams" if node.kind in BLENDING else "takes less memory"
+            gain = f"{gain} with most VAEs" if "VAE" in node.kind else "guards against black pictures"
+            yield f'Replace "{node.title}" with its ROCm twin, which {gain}.'
 
     least = max(_LONG_SECONDS, _LONG_SHARE * sum(_seconds(each) for each in nodes if not each.cached))
     forecasts = any(each.kind == "NinodesForecastSteps" for each in nodes)

@@ -57,7 +57,8 @@ TRAPS = (
     Trap(
         lambda facts: _strix(facts) and _rocm_before(facts, 7, 12) and not _rocm_before(facts, 7),
         "Before ROCm 7.12, owners report fp32 products in hipBLASLt at only 0.8 to 1.4 TFLOPS. Our VAE nodes race it "
-        "against rocBLAS, but other fp32 work may be slow. `rocm-ninodes selftest` measures both. Update if you can.",
+        "against rocBLAS, but other fp32 work may be slow. "
+        "`python -m rocm_ninodes selftest` measures both. Update if you can.",
         "github.com/ROCm/rocm-libraries pull request 5946, github.com/ROCm/legacy-rocm-build issue 5643",
     ),
     Trap(

@@ -150,7 +150,7 @@ def _try_apart(hardware: Hardware, device: torch.device, precision: str, checkpo
     """A kernel that faults would take this process's GPU context with it, so another process launches it first."""
     store, key = store_for(hardware), trial_key(precision)
     if isinstance(crash := store.get(key), str):
-        raise NinodesError(f"an earlier trial failed: {crash}. `rocm-ninodes selftest` tries them again")
+        raise NinodesError(f"an earlier trial failed: {crash}. `python -m rocm_ninodes selftest` tries them again")
     if store.get(key) is not True:
         try:
             if not is_interpreted():

@@ -10,7 +10,7 @@ from types import FrameType
 
 from ..layout import ENGINE
 
-_ROOMS = ("vae", "sampling", "loading", "kernels")
+_MEASURING = ("bench", "ledger")
 
 
 def sources_of(work: Callable[[], object]) -> dict[str, str]:
@@ -28,7 +28,7 @@ def sources_of(work: Callable[[], object]) -> dict[str, str]:
         sys.setprofile(before)
     paths = (Path(file).resolve() for file in sorted(files))
     names = (path.relative_to(ENGINE) for path in paths if path.is_relative_to(ENGINE))
-    return {name.as_posix(): digest(ENGINE / name) for name in names if name.parts[0] in _ROOMS}
+    return {name.as_posix(): digest(ENGINE / name) for name in names if name.parts[0] not in _MEASURING}
 
 
 def changed(sources: Mapping[str, str]) -> list[str]:

@@ -1,6 +1,7 @@
 """Running the tests that the ledger names, where this Python can."""
 
 import importlib.util
+import re
 import subprocess
 import sys
 import tempfile
@@ -11,6 +12,7 @@ from xml.etree import ElementTree
 
 PASSED, FAILED = "passed", "failed"
 _SECONDS = 900
+_LACKS = re.compile(rb"No module named '(?!rocm_ninodes)|is not a ComfyUI folder")
 
 
 def run_tests(root: Path, tests: Collection[str]) -> dict[str, str]:
@@ -25,11 +27,12 @@ def run_tests(root: Path, tests: Collection[str]) -> dict[str, str]:
 
 def _run_folder(root: Path, tests: list[str]) -> dict[str, str]:
     with tempfile.TemporaryDirectory(prefix="rocm-ninodes-") as folder:
-        log = Path(folder) / "log.xml"
+        log, lacks = Path(folder) / "log.xml", None
         command = [sys.executable, "-B", "-m", "pytest", "-p", "no:cacheprovider", f"--junitxml={log}"]
         try:
             paths = [str(root.resolve() / test) for test in tests]
-            subprocess.run([*command, *paths], cwd=root, capture_output=True, timeout=_SECONDS, check=False)
+            done = subprocess.run([*command, *paths], cwd=root, capture_output=True, timeout=_SECONDS, check=False)
+            lacks = _LACKS.search(done.stdout + done.stderr)
             cases = list(ElementTree.parse(log).iter("testcase"))
         except subprocess.TimeoutExpired:
             return dict.fromkeys(tests, FAILED)
@@ -39,7 +42,8 @@ def _run_folder(root: Path, tests: list[str]) -> dict[str, str]:
     def result(test: str) -> str:
         own = [case for case in cases if case.get("name", "").partition("[")[0] == test.partition("::")[2]]
         marks = [{part.tag for part in case} for case in own]
-        if any("failure" in each for each in marks):
+        broken = not marks or any("error" in each for each in marks)
+        if any("failure" in each for each in marks) or (broken and not lacks):
             return FAILED
         ran = any(not each & {"skipped", "error"} for each in marks)
         return PASSED if ran else "it needs what is not here, such as a ComfyUI in COMFYUI_PATH"

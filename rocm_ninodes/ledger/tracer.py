@@ -39,6 +39,7 @@ class Tracer(TorchDispatchMode):
         return {
             "operations": len(self.operations),
             "bytes": sum(each.bytes for each in self.operations),
+            "flops": sum(each.flops for each in self.operations),
             "waits": waits,
         }
 

@@ -1,8 +1,10 @@
 """Swapping stock nodes for ours and back, and bringing the earlier pack's nodes along."""
 
 import copy
+import itertools
 import json
 import os
+import shutil
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -28,6 +30,8 @@ class Conversion:
     workflow: dict[str, Any]
     changes: list[str] = field(default_factory=list)
     left: list[str] = field(default_factory=list)
+    earlier: Path | None = None
+    """Where the file that the output has replaced is kept."""
 
     def note(self, where: str, old: str, new: str, dropped: list[str]) -> None:
         """Record a swap."""
@@ -79,6 +83,9 @@ def convert_file(source: Path, target: Path, *, to_stock: bool = False) -> Conve
         text = json.dumps(result.workflow if is_picture else root[0], indent=2, ensure_ascii=False)
         output = (text + "\n").encode(errors="backslashreplace")
     try:
+        if os.path.isfile(target) and not (target.stat().st_size == len(output) and target.read_bytes() == output):
+            names = (target.with_name(f"{target.name}.{number}.old") for number in itertools.count(1))
+            result.earlier = Path(shutil.copy2(target, next(name for name in names if not os.path.lexists(name))))
         write_atomically(target, output)
     except OSError as error:
         raise NinodesError(f"{target} cannot be written: {error.strerror}.") from error

@@ -24,6 +24,8 @@ WIDGETS: dict[str, tuple[tuple[str, ...], tuple[str, ...]]] = {
 }
 """By stock id: stock's widgets in their saved order, and the ones that ours adds after them."""
 OWN_DEFAULTS = {"precision": "auto", "tile_size": 0}
+BLENDING = ("VAEDecodeTiled", "VAEEncodeTiled")
+"""Stock's nodes whose result is not that of the whole."""
 PASS_THROUGH = {"NinodesTuneModel": "model", "NinodesTuneVAE": "vae", "NinodesForecastSteps": "model"}
 """Our nodes that have no stock twin, and the input that each hands on."""
 

@@ -10,6 +10,7 @@ from places import CAPTURES, ROOT
 
 from rocm_ninodes.capture.reader import load_capture
 from rocm_ninodes.capture.replay import replay
+from rocm_ninodes.workflows.building import node
 from rocm_ninodes.workflows.twins import OWN_DEFAULTS, WIDGETS
 from tools import help_pages
 
@@ -191,3 +192,17 @@ def test_an_outcome_is_data_and_a_capture_holds_it(captures, wan_vae, monkeypatc
     assert ours["candidates"]["conv 96x96x1 scale 1"]["winograd"] == "it needs fp32"
     assert (blended["route"], blended["choices"]) == ("blended", {})
     assert blended["reason"] == "decoder has a hook"
+
+
+def test_the_report_waits_for_a_slow_node_but_not_for_one_that_needs_it(monkeypatch):
+    from comfy_execution import progress
+    from comfy_execution.graph import DynamicPrompt
+    from comfy_execution.utils import CurrentNodeContext
+
+    graph = {"report": node("NinodesReport"), "slow": node("Slow"), "reader": node("Reader", text=["report", 0])}
+    registry = progress.ProgressRegistry("id", DynamicPrompt(graph))
+    monkeypatch.setattr(progress, "global_progress_registry", registry)
+    with CurrentNodeContext("id", "report"):
+        for key, waits in (("report", False), ("reader", False), ("slow", True)):
+            registry.start_progress(key)
+            assert pack("nodes.history").others_are_running("NinodesReport") == waits

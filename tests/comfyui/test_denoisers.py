@@ -185,6 +185,24 @@ def test_a_run_is_not_redone_over_another_packs_state(keeper):
     assert error_between(result, call("NinodesKSampler", **flux_inputs(half_flux(1e5)), precision="fp32")) == 0
 
 
+def test_stocks_own_patches_and_our_features_are_no_state(small_layers):
+    class Moved:
+        def __init__(self):
+            self.picture = torch.rand(9, 9)
+
+        def to(self, place):
+            self.picture = self.picture.to(place, copy=True)
+            return self
+
+        def __call__(self, given):
+            return given
+
+    model = call("ModelSamplingSD3", model=call("EasyCache", model=half_flux(1e5)))
+    model.set_model_post_input_patch(Moved())
+    call("NinodesKSampler", **flux_inputs(model))
+    assert "redone in fp32" in last().warnings[0]
+
+
 def test_video_with_audio_takes_no_noise_names_its_parts_and_refuses_plain_noise():
     inputs = sampling_inputs("LTXAV")
     result = call("NinodesKSamplerAdvanced", **inputs, add_noise="disable", scheduler="simple")

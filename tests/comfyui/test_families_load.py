@@ -1,9 +1,11 @@
 """Our loaders refuse nothing that stock loads whole. The files are names and shapes, on the meta device."""
 
 import contextlib
+import functools
 import inspect
 import json
 import logging
+import re
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -18,9 +20,20 @@ META = torch.device("meta")
 FLUX = dict(hidden_size=3072, num_heads=24, depth=1, depth_single_blocks=1, in_channels=16, out_channels=16)
 FLUX |= dict(patch_size=2, context_in_dim=4096, vec_in_dim=768, axes_dim=[16, 56, 56], mlp_ratio=4.0, theta=10000)
 FLUX |= dict(qkv_bias=True, txt_ids_dims=[], guidance_embed=False)
+FLUX_2 = {
+    **FLUX,
+    "global_modulation": True,
+    "mlp_silu_act": True,
+    "qkv_bias": False,
+    "ops_bias": False,
+    "mlp_ratio": 3.0,
+}
+FLUX_2 |= dict(in_channels=128, out_channels=128, patch_size=1, axes_dim=[32] * 4, vec_in_dim=None)
 UNET = dict(image_size=32, in_channels=4, out_channels=4, use_spatial_transformer=True, legacy=False)
 UNET |= dict(channel_mult=[1, 2, 4], num_res_blocks=[2] * 3, transformer_depth=[0, 0, 1, 1, 1, 1])
 UNET |= dict(transformer_depth_output=[1] * 9, transformer_depth_middle=1)
+SDXL = {**UNET, "num_classes": "sequential", "transformer_depth_middle": 10}
+SDXL["transformer_depth_output"] = [0, 0, 0, 2, 2, 2, 10, 10, 10]
 SD3 = dict(input_size=None, patch_size=2, in_channels=16, depth=2, adm_in_channels=2048, num_patches=64)
 SD3 |= dict(pos_embed_max_size=8, context_embedder_config={"target": "torch.nn.Linear", "params": {}})
 SD3["context_embedder_config"]["params"] = {"in_features": 4096, "out_features": 128}
@@ -28,7 +41,16 @@ WIDE_Z = {**Z_IMAGE, "dim": 3840, "n_heads": 30, "n_kv_heads": 30, "n_refiner_la
 SHALLOW = dict.fromkeys(("num_layers", "n_layers", "depth", "num_blocks"), 2)
 SETTINGS = [SHALLOW, {}, FLUX, HUNYUAN, UNET]
 """A family's class leaves most sizes to the file. The first of these that builds it stands in."""
-OWN_SETTINGS = {"ZImage": WIDE_Z, "SD3": SD3, "Flux": FLUX, "AuraFlow": {"n_double_layers": 1, "n_layers": 2}}
+NAMES = ("image_model", "audio_model")
+OWN_SETTINGS = {
+    "HunyuanVideo15": {**HUNYUAN, "vision_in_dim": 1152},
+    "Flux2": FLUX_2,
+    "SDXL": SDXL,
+    "ZImage": WIDE_Z,
+    "SD3": SD3,
+    "Flux": FLUX,
+    "AuraFlow": {"n_double_layers": 1, "n_layers": 2},
+}
 
 
 @pytest.fixture
@@ -68,8 +90,30 @@ def loading(monkeypatch, caplog):
     return load, stock_loads_whole
 
 
+class Marked(dict):
+    """A state dict that has some keys, and a plausible shape for any that is asked for."""
+
+    def __missing__(self, key):
+        return torch.empty(3072, 64, device=META)
+
+
+@functools.cache
+def detected():
+    """The sizes that the host's own detection fills in, for each group of keys that it looks for."""
+    import comfy.model_detection
+
+    found = []
+    for line in inspect.getsource(comfy.model_detection.detect_unet_config).splitlines():
+        with contextlib.suppress(Exception):
+            if line.startswith("    if ") and (keys := re.findall(r"\{\}([\w.]+)", line)):
+                found.append(comfy.model_detection.detect_unet_config(Marked({key: Marked()[key] for key in keys}), ""))
+    return list(filter(None, found))
+
+
 def built(kind):
-    for settings in [OWN_SETTINGS[kind.__name__]] if kind.__name__ in OWN_SETTINGS else SETTINGS:
+    own = [{**each, **dict.fromkeys(each.keys() & SHALLOW, 2)} for each in detected()]
+    own = [each for each in own if any(each.get(key, 0) == kind.unet_config.get(key) for key in NAMES)]
+    for settings in [OWN_SETTINGS[kind.__name__]] if kind.__name__ in OWN_SETTINGS else [*own, *SETTINGS]:
         with contextlib.suppress(Exception), META:
             config = kind({**settings, **kind.unet_config})
             config.set_inference_dtype(torch.float32, None)

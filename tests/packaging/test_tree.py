@@ -43,6 +43,11 @@ def test_triton_is_imported_only_when_kernels_are_wanted():
     assert subprocess.run([sys.executable, "-c", code], cwd=ROOT).returncode == 0
 
 
+def test_the_command_runs_as_a_file_in_a_python_that_ignores_the_current_folder(tmp_path):
+    command = [sys.executable, "-I", "-B", ROOT / "rocm_ninodes" / "__main__.py", "--version"]
+    assert subprocess.check_output(command, cwd=tmp_path, text=True).strip() == __version__
+
+
 def test_installing_never_pulls_torch():
     assert json.loads(re.search(r"^dependencies = (.*)", PROJECT, re.MULTILINE)[1]) == [
         "numpy",

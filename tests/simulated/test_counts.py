@@ -1,5 +1,7 @@
 """What a warm decode costs on gfx1151, counted and not timed. docs/performance.md gives the method."""
 
+from functools import cache
+
 import pytest
 import simulated_gpu
 from comfy_host import call, latent, pack
@@ -10,13 +12,21 @@ pytestmark = pytest.mark.gpu
 FLUX, WAN = DECODES
 
 
+@cache
+def planned(decode, precision, kernels):
+    exact, plans = pack("nodes.vae.exact"), []
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(exact, "make_plan", lambda *job, make=exact.make_plan: plans.append(make(*job)) or plans[-1])
+        return warm_decode(decode, precision, kernels), plans[-1]
+
+
 @pytest.mark.parametrize(
     ("decode", "limits"), [(FLUX, {"auto": 0.9, "mixed": 0.6}), (WAN, {"auto": 0.6, "mixed": 0.46})]
 )
 def test_paper_time_operators_and_waits(decode, limits):
     stock = figures(warm_decode(decode))
     for precision, limit in limits.items():
-        ours = figures(warm_decode(decode, precision))
+        ours = figures(planned(decode, precision, "auto")[0])
         assert ours.seconds <= limit * stock.seconds
         check_counts(f"{decode}, {precision}", ours)
         assert ours.waits <= 4 + ours.seconds // 0.5
@@ -47,7 +57,6 @@ def test_waits_do_not_grow_with_frames_or_batch_but_come_every_half_second(wan_v
         (WAN, "mixed", "auto"),
     ],
 )
-def test_the_plan_covers_all_that_a_run_allocates(decode, precision, kernels, monkeypatch):
-    exact, plans = pack("nodes.vae.exact"), []
-    monkeypatch.setattr(exact, "make_plan", lambda *job, make=exact.make_plan: plans.append(make(*job)) or plans[-1])
-    assert 0.3 < warm_decode(decode, precision, kernels).peak_bytes / plans[-1].scratch_bytes <= 1
+def test_the_plan_covers_all_that_a_run_allocates(decode, precision, kernels):
+    count, plan = planned(decode, precision, kernels)
+    assert 0.3 < count.peak_bytes / plan.scratch_bytes <= 1

@@ -151,3 +151,18 @@ def test_a_nan_step_is_noticed_without_a_wait_for_each_step(flux):
         call(
             "NinodesKSampler", positive=[[prompt()[0][0], {"pooled_output": torch.full((1, 768), torch.nan)}]], **inputs
         )
+
+
+def test_a_redone_run_that_runs_out_of_memory_is_still_tried_unbatched(flux):
+    def failing(apply, given):
+        wide = apply.__self__.manual_cast_dtype == torch.float32
+        if wide and len(given["input"]) > 1:
+            raise torch.cuda.OutOfMemoryError("HIP out of memory")
+        return apply(given["input"], given["timestep"], **given["c"]) * (1 if wide else torch.nan)
+
+    model = flux.clone()
+    model.set_model_unet_function_wrapper(failing)
+    call(
+        "NinodesKSampler", model=model, positive=prompt(), negative=prompt(), latent_image=latent(1, 16, 2, 2), steps=1
+    )
+    assert (last().precision, last().details, len(last().warnings)) == ("fp32", ["conditions unbatched"], 2)

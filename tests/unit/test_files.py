@@ -85,6 +85,7 @@ def test_a_folder_is_no_output_and_a_link_is_written_through(cli, tmp_path, monk
     Path("target").write_text("old"), Path("link").symlink_to("target")
     assert cli("convert", "in", "-o", "link")[0] == 0
     assert (Path("link").is_symlink(), json.loads(Path("target").read_bytes())) == (True, expected)
+    assert Path("link.1.old").read_text() == "old"
 
 
 @pytest.mark.skipif(os.name == "nt", reason="Windows guesses any user's home")

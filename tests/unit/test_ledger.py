@@ -107,7 +107,12 @@ def test_the_schema_is_checked(prove, change):
 
 @pytest.mark.parametrize(
     ("body", "status", "words"),
-    [("...", 0, "1 of 1 tests ran"), ("assert 0", 1, "test_it fails"), ("...\nimport comfy", 0, "0 of 1 tests ran")],
+    [
+        ("...", 0, "1 of 1 tests ran"),
+        ("assert 0", 1, "test_it fails"),
+        ("...\n1 / 0", 1, "test_it fails"),
+        ("...\nimport comfy", 0, "0 of 1 tests ran"),
+    ],
 )
 def test_the_named_tests_run_where_they_can(prove, body, status, words):
     found, output = prove(flags=(), body=body)

@@ -16,6 +16,7 @@ from rocm_ninodes.loading.completeness import check_complete
 from rocm_ninodes.loading.header import read_header
 from rocm_ninodes.loading.identity import HEAD_BYTES, container_of, kind_of
 from rocm_ninodes.loading.lazy import LazyTensor, lazy_state_dict
+from rocm_ninodes.loading.reader import Reader
 
 GOOD = safetensors.torch.save({"a": noise(3, 4), "b": noise(5).half(), "none": noise(0, 2)}, {"made": "here"})
 DTYPES = [torch.float32, torch.float16, torch.bfloat16, torch.float8_e4m3fn, torch.int64, torch.bool]

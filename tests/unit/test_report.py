@@ -36,6 +36,7 @@ INNER = RunOutcome("NinodesTuneVAE.encode", work="exact encode", seconds=1)
         ([decode(precision="mixed")], ["not exact", "within 0.15%"]),
         ([sampler(FORECAST)], ["not exact", "1 of 1 nodes", "for 4.0 s", "Approximate."]),
         ([sampler(figures={"step caches": 1})], ["not exact"]),
+        ([decode(), Node("Cache", "EasyCache")], ['not exact, because of "Cache"']),
         ([sampler(), Node("Tiles", "VAEDecodeTiled")], ['not exact, because of "Tiles"']),
         (
             [sampler(warnings=["redone"], advice=["Set bf16."])],
