@@ -8,29 +8,20 @@ from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from concurrent.futures import wait as wait_for
-from functools import cache, partial
 from typing import BinaryIO
 
 import torch
 from torch import Tensor
 
+from ..pages import ask_for_huge_pages
 from .header import Entry
 from .identity import bad_file
 
 PIECE_BYTES = 16 << 20
 IN_FLIGHT = 3
-_HUGE_PAGES_FROM, _MAPPED_FROM = 4 << 20, 1 << 18
+_MAPPED_FROM = 1 << 18
 _ANY_SIZE = ctypes.c_ubyte * (1 << 30)
 """One type for every piece, because making a type for each size is slow."""
-_libc = cache(partial(ctypes.CDLL, None))
-
-
-def _ask_for_huge_pages(out: Tensor) -> None:
-    """On Linux, touching fresh memory 4 KB at a time takes longer than reading the file."""
-    if hasattr(mmap, "MADV_HUGEPAGE") and out.nbytes >= _HUGE_PAGES_FROM and out.is_cpu:
-        skipped = -out.data_ptr() % mmap.PAGESIZE
-        span = ctypes.c_void_p(out.data_ptr() + skipped), ctypes.c_size_t(out.nbytes - skipped)
-        _libc().madvise(*span, mmap.MADV_HUGEPAGE)
 
 
 class Reader:
@@ -65,7 +56,7 @@ class Reader:
         if self.failure is not None:
             raise self.failure
         try:
-            _ask_for_huge_pages(out)
+            ask_for_huge_pages(out)
             if self._can_map(entry, out):
                 self._from_mapping(entry, out)
             elif entry.size > PIECE_BYTES:

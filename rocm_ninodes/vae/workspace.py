@@ -13,6 +13,7 @@ from torch import Tensor
 from ..candidates import Choice
 from ..errors import UnsupportedError
 from ..kernels.launch import Kernels
+from ..pages import ask_for_huge_pages
 from ..policy import MIXED, dtype_name
 from ..store import Store
 from .pace import Pace
@@ -209,6 +210,7 @@ class Workspace:
     def _allocate(self, count: int) -> Tensor:
         """A buffer counts until it is freed, which may be long after a larger one has taken its slot."""
         buffer = torch.empty(count, dtype=self.dtype, device=self.device)
+        ask_for_huge_pages(buffer)
         self._alive.add(buffer.untyped_storage())
         self.reserve(0)
         return buffer

@@ -19,7 +19,7 @@ from .description import STEP, Block, Conv, Convolution, Kernel, Layer, too_narr
 from .gathering import gathered
 
 _POINTS = (1.0, -1.0, 0.0, 2.0, -2.0, 0.5, -0.5)  # and infinity
-_PIECE = 8192
+_PIECE, _MOST_PACKED = 8192, 1 << 22
 
 
 @cache
@@ -116,6 +116,18 @@ def _no_onednn(ws: Workspace, conv: Conv) -> str | None:
     return no_winograd(ws, conv) or (None if has_onednn(ws.device, ws.dtype) else "it needs oneDNN")
 
 
+def _no_packing(ws: Workspace, conv: Conv) -> str | None:
+    """A race reuses warm memory, and so does not show what a fresh copy of that size costs."""
+    large = conv.weight.numel() >= _MOST_PACKED
+    return _no_onednn(ws, conv) or ("its packed filters would be a large second copy" if large else None)
+
+
+def _no_blas(ws: Workspace, conv: Conv) -> str | None:
+    """On a race's few rows the two are level, because oneDNN packs the filters for each product."""
+    wide = conv.weight.numel() >= _MOST_PACKED and ws.kernels is None and has_onednn(ws.device, ws.dtype)
+    return no_winograd(ws, conv) or ("oneDNN is faster on the blocks of so wide a layer" if wide else None)
+
+
 def _transform(upsample: bool, index: int) -> np.ndarray:
     return transforms(upsample)[index]
 
@@ -127,6 +139,6 @@ def _both_ways(upsample: bool) -> np.ndarray:
 
 CANDIDATES = [
     Convolution("winograd-onednn", partial(gathered, partial(winograd, onednn)), "direct", _no_onednn),
-    Convolution("winograd-grouped", partial(gathered, partial(winograd, grouped)), "direct", _no_onednn),
-    Convolution("winograd", _on_best_backend, "direct", no_winograd),
+    Convolution("winograd-grouped", partial(gathered, partial(winograd, grouped)), "direct", _no_packing),
+    Convolution("winograd", _on_best_backend, "direct", _no_blas),
 ]
