@@ -156,7 +156,7 @@ def _heavy() -> Iterator[Pair]:
     padded = functional.pad(x.movedim(3, 0)[None], (1, 1, 1, 1, 2, 0))
     yield Pair(
         "A causal 3x3x3 convolution of 1,024 channels on 3 frames of 24x24: in oneDNN, and with streamed filters.",
-        lambda: functional.conv3d(padded, *weights.values())[0].movedim(0, 3),
+        lambda: functional.conv3d(padded, weights["c.weight"], weights["c.bias"])[0].movedim(0, 3),
         lambda: conv3x3(Workspace(weights, CPU, torch.float32, Tiling(1024, 3 << 18, 1)), "c", x),
     )
 

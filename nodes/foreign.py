@@ -33,7 +33,7 @@ def swapped_in_torch(names: Iterable[str]) -> str | None:
             if hasattr(owner, name) and is_foreign(getattr(owner, name)):
                 return f"another pack has replaced {owner.__name__}.{name}"
     hooks = [*modules._global_forward_hooks.values(), *modules._global_forward_pre_hooks.values()]
-    modes = [type(mode).__torch_function__ for mode in _get_current_function_mode_stack()]  # type: ignore[no-untyped-call]
+    modes = [type(mode).__torch_function__ for mode in _get_current_function_mode_stack()]
     return "another pack intercepts every layer" if any(map(is_foreign, (*hooks, *modes))) else None
 
 

@@ -228,7 +228,7 @@ def _explained(files: Sequence[ModelFile], wanted: str) -> Iterator[None]:
             raise
         detail = f" {lines[0]}" if lines else f" It lacks the weight {error}." * isinstance(error, KeyError)
         name = odd.name if odd else " or ".join(file.name for file in files)
-        raise NinodesError(f"{wrong_kind(name, odd and odd.kind, wanted)}{detail}") from error
+        raise NinodesError(f"{wrong_kind(name, odd.kind if odd else None, wanted)}{detail}") from error
 
 
 def _set_reload(part: Any, load: Callable[..., tuple[Any, ...]], index: int, **inputs: Any) -> None:

@@ -25,7 +25,7 @@ def unset_weights(part: str) -> Iterator[Unset]:
     def registered(parent: nn.Module, name: str, module: nn.Module | None) -> None:
         if name == part and module is not None and threading.current_thread() is thread:
             found[module] = None
-            undo.enter_context(module.register_load_state_dict_post_hook(loaded))  # type: ignore[no-untyped-call]
+            undo.enter_context(module.register_load_state_dict_post_hook(loaded))
 
     with ExitStack() as undo:
         undo.enter_context(register_module_module_registration_hook(registered))

@@ -34,7 +34,7 @@ from ..recording import host_version, weight_sample
 from .trained import trained_model
 
 _LINKS = 12
-_RACED = {each.name for each in (*choice.CANDIDATES, *linear.CANDIDATES, *attention.REWRITES)}
+_RACED = {each.name for field in (choice.CANDIDATES, linear.CANDIDATES, attention.REWRITES) for each in field}
 _FILE_INPUTS = {"ckpt_name": "checkpoints", "unet_name": "diffusion_models", "vae_name": "vae"}
 
 

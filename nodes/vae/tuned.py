@@ -51,7 +51,7 @@ def tune(vae: Any, precision: str = "auto", tile_size: int = 0) -> Any:
     kind: Any = type(vae)
     ours = {name: getattr(TunedVAE, name) for name in METHODS}
     bases = (kind,) if isinstance(vae, TunedVAE) else (TunedVAE, kind)
-    tuned = object.__new__(TunedVAE if kind is comfy.sd.VAE else type(kind.__name__, bases, ours))
+    tuned: Any = object.__new__(TunedVAE if kind is comfy.sd.VAE else type(kind.__name__, bases, ours))
     vars(tuned).update(_attributes(vae), ninodes_settings=(precision, tile_size))
     return tuned
 

@@ -82,7 +82,7 @@ def _workflow(capture: dict[str, Any], path: Path, settings: Settings) -> Workfl
     if settings.tile_size is not None and "tile_size" in given:
         given["tile_size"] = settings.tile_size
 
-    inputs = {}
+    inputs: dict[str, Any] = {}
     if sources.get("guider") in ("BasicGuider", "CFGGuider"):
         guider, basic = given.pop("guider"), sources["guider"] == "BasicGuider"
         parts = {"conditioning": "positive"} if basic else {"positive": "positive", "negative": "negative"}

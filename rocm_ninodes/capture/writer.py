@@ -58,7 +58,7 @@ def write_capture(
         name = f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}-{next(_serials):04d}-{fields['node']}.pkl"
         data = pickle.dumps(document, protocol=4)
 
-        _check_room(folder, len(data) + (stored.size if stored else 0), stored and stored.name)
+        _check_room(folder, len(data) + (stored.size if stored else 0), stored.name if stored else None)
         if stored is not None:  # the weights first, so that a capture never lacks them
             stored.write(folder)
         write_atomically(folder / name, data)

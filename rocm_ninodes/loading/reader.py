@@ -90,10 +90,10 @@ class Reader:
 
     def _from_mapping(self, entry: Entry, out: Tensor) -> None:
         assert self._map is not None
-        place = {"count": out.numel(), "offset": entry.offset}
+        # The source gets no name, because a traceback would then keep it beyond the mapping.
         out.detach().view(-1).copy_(
-            torch.frombuffer(self._map, dtype=entry.dtype, **place)
-        )  # no name may outlive the map
+            torch.frombuffer(self._map, dtype=entry.dtype, count=out.numel(), offset=entry.offset)
+        )
         if hasattr(mmap, "MADV_DONTNEED"):  # so that the file's pages do not count as ours
             skipped = entry.offset % mmap.PAGESIZE
             self._map.madvise(mmap.MADV_DONTNEED, entry.offset - skipped, entry.size + skipped)

@@ -95,9 +95,9 @@ def _no_collision(layer: Layer) -> str | None:
 
 Form = Candidate[Callable[[Layer], Multiply]]
 CANDIDATES: list[Form] = [
-    *in_each_library(Candidate("plain linear", plain, "plain linear")),
-    *in_each_library(Candidate("padded weight", padded_weight, "plain linear", _no_collision)),
-    *in_each_library(Candidate("padded weight and activation", padded_both, "plain linear", _no_collision)),
+    *in_each_library(Form("plain linear", plain, "plain linear")),
+    *in_each_library(Form("padded weight", padded_weight, "plain linear", _no_collision)),
+    *in_each_library(Form("padded weight and activation", padded_both, "plain linear", _no_collision)),
 ]
 
 
