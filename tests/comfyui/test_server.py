@@ -27,7 +27,7 @@ def server(seeded_models):
 
 
 def changed(workflow, key, **inputs):
-    return {**workflow, key: node(workflow[key]["class_type"], **workflow[key]["inputs"] | inputs)}
+    return {**workflow, key: workflow[key] | {"inputs": workflow[key]["inputs"] | inputs}}
 
 
 def saving(workflow):

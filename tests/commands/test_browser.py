@@ -185,16 +185,17 @@ def test_that_report_survives_a_tab_switch_an_undo_a_reload_and_a_subgraph(page,
 
     page.evaluate("vue => app.extensionManager.setting.set('Comfy.VueNodes.Enabled', vue)", vue)
     shown()
-    command(page, "Comfy.NewBlankWorkflow")
-    page.wait_for_function(f"!{REPORT}")
     command(page, "Workspace.PreviousOpenedWorkflow")
+    page.wait_for_function(f"!{REPORT}")
+    command(page, "Workspace.NextOpenedWorkflow")
     shown()
     page.evaluate(
-        "() => { app.graph.nodes[0].title = 'changed';"
-        " app.extensionManager.workflow.activeWorkflow.changeTracker.checkState() }"
+        "title => { app.graph.nodes[0].title = title;"
+        " app.extensionManager.workflow.activeWorkflow.changeTracker.checkState() }",
+        f"changed {vue}",
     )
     command(page, "Comfy.Undo")
-    page.wait_for_function("app.graph.nodes.length && app.graph.nodes[0].title != 'changed'")
+    page.wait_for_function(f"app.graph.nodes.length && app.graph.nodes[0].title != 'changed {vue}'")
     shown()
     page.wait_for_timeout(1500)  # the frontend stores its draft after a pause
     page.reload()

@@ -167,7 +167,7 @@ def test_a_trial_that_hangs_is_tried_once(tmp_path, monkeypatch, caplog):
         launch._ready.clear()  # as at a new start
         assert kernels_for(STRIX, CPU, torch.float32) is None
     assert starts.read_text() == "x"
-    assert "did not end within 2 s. `rocm-ninodes selftest` tries" in caplog.text
+    assert "did not end within 2 s. `python -m rocm_ninodes selftest` tries" in caplog.text
 
 
 @pytest.mark.parametrize("error", [subprocess.CalledProcessError(1, "gcc"), type("TritonError", (Exception,), {})()])

@@ -49,8 +49,13 @@ def prove(cli, tmp_path):
     return run
 
 
-EMPTY_IN_FORMAT_1 = ROOT / "tests" / "released" / "stored" / "trace-without-operations.db"
 CLAIM, PAIR = ENTRIES[0]["measured_speedup_range"], ENTRIES[0]["fixture_pair"]
+EMPTY = ROOT / "tests" / "released" / "stored" / "trace-without-operations.db"
+EMPTY_IN_FORMAT_1 = {
+    "fixture_pair": PAIR | {"baseline_db": str(EMPTY.with_name("trace.db")), "optimized_db": str(EMPTY)},
+    "measured_speedup_range": CLAIM | {"device": read_trace(EMPTY).metadata["device"]},
+    "preconditions": [{"metric": "flops", "op": ">", "threshold": 0}],
+}
 
 
 @pytest.mark.parametrize(
@@ -62,7 +67,7 @@ CLAIM, PAIR = ENTRIES[0]["measured_speedup_range"], ENTRIES[0]["fixture_pair"]
         ({"preconditions": [{"metric": "is_gfx1151", "op": "==", "threshold": 1}]}, None, "gate 1"),
         (None, lambda each: {"runs": each.runs[:2]}, "gate 1"),
         (None, lambda each: {"operations": []}, "has no operations"),
-        ({"fixture_pair": PAIR | {"optimized_db": str(EMPTY_IN_FORMAT_1)}}, None, "gate 2"),
+        (EMPTY_IN_FORMAT_1, None, "gate 2"),
         (None, lambda each: {"runs": [(seconds / 1000, peak) for seconds, peak in each.runs]}, "gate 2"),
         (None, lambda each: {"output": [value + 0.01 for value in each.output]}, "gate 3"),
         (None, lambda each: {"output": each.output[1:]}, "gate 3"),
