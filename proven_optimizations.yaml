@@ -189,7 +189,7 @@ optimizations:
     failure_modes:
       - A tensor that ComfyUI reshapes or splits before use is read whole first.
       - .ckpt files and DynamicVRAM use stock's reader.
-    measured_speedup_range: {metric: peak_bytes, low: 1.8, high: 2.1, device: "AMD EPYC, 2 threads"}
+    measured_speedup_range: {metric: peak_bytes, low: 1.8, high: 2.1, device: "Intel Xeon 2.00GHz, 2 threads"}
     fixture_pair:
       baseline_db: benchmarks/fixtures/one-copy-load/baseline.db
       optimized_db: benchmarks/fixtures/one-copy-load/optimized.db
