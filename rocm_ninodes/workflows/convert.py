@@ -18,7 +18,7 @@ from .samplers import foreign_samplers
 from .twins import OWN_DEFAULTS, PASS_THROUGH, PREFIX, WIDGETS, is_link
 
 _MAX_PNG = 512 << 20
-_OTHER_MEDIA = (".webp", ".exr", ".svg", ".webm", ".mp4")
+_OTHER_MEDIA = (".webp", ".exr", ".svg", ".webm", ".mkv", ".mp4")
 _PACK_PROPERTIES = ("cnr_id", "aux_id", "ver")
 """They tell ComfyUI-Manager which pack a node comes from. "Node name for S&R" stays: file name patterns use it."""
 

@@ -4,8 +4,8 @@ import re
 
 import interface
 import pytest
-import torch
 from comfy_host import IS_OLDEST, NinodesError, call, error_between, latent, nodes, pack, prompt
+from every_node import inputs_by_node
 from places import CAPTURES, ROOT
 
 from rocm_ninodes.capture.reader import load_capture
@@ -69,7 +69,6 @@ def captures(tmp_path, monkeypatch):
 
 
 def test_every_node_logs_one_line_and_writes_one_capture_that_replays(captures, said, flux, gfx1151):
-    tiny, clip = "seeded_wan_vae_tiny.safetensors", "seeded_clip_l.safetensors"
     sampling = {
         "model": flux,
         "positive": prompt(),
@@ -77,33 +76,7 @@ def test_every_node_logs_one_line_and_writes_one_capture_that_replays(captures, 
         "latent_image": latent(1, 16, 4, 4),
         "steps": 1,
     }
-    decoding = {"samples": latent(1, 16, 2, 3, 3), "vae": call("VAELoader", vae_name=tiny)}
-    encoding = {"pixels": latent(1, 16, 16, 3)["samples"].sigmoid(), "vae": decoding["vae"]}
-    guided = {name: sampling[name] for name in ("model", "positive", "negative")}
-    custom = {
-        "sampler": call("KSamplerSelect"),
-        "sigmas": torch.tensor([1.0, 0]),
-        "latent_image": sampling["latent_image"],
-    }
-    inputs = {
-        "NinodesCheckpointLoaderSimple": {"ckpt_name": "seeded_flux.safetensors"},
-        "NinodesUNETLoader": {"unet_name": "seeded_wan.safetensors"},
-        "NinodesCLIPLoader": {"clip_name": clip},
-        "NinodesDualCLIPLoader": {"clip_name1": clip, "clip_name2": clip, "type": "sd3"},
-        "NinodesVAELoader": {"vae_name": tiny},
-        "NinodesKSampler": sampling,
-        "NinodesKSamplerAdvanced": sampling,
-        "NinodesTuneModel": {"model": flux},
-        "NinodesSamplerCustom": {**custom, **guided},
-        "NinodesSamplerCustomAdvanced": {**custom, "guider": call("CFGGuider", **guided), "noise": call("RandomNoise")},
-        "NinodesVAEEncode": encoding,
-        "NinodesVAEEncodeTiled": encoding,
-        "NinodesForecastSteps": {"model": flux},
-        "NinodesVAEDecode": decoding,
-        "NinodesVAEDecodeTiled": decoding,
-        "NinodesTuneVAE": {"vae": decoding["vae"]},
-        "NinodesReport": {},
-    }
+    inputs = inputs_by_node(sampling, {"ckpt_name": "seeded_flux.safetensors"})
     assert inputs.keys() == OURS.keys()
     for count, name in enumerate(inputs, 1):
         call(name, **inputs[name])

@@ -4,8 +4,8 @@ import types
 
 import pytest
 import torch
-from comfy_host import IS_OLDEST, NinodesError, Operations, call, error_between, latent, nodes, pack, prompt, seeded
-from denoisers import FAMILIES, flat, sampling_inputs
+from comfy_host import IS_OLDEST, NinodesError, Operations, call, error_between, latent, nodes, pack, prompt
+from denoisers import FAMILIES, flat, half_flux, sampling_inputs
 from forcing import prefer
 
 from rocm_ninodes.capture.reader import load_capture
@@ -31,17 +31,6 @@ def custom(node, inputs, noise=None, guider=None, **options):
     if node.endswith("Advanced"):
         guided = {"guider": guider or call("CFGGuider", **guided), "noise": noise or call("RandomNoise")}
     return call(node, **guided, **parts, latent_image=inputs["latent_image"])
-
-
-def half_flux(gain=1.0):
-    import comfy.sd
-
-    weights = seeded.flux(dtype=torch.float32)
-    weights["time_in.in_layer.weight"] *= gain
-    weights["time_in.out_layer.weight"] /= gain**0.5
-    model = comfy.sd.load_diffusion_model_state_dict(weights, {"dtype": torch.float16})
-    model.set_model_compute_dtype(torch.float16)
-    return model
 
 
 def test_every_stock_node_that_samples_has_a_twin():

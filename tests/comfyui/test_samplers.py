@@ -1,6 +1,7 @@
 import pytest
 import torch
-from comfy_host import NinodesError, Operations, call, error_between, latent, management, pack, prompt, seeded
+from comfy_host import NinodesError, Operations, call, error_between, latent, management, pack, prompt
+from denoisers import half_flux
 from forcing import prefer
 
 from rocm_ninodes.bench.gauges import flop_counter
@@ -120,17 +121,6 @@ def test_flags_are_strict_while_sampling_and_restored_after_cancel(flux, gfx1151
     with pytest.raises(management.InterruptProcessingException), Operations() as seen:
         call("NinodesKSampler", **image_inputs(flux))
     assert seen.tf32 == {"ieee"}
-
-
-def half_flux(gain=1.0):
-    import comfy.sd
-
-    weights = seeded.flux(dtype=torch.float32)
-    weights["time_in.in_layer.weight"] *= gain
-    weights["time_in.out_layer.weight"] /= gain**0.5
-    model = comfy.sd.load_diffusion_model_state_dict(weights, {"dtype": torch.float16})
-    model.set_model_compute_dtype(torch.float16)
-    return model
 
 
 def test_precision_changes_the_arithmetic_but_not_the_stored_weights_and_reloads_once(monkeypatch):

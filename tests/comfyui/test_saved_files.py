@@ -53,7 +53,7 @@ def _savers():
 def test_a_saved_picture_or_animation_gives_its_workflow(saver, tmp_path, monkeypatch):
     kind, inputs = nodes.NODE_CLASS_MAPPINGS[saver], SAVERS[saver]()
     monkeypatch.setattr(kind, "hidden", SimpleNamespace(prompt=API, extra_pnginfo={"workflow": UI}))
-    if saver == "SaveVideo" and "DYNAMIC" in str(kind.INPUT_TYPES()["required"]["codec"][0]):
+    if saver == "SaveVideo" and "DYNAMIC" in str(kind.INPUT_TYPES()):
         inputs["codec"] = {"codec": "auto"}
     kind.execute(filename_prefix=saver, **inputs)
     (path,) = (BASE / "output").glob(f"{saver}_*")

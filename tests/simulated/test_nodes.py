@@ -3,6 +3,7 @@
 import pytest
 import torch
 from comfy_host import NinodesError, call, error_between, latent, management, newer_video_vae, nodes, pack, prompt
+from every_node import inputs_by_node
 from simulated_gpu import GPU, counted
 
 from rocm_ninodes.capture.replay import MIXED_TOLERANCE, TOLERANCE, Settings, replay
@@ -29,36 +30,9 @@ def checkpoint():
 
 
 def test_every_node_runs_and_the_weights_reach_the_device(said, wan):
-    tiny, clip = "seeded_wan_vae_tiny.safetensors", "seeded_clip_l.safetensors"
     conds = {"positive": prompt(length=32), "negative": prompt(length=32, seed=2)}
     sampling = {"model": wan, **conds, "latent_image": latent(1, 16, 2, 4, 4), "steps": 2}
-    decoding = {"samples": latent(1, 16, 2, 3, 3), "vae": call("VAELoader", vae_name=tiny)}
-    encoding = {"pixels": latent(1, 16, 16, 3)["samples"].sigmoid(), "vae": decoding["vae"]}
-    guided = {name: sampling[name] for name in ("model", "positive", "negative")}
-    custom = {
-        "sampler": call("KSamplerSelect"),
-        "sigmas": torch.tensor([1.0, 0]),
-        "latent_image": sampling["latent_image"],
-    }
-    inputs = {
-        "NinodesCheckpointLoaderSimple": {"ckpt_name": "seeded_flux_narrow.safetensors", "precision": "mixed"},
-        "NinodesUNETLoader": {"unet_name": "seeded_wan.safetensors"},
-        "NinodesCLIPLoader": {"clip_name": clip},
-        "NinodesDualCLIPLoader": {"clip_name1": clip, "clip_name2": clip, "type": "sd3"},
-        "NinodesVAELoader": {"vae_name": tiny},
-        "NinodesKSampler": sampling,
-        "NinodesKSamplerAdvanced": sampling,
-        "NinodesTuneModel": {"model": wan},
-        "NinodesSamplerCustom": {**custom, **guided},
-        "NinodesSamplerCustomAdvanced": {**custom, "guider": call("CFGGuider", **guided), "noise": call("RandomNoise")},
-        "NinodesVAEEncode": encoding,
-        "NinodesVAEEncodeTiled": encoding,
-        "NinodesForecastSteps": {"model": wan},
-        "NinodesVAEDecode": decoding,
-        "NinodesVAEDecodeTiled": decoding,
-        "NinodesTuneVAE": {"vae": decoding["vae"]},
-        "NinodesReport": {},
-    }
+    inputs = inputs_by_node(sampling, {"ckpt_name": "seeded_flux_narrow.safetensors", "precision": "mixed"})
     assert inputs.keys() == {name for name in nodes.NODE_CLASS_MAPPINGS if name.startswith("Ninodes")}
     results = {}
     for name in inputs:
@@ -69,7 +43,7 @@ def test_every_node_runs_and_the_weights_reach_the_device(said, wan):
     assert error_between(results["NinodesKSampler"], call("KSampler", **sampling)) < 4 * torch.finfo(torch.float16).eps
     ours, stock = (
         call("CLIPTextEncode", clip=each, text="a cliff")[0][0]
-        for each in (results["NinodesCLIPLoader"], call("CLIPLoader", clip_name=clip))
+        for each in (results["NinodesCLIPLoader"], call("CLIPLoader", **inputs["NinodesCLIPLoader"]))
     )
     assert error_between(ours, stock) == 0
 

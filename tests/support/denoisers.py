@@ -48,3 +48,14 @@ def sampling_inputs(family):
 
 def flat(result):
     return torch.cat([each.flatten() for each in getattr(result["samples"], "tensors", [result["samples"]])])
+
+
+def half_flux(gain=1.0):
+    import comfy.sd
+
+    weights = seeded.flux(dtype=torch.float32)
+    weights["time_in.in_layer.weight"] *= gain
+    weights["time_in.out_layer.weight"] /= gain**0.5
+    model = comfy.sd.load_diffusion_model_state_dict(weights, {"dtype": torch.float16})
+    model.set_model_compute_dtype(torch.float16)
+    return model
