@@ -5,12 +5,11 @@ counted once and at the memory's rate, so a cache neither helps nor fails.
 """
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
 from rocm_ninodes.ledger.tracer import stored_bytes
 
@@ -36,11 +35,22 @@ class Step(NamedTuple):
         return LAUNCH + max(self.moved / BANDWIDTH, self.flops / FLOPS.get(self.operand_bytes, FLOPS[4]))
 
 
+def tensors_in(values: Iterable[Any]) -> list[Tensor]:
+    """Those among an operator's arguments. Torch's pytree would take a third of the simulation's time."""
+    found = []
+    for value in values:
+        if isinstance(value, Tensor):
+            found.append(value)
+        elif isinstance(value, (list, tuple)):
+            found += tensors_in(value)
+    return found
+
+
 def torch_steps(name: str, args: Sequence[Any], kwargs: Mapping[str, Any], result: Any) -> list[Step]:
     """Those of one torch operator. Without MIOpen, a convolution writes its unfolded input and a GEMM reads it."""
     overwrites = name in _WRITE_ONLY or kwargs.get("beta") == 0
     given = (args[overwrites:], [value for key, value in kwargs.items() if key != "out"], result)
-    moved = sum(stored_bytes(each) for each in tree_leaves(given) if isinstance(each, Tensor))
+    moved = sum(stored_bytes(each) for each in tensors_in(given))
     if name in _PRODUCTS:
         left = [each for each in args if isinstance(each, Tensor)][-2]
         return [Step(name, moved, 2 * result.numel() * left.shape[-1], left.itemsize)]

@@ -50,7 +50,6 @@ def main() -> int:
         first: list[Step] = [
             ("ruff", [python, "-m", "ruff", "check", "."], {}),
             ("ruff format", [python, "-m", "ruff", "format", "--check", "."], {}),
-            ("mypy", [python, "-m", "tools.typecheck"], {}),
             ("seeded models", [python, "-c", seeded], {**newest, "PYTHONPATH": str(ROOT / "tests" / "support")}),
         ]
         simulated = [
@@ -67,6 +66,7 @@ def main() -> int:
                 for name, path in hosts.items()
             ),
             covered("tests of the engine and the tree", [f"tests/{name}" for name in STANDALONE], newest),
+            ("mypy", [python, "-m", "tools.typecheck"], {}),
             ("replay in a venv without ComfyUI", [python, "-m", "tools.bare_replay", scratch], {}),
         ]
         data = {"COVERAGE_FILE": str(Path(scratch) / ".coverage")}

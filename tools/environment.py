@@ -22,7 +22,11 @@ HOSTS = {
 }
 NEWEST = next(iter(HOSTS))
 _TORCH = ("torch==2.14.1", "torchvision==0.29.1", "torchaudio")
-_SLOW_IMPORTS = "aiohttp.web, alembic.command, scipy.stats, sqlalchemy.orm, torch._dynamo, torchaudio, torchvision"
+_SLOW_IMPORTS = (
+    "aiohttp.web, alembic.command, scipy.stats, sqlalchemy.orm, torch._dynamo, torchaudio, torchvision, av,"
+    " comfy_kitchen, huggingface_hub.hf_api, jinja2, kornia, pydantic_settings, requests, spandrel,"
+    " transformers.tokenization_utils_base, pytest, hypothesis"  # the last two only for development
+)
 
 
 def python(*, development: bool = False) -> Path:
@@ -69,6 +73,8 @@ def _host(version: str, executable: Path) -> Path:
                 archive.extraction_filter = tarfile.data_filter
             archive.extractall(name, [member for member in archive if member.name.startswith(tree)])
         shutil.move(Path(name) / tree, folder)
+    imported = [str(folder / each) for each in ("app", "comfy", "comfy_api", "comfy_extras")]
+    subprocess.run([str(executable), "-m", "compileall", "-qq", *imported], capture_output=True, check=False)
     return folder
 
 

@@ -7,6 +7,7 @@ the CUDA build of torch 2.14, whose private hooks it uses, and a process of its 
 
 import collections
 import contextlib
+import functools
 import importlib
 import os
 import sys
@@ -18,7 +19,6 @@ import weakref
 import torch
 from places import ROOT
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
-from torch.utils._pytree import tree_leaves, tree_map
 
 sys.path.append(str(ROOT))
 from benchmarks import paper
@@ -27,6 +27,7 @@ from rocm_ninodes.kernels.variants import ALIGNMENT, VARIANTS
 
 GPU, GB = torch.device("cuda", 0), 2**30
 _READS = ("_local_scalar_dense", "equal", "nonzero")
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _ANY_DEVICE = ("index", "index_put_", "_has_compatible_shallow_copy_type")
 state = types.SimpleNamespace(
     clock=0.0, allocated=0, counts=[], shapes_only=False, references="SIMULATED_REFERENCES" in os.environ
@@ -104,12 +105,16 @@ class OnGpu(torch.Tensor):
         return self.cpu().tolist()
 
 
+@functools.cache
+def _decomposes(func):
+    return func.namespace == "aten" and func.has_kernel_for_dispatch_key(_COMPOSITE) and "upsample" not in func.__name__
+
+
 class Mode(TorchDispatchMode):
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        composite = torch._C.DispatchKey.CompositeImplicitAutograd
-        if func.namespace == "aten" and func.has_kernel_for_dispatch_key(composite) and "upsample" not in func.__name__:
+        if _decomposes(func):
             with self:
-                return func._op_dk(composite, *args, **kwargs or {})
+                return func._op_dk(_COMPOSITE, *args, **kwargs or {})
         return _run(func, args, kwargs or {})
 
 
@@ -132,6 +137,14 @@ def _unwrap(value):
         return _alias(value)
 
 
+def _mapped(change, value):
+    """With each tensor in it changed."""
+    if isinstance(value, (list, tuple)):
+        values = [each if isinstance(each, int) else _mapped(change, each) for each in value]
+        return values if isinstance(value, list) else tuple(values)
+    return change(value) if isinstance(value, torch.Tensor) else value
+
+
 def _compute(func, name, args, kwargs):
     if func is torch.ops.aten.bmm.dtype:  # a GPU has it, and a CPU does not
         assert args[0].itemsize == 2
@@ -148,7 +161,7 @@ def _run(func, args, kwargs):
     if func is torch.ops.prim.device.default:
         return GPU
     name, device = func.__name__.split(".")[0], kwargs.get("device")
-    tensors = [each for each in tree_leaves((args, kwargs)) if isinstance(each, torch.Tensor)]
+    tensors = paper.tensors_in((*args, *kwargs.values()))
     from_gpu = any(isinstance(each, OnGpu) for each in tensors)
     to_gpu = from_gpu if device is None else torch.device(device).type == "cuda"
     if name == "copy_":
@@ -163,21 +176,17 @@ def _run(func, args, kwargs):
     if name in _READS or (transfer and (to_gpu or not kwargs.get("non_blocking"))):
         _wait("upload" if transfer and to_gpu else "download" if transfer else "item")
 
-    plain_args, plain_kwargs = tree_map(_unwrap, (args, kwargs))
+    plain_args, plain_kwargs = _mapped(_unwrap, args), {key: _mapped(_unwrap, each) for key, each in kwargs.items()}
     if device is not None and to_gpu:
         plain_kwargs["device"] = torch.device("meta" if state.shapes_only and not transfer else "cpu")
     if state.shapes_only and not to_gpu:
-        plain_args = tree_map(
-            lambda t: torch.zeros_like(t, device="cpu") if getattr(t, "is_meta", 0) else t, plain_args
-        )
-    given = dict(zip(map(id, tree_leaves((plain_args, plain_kwargs))), tree_leaves((args, kwargs)), strict=True))
+        plain_args = _mapped(lambda t: torch.zeros_like(t, device="cpu") if t.is_meta else t, plain_args)
+    given = dict(zip(map(id, paper.tensors_in((*plain_args, *plain_kwargs.values()))), tensors, strict=True))
     result = _compute(func, name, plain_args, plain_kwargs)
     if not (transfer or func.is_view or "empty" in name or name in (*_READS, "_unsafe_view", "detach_")):
         _note(paper.torch_steps(name, plain_args, plain_kwargs, result))
 
     def placed(value):
-        if not isinstance(value, torch.Tensor):
-            return value
         if id(value) in given and func._schema.is_mutable:
             return given[id(value)]
         if to_gpu and func.is_view:
@@ -187,7 +196,7 @@ def _run(func, args, kwargs):
             _allocate(value, args[1][0].nbytes * value[0, 0].numel() if name == "convolution" else 0)
         return _wrap(value) if to_gpu else value
 
-    return tree_map(placed, result)
+    return _mapped(placed, result)
 
 
 def _launch(interpret, executor, *arguments):
@@ -275,7 +284,10 @@ def install():
     torch.Generator = type("Generator", (real,), {"__new__": lambda cls, device="cpu": real()})
     time.perf_counter = lambda: state.clock
 
-    executor = importlib.import_module("triton.runtime.interpreter").GridExecutor
+    interpreter = importlib.import_module("triton.runtime.interpreter")
+    # Without `debug`, Triton tests each integer operation for overflow and then drops the answer.
+    interpreter.interpreter_builder.options = interpreter.InterpreterOptions(sanitize_overflow=False)
+    executor = interpreter.GridExecutor
     interpret = executor.__call__
     executor.__call__ = lambda *arguments: _launch(interpret, *arguments)
 
