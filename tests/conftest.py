@@ -24,6 +24,13 @@ def _own_environment(tmp_path_factory):
         yield
 
 
+@pytest.fixture(autouse=True)
+def _seeded():
+    """Torch's layers draw their first weights from its global generator."""
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.manual_seed(0)
+
+
 @pytest.fixture
 def cli(capsys):
     """Runs the command line, and returns its status and all that it printed."""

@@ -107,7 +107,8 @@ def test_padding_is_collapsed_only_where_accurate_and_faster(dtype, winner, keys
         q, v = noise(2, 5, 8).to(dtype), layer(padded(3, 512).to(dtype))
         result = AttentionOverride(Decided(winner), Counter(), memo=memo)(attention, q, 3 * v, v, 2)
     assert attention.saw["keys"] == keys
-    assert torch.allclose(result, attention(q, 3 * v, v, 2), atol=1e-5)
+    exact = torch.float64 if keys < 512 else dtype  # fp32's own sum over 512 keys is up to 6e-5 off
+    assert torch.allclose(result, attention(*(each.to(exact) for each in (q, 3 * v, v)), 2).to(dtype), atol=1e-5)
 
 
 @given(
