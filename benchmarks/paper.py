@@ -36,7 +36,7 @@ class Step(NamedTuple):
 
 
 def tensors_in(values: Iterable[Any]) -> list[Tensor]:
-    """Those among an operator's arguments. Torch's pytree would take a third of the simulation's time."""
+    """Those among an operator's arguments. Torch's pytree is too slow to run for every simulated operator."""
     found = []
     for value in values:
         if isinstance(value, Tensor):
