@@ -189,7 +189,7 @@ optimizations:
     failure_modes:
       - A tensor that ComfyUI reshapes or splits before use is read whole first.
       - .ckpt files and DynamicVRAM use stock's reader.
-    measured_speedup_range: {metric: peak_bytes, low: 1.8, high: 2.1, device: "Intel Xeon 2.00GHz, 2 threads"}
+    measured_speedup_range: {metric: peak_bytes, low: 1.8, high: 2.1, device: "AMD EPYC, 2 threads"}
     fixture_pair:
       baseline_db: benchmarks/fixtures/one-copy-load/baseline.db
       optimized_db: benchmarks/fixtures/one-copy-load/optimized.db
@@ -342,7 +342,7 @@ optimizations:
     bottleneck_type: compute
     technique: fp16 operands with fp32 sums and an fp32 residual stream
     description: Operands are scaled by a power of two from their peak, so they cannot overflow.
-    advice: For a faster decode within 1.5e-3 of the exact one, set precision to mixed.
+    advice: For a faster decode that is a little coarser, set precision to mixed.
     source_citation: rocm_ninodes/vae/conv/staged.py; python -m benchmarks.counts
     preconditions:
       - {metric: has_kernels, op: "==", threshold: 1}

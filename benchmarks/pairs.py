@@ -1,5 +1,7 @@
 """For each measured entry of the ledger: the same work done as stock does it, and as we do."""
 
+import json
+import math
 import os
 import runpy
 import tempfile
@@ -7,7 +9,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -103,17 +105,31 @@ def _narrow_output() -> Iterator[Pair]:
         yield layer_pair(text, 384, 128, 3, "shifted", block=32 << 20)
 
 
-def _video_pair(description: str, network: str, model: Any, latent: Tensor, frames: int) -> Iterator[Pair]:
-    for name, weight in model.state_dict().items():
-        scale = weight[0].numel() ** -0.5 if name.endswith(".weight") else 0.02
-        weight.copy_(_noise(*weight.shape, scale=scale) + name.endswith((".gamma", "std-of-means")))
-    weights = model.state_dict()
+def _video_pair(
+    name: str, description: str, network: str, build: Callable[[], Any], latent: Tensor, frames: int
+) -> Iterator[Pair]:
+    """Only the baseline needs ComfyUI, once the shapes of its model are on file."""
+    file = PACK / "benchmarks" / "fixtures" / name / "shapes.json"
+    if not file.is_file():
+        shapes = {key: each.shape for key, each in build().state_dict().items() if not key.startswith("encoder.")}
+        file.write_text(json.dumps(shapes) + "\n", encoding="ascii")
+    weights = {}
+    for key, shape in json.loads(file.read_bytes()).items():
+        scale = math.prod(shape[1:]) ** -0.5 if key.endswith(".weight") else 0.02
+        weights[key] = _noise(*shape, scale=scale) + key.endswith((".gamma", "std-of-means"))
+
+    @cache
+    def model() -> Any:
+        built = build()
+        built.load_state_dict(weights, strict=False)
+        return built
+
     job = Job(network, weight_shapes(weights), tuple(latent.shape), torch.float32, torch.float32, "cpu")
     plan = make_plan(job, policy_for(describe(CPU), {}))
     with unfolding():
         yield Pair(
             f"{description}, both sides unfolding: ComfyUI's, and ours without Winograd.",
-            lambda: model.decode(latent.movedim(4, 1)),
+            lambda: model().decode(latent.movedim(4, 1)),
             lambda: run_plan(plan, weights, latent, CPU, algorithm="direct").output.movedim(4, 1),
             {"frames": frames},
         )
@@ -126,28 +142,31 @@ def _seeded() -> Any:
 
 @contextmanager
 def _streaming() -> Iterator[Pair]:
-    from comfy.ldm.wan.vae import WanVAE
+    def build() -> Any:
+        from comfy.ldm.wan.vae import WanVAE
 
-    model = WanVAE(dim=24, z_dim=16, temperal_downsample=[False, True, True])
+        return WanVAE(dim=24, z_dim=16, temperal_downsample=[False, True, True])
+
     text = "A WAN 2.1 decoder of width 24 at 96x96x17"
-    yield from _video_pair(text, "WAN 2.1 decode", model, _noise(1, 5, 12, 12, 16), 17)
+    yield from _video_pair("streamed-video", text, "WAN 2.1 decode", build, _noise(1, 5, 12, 12, 16), 17)
 
 
 @contextmanager
 def _looking_ahead() -> Iterator[Pair]:
-    from comfy.ldm.lightricks.vae.causal_video_autoencoder import VideoVAE
+    def build() -> Any:
+        from comfy.ldm.lightricks.vae.causal_video_autoencoder import VideoVAE
 
-    model, text = VideoVAE(config=_seeded()["ltx_config"]("2.3", 32)), "An LTX-2.3 decoder of width 32 at 256x256x17"
-    yield from _video_pair(text, "LTX-2.3 decode", model, _noise(1, 3, 8, 8, 128), 17)
+        return VideoVAE(config=_seeded()["ltx_config"]("2.3", 32))
+
+    text = "An LTX-2.3 decoder of width 32 at 256x256x17"
+    yield from _video_pair("look-ahead-video", text, "LTX-2.3 decode", build, _noise(1, 3, 8, 8, 128), 17)
 
 
 @contextmanager
 def _whole_attention() -> Iterator[Pair]:
-    model, text = (
-        _seeded()["hunyuan_model"]((32, 64, 128, 256, 256)),
-        "A HunyuanVideo 1.5 decoder of width 32 at 128x128x5",
-    )
-    yield from _video_pair(text, "HunyuanVideo 1.5 decode", model, _noise(1, 2, 8, 8, 32), 5)
+    build = partial(_seeded()["hunyuan_model"], (32, 64, 128, 256, 256))
+    text = "A HunyuanVideo 1.5 decoder of width 32 at 128x128x5"
+    yield from _video_pair("attended-video", text, "HunyuanVideo 1.5 decode", build, _noise(1, 2, 8, 8, 32), 5)
 
 
 @contextmanager
@@ -193,6 +212,12 @@ def _loading() -> Iterator[Pair]:
         yield Pair(text, lambda: fill(safetensors.torch.load_file(path)), optimized, before_each=drop_pages)
 
 
+def _filled(layer: torch.nn.Linear, gain: float = 1.0) -> torch.nn.Linear:
+    layer.weight.copy_(_noise(*layer.weight.shape, scale=gain * (3 * layer.in_features) ** -0.5))
+    layer.bias.copy_(_noise(layer.out_features, scale=0.02))
+    return layer
+
+
 def _padded(*shape: int) -> Tensor:
     """`[..., 512, C]`, with 60 rows of prompt."""
     rows = _noise(*shape[:-1], 61, shape[-1])
@@ -206,7 +231,7 @@ def _attention(q: Tensor, k: Tensor, v: Tensor, heads: int, mask: Tensor | None 
 
 @contextmanager
 def _prompt_reuse() -> Iterator[Pair]:
-    layers, context = [torch.nn.Linear(1536, 1536) for _ in range(2)], _padded(2, 1536)
+    layers, context = [_filled(torch.nn.Linear(1536, 1536), gain) for gain in (1, 0.5)], _padded(2, 1536)
 
     def baseline() -> Tensor:
         for _ in range(20):
@@ -241,7 +266,7 @@ def _sharing() -> Iterator[Pair]:
             q, k, v = super().forward(x).chunk(3, 2)
             return _attention(q, k, v, 12)
 
-    layer, x = SelfAttention(1536, 3 * 1536), _noise(1, 2000, 1536).repeat(2, 1, 1)
+    layer, x = _filled(SelfAttention(1536, 3 * 1536)), _noise(1, 2000, 1536).repeat(2, 1, 1)
 
     def optimized() -> Any:
         with shared_pass(layer, Counter()):

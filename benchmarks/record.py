@@ -16,7 +16,7 @@ from torch import Tensor
 from rocm_ninodes.bench.gauges import measure_exactly
 from rocm_ninodes.doctor.findings import machine_metrics
 from rocm_ninodes.hardware import describe
-from rocm_ninodes.ledger.sources import sources_of
+from rocm_ninodes.ledger.arithmetic import sample_of
 from rocm_ninodes.ledger.trace import Trace, write_trace
 from rocm_ninodes.ledger.tracer import Tracer
 from tools import environment
@@ -24,7 +24,7 @@ from tools import environment
 from .pairs import CPU, PAIRS, Pair
 
 FOLDER = Path(__file__).parent
-_RUNS, _UNCHANGED_RUNS, _SAMPLES = 7, 120, 2048
+_RUNS, _UNCHANGED_RUNS = 7, 120
 
 
 def main() -> None:
@@ -54,13 +54,12 @@ def _record(name: str, pair: Pair, metadata: dict[str, object]) -> None:
     for (side, work), runs in zip(sides.items(), _alternate(pair, _RUNS), strict=True):
         with Tracer() as tracer:
             result = work()
-        values = result.flatten()[:: result.numel() // _SAMPLES | 1].tolist()
         own: dict[str, object] = {
             "output_shape": list(result.shape),
             "metrics": {**machine_metrics(describe(CPU)), **pair.metrics},
+            "arithmetic": tracer.digest(),
         }
-        own |= {"sources": sources_of(work)} if side == "optimized" else {}
-        trace = Trace({**metadata, **own}, tracer.operations, runs, values)
+        trace = Trace({**metadata, **own}, tracer.operations, runs, sample_of(result))
         write_trace(folder / f"{side}.db", trace)
         metrics.append(trace.metrics())
     method = f"Seeded weights, fp32, on {metadata['device']}. Recorded by `python -m benchmarks.record {name}`."

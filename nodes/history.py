@@ -9,7 +9,7 @@ from typing import Any
 from comfy_execution.progress import NodeState, get_progress_state
 from comfy_execution.utils import get_executing_context
 
-from ..rocm_ninodes.outcome import RunOutcome
+from ..rocm_ninodes.records.outcome import RunOutcome
 from ..rocm_ninodes.workflows.building import sources_of
 
 Prompt = Mapping[str, Any]

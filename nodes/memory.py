@@ -22,11 +22,12 @@ def load_vae(run: Run, vae: Any, wanted: float) -> None:
     coming = _weights_to_come(vae)
     make_room(run, vae, wanted + coming)
     hardware = run.hardware
+    on_host = coming if hardware.shares_host_memory else 0
     run.refresh(
         replace(
             hardware,
             device_free=max(0, hardware.device_free - coming),
-            host_available=max(0, hardware.host_available - coming * hardware.shares_host_memory),
+            host_available=max(0, hardware.host_available - on_host),
         )
     )
 

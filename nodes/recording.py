@@ -9,6 +9,8 @@ import comfy.sd
 import torch
 from torch import Tensor
 
+from ..rocm_ninodes.capture.sources import upstream, without_text
+
 _SAMPLES_PER_WEIGHT = 4
 _MODEL_INPUTS = ("model", "vae", "sampler", "noise")
 _ADDED = ("cross_attn", "model_conds", "uuid")
@@ -21,7 +23,10 @@ def describe_object(value: Any) -> Mapping[str, object]:
         return {
             "cfg": value.cfg,
             **{
-                name: [[each.get("cross_attn"), {k: v for k, v in each.items() if k not in _ADDED}] for each in conds]
+                name: [
+                    [each.get("cross_attn"), without_text({k: v for k, v in each.items() if k not in _ADDED})]
+                    for each in conds
+                ]
                 for name, conds in value.original_conds.items()
             },
         }
@@ -70,10 +75,5 @@ def model_sources() -> dict[str, Any]:
         inputs = {**inputs, "model": guider["inputs"].get("model")}
     links = {name: inputs[name] for name in _MODEL_INPUTS if isinstance(inputs.get(name), list)}
 
-    nodes: dict[str, Any] = {}
-    waiting = [link[0] for link in links.values()]
-    while waiting:
-        if (key := waiting.pop()) not in nodes and key in prompt:
-            nodes[key] = {"class_type": prompt[key]["class_type"], "inputs": prompt[key].get("inputs", {})}
-            waiting += [value[0] for value in nodes[key]["inputs"].values() if isinstance(value, list) and value]
+    nodes = upstream(prompt, [link[0] for link in links.values()])
     return {"links": links, "nodes": nodes, **({"guider": guider["class_type"]} if known else {})}

@@ -9,7 +9,7 @@ import nodes as stock
 from comfy_api.latest import io
 
 from ..rocm_ninodes.doctor.report import Node, report
-from ..rocm_ninodes.kernels.toolchain import missing_tool
+from ..rocm_ninodes.kernels.launch import why_off
 from ..rocm_ninodes.workflows.building import sources_of
 from ..rocm_ninodes.workflows.samplers import foreign_samplers
 from . import history
@@ -41,10 +41,10 @@ def _title(kind: str) -> str:
 
 def _report(run: Run) -> str:
     on_gpu, nodes = run.device.type == "cuda", _nodes()
-    missing = missing_tool() if on_gpu else None
-    steps = [f"Decoding is slower than it could be, because {missing}."] * bool(missing)
+    off = why_off(run.hardware, run.device)
+    steps = [f"Decoding is slower than it could be, because {off}."] if off else []
     run.outcome.work = f"a report on {sum(bool(each.outcomes) for each in nodes)} nodes"
-    dynamic = ", with DynamicVRAM" * bool(comfy.memory_management.aimdo_enabled)
+    dynamic = ", with DynamicVRAM" if comfy.memory_management.aimdo_enabled else ""
     return f"{report(nodes, on_gpu, steps)}\n\nDevice: {run.hardware.name}{dynamic}. Policy: {run.policy.profile}."
 
 

@@ -11,13 +11,14 @@ import comfy.model_management as management
 import torch
 from torch import Tensor
 
+from ..rocm_ninodes.capture.sources import without_text
 from ..rocm_ninodes.capture.writer import is_capturing, write_capture
+from ..rocm_ninodes.device.meter import Reading, measure
 from ..rocm_ninodes.hardware import Hardware, describe
-from ..rocm_ninodes.journal import journal
 from ..rocm_ninodes.log import logger
-from ..rocm_ninodes.meter import Reading, measure
-from ..rocm_ninodes.outcome import RunOutcome
 from ..rocm_ninodes.policy import Policy, policy_for
+from ..rocm_ninodes.records.journal import journal
+from ..rocm_ninodes.records.outcome import RunOutcome
 from . import history, host
 from .recording import describe_object, host_version, model_sources
 
@@ -106,7 +107,9 @@ def _conclude(run: Run, reading: Reading, decisions: list[dict[str, Any]] | None
         context |= {"summary": run.outcome.summary, "outcome": asdict(run.outcome)}
         costs = {"seconds": reading.seconds, "peak_bytes": reading.peak_bytes}
         origin = {"versions": {"comfyui": host_version()}, "sources": model_sources()}
-        return {**context, **fields, **costs, **origin, "decisions": decisions, "computation": computation}, weights
+        inputs = {name: without_text(value) for name, value in fields["inputs"].items()}
+        context |= {"inputs": inputs, "output": without_text(fields["output"]), "error": fields["error"]}
+        return {**context, **costs, **origin, "decisions": decisions, "computation": computation}, weights
 
     if decisions is not None:
         write_capture(collect, describe_object)

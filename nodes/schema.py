@@ -5,6 +5,7 @@ from typing import Any
 
 from comfy_api.latest import io
 
+from ..rocm_ninodes.accuracy import MIXED_WORDS
 from ..rocm_ninodes.policy import PRECISIONS, VAE_PRECISIONS
 
 
@@ -30,5 +31,5 @@ def precision_input(tooltip: str, choices: Sequence[str] = PRECISIONS) -> io.Com
 
 def vae_precision_input(tooltip: str) -> io.Combo.Input:
     """The same where there is a VAE, which may be `mixed`."""
-    mixed = "mixed is faster on a GPU, and no pixel is off by more than 0.15% of full brightness."
+    mixed = f"mixed is faster on a GPU, and {MIXED_WORDS}."
     return precision_input(f"{tooltip} {mixed}", VAE_PRECISIONS)

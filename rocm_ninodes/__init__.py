@@ -3,8 +3,4 @@
 This file imports only the standard library, so the modules that need no more work before torch is installed.
 """
 
-from . import moves
-
-__version__ = "0.1.0"
-
-moves.serve()
+__version__ = "0.2.0"

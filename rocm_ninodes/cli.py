@@ -13,8 +13,8 @@ from pathlib import Path
 
 from . import __version__
 from .errors import NinodesError
+from .host.server import Host
 from .layout import PACK, surrounding_comfyui
-from .server import Host
 from .text import printable
 
 Arguments = argparse.Namespace
@@ -34,7 +34,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (NinodesError, OSError) as error:
         print(f"rocm-ninodes: {error}", file=sys.stderr)
     except ModuleNotFoundError as error:
-        if error.name not in ("torch", "PIL", "av"):
+        if error.name not in ("torch", "PIL", "av", "requests", "pydantic"):
             raise
         print(f"rocm-ninodes: this needs {error.name}. Run it with the Python that runs ComfyUI.", file=sys.stderr)
     except KeyboardInterrupt:
@@ -147,7 +147,7 @@ def _own_comfyui(arguments: Arguments) -> Path | None:
 
 def _install(arguments: Arguments) -> int:
     """copy the pack into a ComfyUI's custom_nodes"""
-    from .install import install
+    from .host.install import install
 
     print(install(arguments.comfyui))
     return 0

@@ -9,6 +9,8 @@ from typing import Any
 import psutil
 import torch
 
+from .device.container import limited
+
 PCI_DEVICES = Path("/sys/bus/pci/devices")
 CACHE_BYTES = 32 << 20
 """The last-level cache of gfx1151."""
@@ -40,10 +42,11 @@ class Hardware:
 def describe(device: torch.device) -> Hardware:
     """Read the device's identity and its current memory figures."""
     host = psutil.virtual_memory()
+    host_total, host_available = limited(host.total, host.available)
     if device.type != "cuda":
         arch = torch.backends.cpu.get_cpu_capability() if device.type == "cpu" else device.type
         name = _processor_name() if device.type == "cpu" else str(device)
-        return Hardware(device.type, name, arch, True, host.total, host.available, host.total, host.available)
+        return Hardware(device.type, name, arch, True, host_total, host_available, host_total, host_available)
 
     properties = torch.cuda.get_device_properties(device)
     free, total = torch.cuda.mem_get_info(device)
@@ -52,8 +55,8 @@ def describe(device: torch.device) -> Hardware:
     integrated = arch == "gfx1151" or bool(getattr(properties, "is_integrated", False))
     shared = integrated and not _is_carve_out(total, host.total, _dedicated_memory(properties))
     # Blocks that torch has cached are ours to reuse, but the driver and the system both count them as taken.
-    host_available = host.available + (reusable if shared else 0)
-    return Hardware("cuda", properties.name, arch, shared, total, free + reusable, host.total, host_available)
+    host_available += reusable if shared else 0
+    return Hardware("cuda", properties.name, arch, shared, total, free + reusable, host_total, host_available)
 
 
 def synchronize(device: torch.device) -> None:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .errors import NinodesError
-from .journal import decision
+from .records.journal import decision
 
 _FAMILIES = {
     4: "SD1.5 or SDXL",

@@ -9,8 +9,8 @@ import torch
 
 from .errors import NinodesError
 from .hardware import Hardware
-from .journal import decision
 from .log import GB, size_text
+from .records.journal import decision
 
 PROFILES = ("auto", "gfx1151", "generic")
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}

@@ -3,7 +3,6 @@
 import hashlib
 import json
 import os
-from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -66,6 +65,7 @@ class Store:
         document = {"format": FORMAT, "device": self.owner, "entries": self._entries}
         try:
             write_atomically(self.path, json.dumps(document, indent=1).encode())
+            self._version = "written"
         except OSError as error:
             self._writable = False
             logger.warning(
@@ -75,18 +75,23 @@ class Store:
             )
 
     def _current(self) -> dict[str, Any]:
-        """With what another process has stored meanwhile."""
-        with suppress(OSError):
+        """With what another process has stored meanwhile. Once the file is deleted, all is forgotten."""
+        try:
             state = self.path.stat()
-            if (version := (state.st_ino, state.st_mtime_ns, state.st_size)) != self._version:
-                self._entries, self._version = self._entries | self._read(), version
+        except OSError:
+            if self._version is not None:
+                self._entries, self._version = {}, None
+            return self._entries
+        if (version := (state.st_ino, state.st_mtime_ns, state.st_size)) != self._version:
+            unsaved = {} if self._writable else self._entries
+            self._entries, self._version = unsaved | self._read(), version
         return self._entries
 
     def _read(self) -> dict[str, Any]:
         try:
             document = json.loads(self.path.read_bytes())
             return dict(document["entries"]) if document["format"] == FORMAT else {}
-        except (OSError, ValueError, KeyError, TypeError):
+        except (OSError, ValueError, KeyError, TypeError, RecursionError):
             return {}
 
 

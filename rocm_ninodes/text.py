@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from .errors import NinodesError
-from .log import logger, size_text
+from .log import size_text
 
 MAX_BYTES = 64 << 20
 """For a text file that has no lower limit."""
@@ -66,19 +66,14 @@ def write_atomically(path: Path, data: bytes) -> None:
 
 
 def parse_json(data: bytes, name: str) -> Any:
-    """JSON in UTF-8, UTF-16 or UTF-32, with or without a byte-order mark, or in Windows' Western code page."""
+    """JSON in UTF-8, UTF-16 or UTF-32, with or without a byte-order mark."""
     try:
-        try:
-            return json.loads(data)
-        except UnicodeDecodeError:
-            document = json.loads(data.decode("cp1252"))
+        return json.loads(data)
     except UnicodeDecodeError:
         raise NinodesError(f"{name} is not Unicode text. Save it as UTF-8.") from None
     except (ValueError, RecursionError) as error:
         advice = "" if data.isascii() else " If it has been edited, save it as UTF-8."
         raise NinodesError(f"{name} is not JSON: {error}.{advice}") from None
-    logger.warning("%s is not Unicode, so any text that is not Western is garbled. Save it as UTF-8.", name)
-    return document
 
 
 def read_json(path: Path, limit: int = MAX_BYTES, what: str = "such a file") -> Any:

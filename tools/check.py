@@ -45,7 +45,7 @@ def main() -> int:
         return name, [*pytest, *tests], settings
 
     with tempfile.TemporaryDirectory(dir=WORK) as scratch:
-        seeded = "import places as p; from rocm_ninodes.server import Host;"
+        seeded = "import places as p; from rocm_ninodes.host.server import Host;"
         seeded += "Host(p.COMFYUI).write_seeded(p.MODELS, p.SEEDED)"
         first: list[Step] = [
             ("ruff", [python, "-m", "ruff", "check", "."], {}),
@@ -58,7 +58,7 @@ def main() -> int:
         ]
         second = [  # the longest first
             covered("tests of the commands and the UI", ["tests/commands"], newest),
-            *simulated * (can_simulate or "CI" in os.environ),
+            *(simulated if can_simulate or "CI" in os.environ else []),
             *(
                 (covered if path == newest["COMFYUI_PATH"] else plain)(
                     f"tests in ComfyUI {name}", ["tests/comfyui"], {"COMFYUI_PATH": path}

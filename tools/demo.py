@@ -1,7 +1,7 @@
-"""Run a workflow on our nodes beside its stock twin, save both pictures, and print time, memory and difference.
+"""Decode a real photograph by stock in tiles, by stock whole and by our nodes, and compare them in one picture.
 
-With no options it sets up its own ComfyUI and seeded models under .work. Your own ComfyUI is only read.
-The last workflow shows forecast steps on a small trained model, which it downloads (140 MB).
+With no options it sets up its own ComfyUI under .work, and downloads a trained VAE (335 MB). Your own ComfyUI is only
+read. The other parts run whole workflows beside their stock twins, and take several minutes each on a CPU.
 """
 
 import argparse
@@ -14,14 +14,17 @@ from pathlib import Path
 
 from . import environment
 
+_BENCH_CASES = {"image": "flux", "video": "wan", "forecast": "trained"}
+
 
 def main() -> int:
-    """Find or set up a ComfyUI, and hand over to `rocm-ninodes bench` in its Python."""
+    """Find or set up a ComfyUI, and hand over to its Python."""
     parser = argparse.ArgumentParser(prog="python -m tools.demo", description=__doc__)
     parser.add_argument("--comfyui", type=Path, default=os.environ.get("COMFYUI_PATH"), help="your ComfyUI's folder")
     parser.add_argument("--python", help="the Python that runs it (default: its venv's, or else this one)")
-    parser.add_argument("--checkpoint", help="a name in its checkpoints folder, or a path")
-    parser.add_argument("--only", choices=("image", "video", "forecast"), help="run one of the workflows")
+    parser.add_argument("--checkpoint", help="run the image workflow on this name in its checkpoints folder, or path")
+    parser.add_argument("--only", choices=("photo", *_BENCH_CASES), help="run one part (default: photo)")
+    parser.add_argument("--all", action="store_true", help="run every part")
     parser.add_argument("--out", type=Path, default="ninodes-bench", help="the folder for the pictures")
     arguments, others = parser.parse_known_args()
 
@@ -29,20 +32,27 @@ def main() -> int:
         comfyui, python = environment.host(), arguments.python or str(environment.python())
     else:
         comfyui, python = arguments.comfyui.resolve(), arguments.python or _python_of(arguments.comfyui.resolve())
-    cases = {"image": ["flux"], "video": ["wan"], "forecast": ["trained"], None: ["flux", "wan", "trained"]}[
-        arguments.only
-    ]
-    command = [os.path.abspath(shutil.which(python) or python), "-B", "-m", "rocm_ninodes", "bench", *cases]
-    command += ["--comfyui", str(comfyui), "--out", str(arguments.out.resolve()), *others]
-    if checkpoint := arguments.checkpoint:
-        command += ["--checkpoint", os.path.abspath(checkpoint) if os.path.isfile(checkpoint) else checkpoint]
-    if not os.path.isfile(command[0]):
+    python = os.path.abspath(shutil.which(python) or python)
+    if not os.path.isfile(python):
         parser.error(f"there is no Python at {python}")
+    parts = (
+        [*_BENCH_CASES, "photo"]
+        if arguments.all
+        else [arguments.only or ("image" if arguments.checkpoint else "photo")]
+    )
+    commands = []
+    if cases := [_BENCH_CASES[part] for part in parts if part != "photo"]:
+        commands.append(["rocm_ninodes", "bench", *cases])
+        if checkpoint := arguments.checkpoint:
+            commands[0] += ["--checkpoint", os.path.abspath(checkpoint) if os.path.isfile(checkpoint) else checkpoint]
+    if "photo" in parts:
+        commands.append(["tools.photo"])
 
-    # A clone inside the user's ComfyUI is part of their install, so the seeded models then go elsewhere.
+    # A clone inside the user's ComfyUI is part of their install, so the models then go elsewhere.
     with tempfile.TemporaryDirectory(prefix="rocm-ninodes-") as scratch:
         models = scratch if comfyui in environment.MODELS.parents else str(environment.MODELS)
-        return subprocess.call([*command, "--models", models], cwd=environment.ROOT)
+        options = ["--comfyui", str(comfyui), "--out", str(arguments.out.resolve()), "--models", models, *others]
+        return max(subprocess.call([python, "-B", "-m", *each, *options], cwd=environment.ROOT) for each in commands)
 
 
 def _python_of(comfyui: Path) -> str:

@@ -37,7 +37,10 @@ def python(*, development: bool = False) -> Path:
         venv.create(folder, with_pip=True)
     lines = (_host(NEWEST, executable) / "requirements.txt").read_text(encoding="utf-8").splitlines()
     required = [line for line in lines if line.strip() and not line.startswith(("#", "comfyui-workflow-templates"))]
-    for packages in [[*_TORCH, *required, "diffusers"], *[_development_packages()] * development]:
+    groups = [[*_TORCH, *required, "diffusers"]]
+    if development:
+        groups.append(_development_packages())
+    for packages in groups:
         stamp = folder / f"installed-{hashlib.sha256(' '.join(packages).encode()).hexdigest()[:12]}"
         if not stamp.exists():
             print(f"Installing {packages[0]} and {len(packages) - 1} more packages in {folder}", flush=True)

@@ -10,11 +10,11 @@ from pathlib import Path
 
 import numpy as np
 
+from rocm_ninodes.accuracy import EXACT
 from rocm_ninodes.bench.cases import Case, Variant, image_workflow, seeded_files, video_workflow, with_ours
 from rocm_ninodes.bench.runner import run_once
 from rocm_ninodes.capture.reader import load_capture
-from rocm_ninodes.capture.replay import TOLERANCE
-from rocm_ninodes.server import Host, Workflow, serve
+from rocm_ninodes.host.server import Host, Workflow, serve
 from rocm_ninodes.workflows.twins import WIDGETS
 
 from . import environment
@@ -53,7 +53,7 @@ def main() -> None:
                     expected = np.load(kept[keys[capture["node"]]].with_suffix(".npy"))
                     error = np.abs(result.numpy() - expected).max() / max(1, np.abs(expected).max())
                     print(f"{label} {capture['node']}: {error:.1e} from stock")
-                    if not error <= TOLERANCE / 2:
+                    if not error <= EXACT / 2:
                         raise SystemExit("That is too far from stock, so nothing was written.")
                     path.rename(done / f"{label}-{capture['node']}.pkl")
         for weights in raw.glob("vae-*"):

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import comfy.diffusers_convert
@@ -18,15 +18,15 @@ from torch import Tensor
 from ...rocm_ninodes.errors import NinodesError, UnsupportedError
 from ...rocm_ninodes.loading.completeness import check_complete, listing
 from ...rocm_ninodes.loading.identity import bad_file, wrong_kind
-from ...rocm_ninodes.outcome import STOCK
 from ...rocm_ninodes.policy import MIXED, dtype_name, requested_vae_dtype
+from ...rocm_ninodes.records.outcome import STOCK
 from ...rocm_ninodes.vae.networks import NETWORKS, find_network
 from .. import host
 from ..run import Run, perform
 from ..vae.structure import is_customised, recognise
 from ..vae.tuned import tune
 from .files import ModelFile, model_files
-from .unset import Unset, mostly_unset, unset_weights
+from .unset import Unset, guard_layers, mostly_unset, refuse_to_run, trained, unset_weights
 
 WEIGHT_DTYPES: dict[str, dict[str, Any]] = {
     "default": {},
@@ -46,6 +46,7 @@ def load_checkpoint(
         model_files(run, "checkpoints", [ckpt_name]) as (file,),
         _explained([file], "a checkpoint"),
         unset_weights("diffusion_model") as unset,
+        unset_weights("transformer") as unset_in_clip,
     ):
         vae_tensors = dict(file.tensors)
         built = comfy.sd.load_state_dict_guess_config(
@@ -63,6 +64,7 @@ def load_checkpoint(
         model, clip, vae = built[:3]
         if model is not None:
             _check_denoiser(run, file, "a checkpoint", unset)
+        _guard_text_encoders(clip, ckpt_name, unset_in_clip)
         if vae is None and only in (None, 2):
             vae, problem = _build_vae(run, _vae_part(vae_tensors, model, file), file, precision)
             if problem:  # the model may still be used with another VAE
@@ -116,6 +118,7 @@ def load_text_encoder(run: Run, type: str, device: str, disable_dynamic: bool = 
                 f"{' and '.join(names.values())} leaves a text encoder of type {type} without weights. "
                 "Check the type and the files."
             )
+        _guard_text_encoders(clip, " and ".join(names.values()), unset)
     _set_reload(clip, load_text_encoder, 0, type=type, device=device, **names)
     return (clip,)
 
@@ -144,9 +147,9 @@ def _build_vae(run: Run, tensors: Mapping[str, Tensor], file: ModelFile, precisi
     missing: set[str] = set()
 
     def build(dtype: torch.dtype | None) -> Any:
-        with unset_weights("decoder") as unset:
+        with unset_weights("decoder", parent=True) as unset:
             built = comfy.sd.VAE(dict(tensors), dtype=dtype, metadata=file.metadata)
-        missing.update(*filter(None, unset.values()))
+        missing.update(unset.get(built.first_stage_model) or ())
         return built
 
     dtype, vae = _stored_dtype(precision), None
@@ -154,18 +157,38 @@ def _build_vae(run: Run, tensors: Mapping[str, Tensor], file: ModelFile, precisi
     try:
         find_network(names, "decode")
         vae = build(exact_dtype)
-        needed = NETWORKS[recognise(vae, "decode")].select(sorted(missing))
+        recognise(vae, "decode")
         if exact_dtype != dtype:  # for whatever is left to stock's code, which would need twice the memory in fp32
             vae.ninodes_host_dtype = management.vae_dtype(vae.device, vae.working_dtypes)
     except UnsupportedError:
-        needed = []
         if vae is None or exact_dtype != dtype:  # it only looked like one that the engine runs
             vae = build(dtype)
     if vae.first_stage_model is None:
         return vae, None
     run.outcome.details.append(f"VAE in {dtype_name(vae.vae_dtype)}")
-    lacking = [name for name in needed if name.startswith("decoder.")]
+    lacking = _guard_vae(vae, file.name, missing).get("decode")
     return _tuned(vae, precision), f"lacks the weights {listing(lacking)}" if lacking else None
+
+
+def _guard_vae(vae: Any, name: str, missing: set[str]) -> dict[str, list[str]]:
+    """Let neither half run on an unset weight. Returns, by direction, those that the engine's network needs."""
+    lacking = {}
+    for direction in ("decode", "encode") if missing else ():
+        with suppress(UnsupportedError):
+            lacking[direction] = NETWORKS[recognise(vae, direction)].select(sorted(missing))
+    for direction, needed in lacking.items():
+        if needed:
+            refuse_to_run(getattr(vae.first_stage_model, f"{direction}r"), name, needed)
+    guard_layers(vae.first_stage_model, name, trained(missing))
+    return lacking
+
+
+def _guard_text_encoders(clip: Any, name: str, unset: Unset) -> None:
+    """Many files of CLIP-L rightly lack its projection, whose result the models that use them ignore."""
+    for part in clip.cond_stage_model.modules() if clip is not None else ():
+        if part in unset:
+            missing = dict(part.named_parameters()) if unset[part] is None else trained(unset[part])
+            guard_layers(part, name, [key for key in missing if "text_projection" not in key])
 
 
 def _stored_dtype(precision: str) -> torch.dtype | None:
@@ -191,18 +214,21 @@ def _check_denoiser(run: Run, file: ModelFile, wanted: str, unset: Unset) -> Non
     for denoiser, keys in unset.items():
         layers = ((name, each) for name, each in denoiser.named_modules() if hasattr(each, "in_features"))
         empty = {f"{name}.weight" for name, each in layers if getattr(each, "weight", 0) is None}  # a quantized one
-        if keys is None or not (missing := sorted(keys | empty)):
+        if keys is None or not (missing := sorted(trained(keys) | empty)):
             continue
         if _suspect([file], wanted) and mostly_unset(denoiser, keys):
             raise wrong_kind(file.name, file.kind, wanted)
         present = [key for key, _ in denoiser.named_parameters() if key not in keys]
         others = check_complete(file.name, missing, present)
-        run.warn(f"{file.name} lacks {listing(others)}. If the pictures are noise or black, download it again.")
+        guard_layers(denoiser, file.name, others)
+        run.warn(
+            f"{file.name} lacks {listing(others)}. If the model comes to need one of those, it stops with an error."
+        )
 
 
 def _suspect(files: Sequence[ModelFile], wanted: str) -> ModelFile | None:
     """One whose names suggest another kind of model. That explains a failure, and is never the reason for one."""
-    alike = (None, wanted, "a checkpoint", *["a diffusion model"] * (wanted == "a checkpoint"))
+    alike = (None, "a checkpoint", "a diffusion model" if wanted == "a checkpoint" else wanted)
     return next((file for file in files if file.kind not in alike), None)
 
 
@@ -226,7 +252,9 @@ def _explained(files: Sequence[ModelFile], wanted: str) -> Iterator[None]:
         )
         if host.is_out_of_memory(error) or not (odd or lines or isinstance(error, KeyError)):
             raise
-        detail = f" {lines[0]}" if lines else f" It lacks the weight {error}." * isinstance(error, KeyError)
+        detail = f" It lacks the weight {error}." if isinstance(error, KeyError) else ""
+        if lines:
+            detail = f" {lines[0]}"
         name = odd.name if odd else " or ".join(file.name for file in files)
         raise NinodesError(f"{wrong_kind(name, odd.kind if odd else None, wanted)}{detail}") from error
 

@@ -14,11 +14,12 @@ from torch import Tensor
 
 from ...rocm_ninodes.errors import UnsupportedError
 from ...rocm_ninodes.loading.header import Header, read_header
+from ...rocm_ninodes.loading.holes import check_filled
 from ...rocm_ninodes.loading.identity import HEAD_BYTES, bad_file, container_of, kind_of
 from ...rocm_ninodes.loading.lazy import lazy_state_dict
 from ...rocm_ninodes.loading.reader import Reader
 from ...rocm_ninodes.log import size_text
-from ...rocm_ninodes.outcome import STOCK
+from ...rocm_ninodes.records.outcome import STOCK
 from .. import host
 from ..run import Run
 
@@ -109,6 +110,7 @@ def _check(run: Run, name: str, file: BinaryIO, size: int) -> Header | str:
         header = read_header(name, file, size)
     except UnsupportedError as reason:
         return str(reason)
+    check_filled(name, file, header.entries.values())
     if header.stray_bytes:
         run.warn(f"{name} has {header.stray_bytes:,} stray bytes after its last tensor. They are ignored.")
     return "DynamicVRAM maps weights itself" if comfy.memory_management.aimdo_enabled else header

@@ -1,5 +1,6 @@
 """The probe's nodes: one that measures any other node, and sources of seeded or captured inputs."""
 
+import copy
 import inspect
 import json
 import os
@@ -11,6 +12,7 @@ from dataclasses import asdict
 from typing import Any, ClassVar
 
 import comfy.model_management as management
+import comfy.model_patcher
 import comfy.utils
 import folder_paths
 import nodes as stock
@@ -24,8 +26,8 @@ from ...rocm_ninodes.bench.gauges import flop_counter, measure_exactly, unfoldin
 from ...rocm_ninodes.capture.reader import load_capture
 from ...rocm_ninodes.hardware import describe
 from ...rocm_ninodes.ledger.tracer import Tracer
-from ...rocm_ninodes.outcome import BLENDED, OURS, STOCK, RunOutcome
-from ...rocm_ninodes.policy import MIXED, dtype_name, policy_for
+from ...rocm_ninodes.policy import dtype_name, policy_for
+from ...rocm_ninodes.records.outcome import BLENDED, OURS, STOCK, RunOutcome
 from ...rocm_ninodes.sampling import attention, linear
 from ...rocm_ninodes.store import store_for
 from ...rocm_ninodes.vae.conv import choice
@@ -66,6 +68,8 @@ class Probe(_Instrument):
         started = time.perf_counter()
         kind, device = NODE_CLASS_MAPPINGS.get(node) or stock.NODE_CLASS_MAPPINGS[node], management.get_torch_device()
         call = kind().work if issubclass(kind, _Instrument) else getattr(kind(), kind.FUNCTION)
+        if "fp64" in conditions and "vae" in inputs:
+            inputs["vae"] = in_fp64(inputs["vae"])
         before, earlier = describe(device), list(_recent())
         with ExitStack() as stack:
             if "cold" in conditions:
@@ -96,7 +100,7 @@ class Probe(_Instrument):
             "route": worst and worst.route,
             "reason": worst and worst.reason,
             "choices": [{name: count for name, count in each.choices.items() if name in _RACED} for each in outcomes],
-            "approximate": any(not each.exact and each.precision != MIXED for each in outcomes),
+            "approximate": any(each.approximate for each in outcomes),
             "samples": "model" in inputs or "guider" in inputs,
             "precisions": [each.precision for each in outcomes if each.precision] or _precisions(inputs, outputs),
             "model_bytes": outputs[0].model_size() if hasattr(outputs[0], "model_size") else None,
@@ -201,6 +205,14 @@ class PlainRead(_Instrument):
         with open(path, "rb") as file:
             file.readinto(memory.numpy().data)
         return (None,)
+
+
+def in_fp64(vae: Any) -> Any:
+    """A copy of one of stock's VAEs that computes in fp64."""
+    other = copy.copy(vae)
+    other.first_stage_model, other.vae_dtype = copy.deepcopy(vae.first_stage_model).double(), torch.float64
+    other.patcher = comfy.model_patcher.ModelPatcher(other.first_stage_model, vae.device, torch.device("cpu"))
+    return other
 
 
 @contextmanager

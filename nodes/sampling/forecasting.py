@@ -10,7 +10,7 @@ import comfy.model_sampling
 from comfy.patcher_extension import WrappersMP
 from torch import Tensor
 
-from ...rocm_ninodes.outcome import STOCK
+from ...rocm_ninodes.records.outcome import STOCK
 from ...rocm_ninodes.sampling.advice import check_speed, forecast_advice
 from ...rocm_ninodes.sampling.forecast import LEAST_CALLS, Forecaster, Schedule, allowed_calls
 from ..run import Run, perform
@@ -65,7 +65,7 @@ class Forecast(Feature):
             _calls_per_step(sampler) or 1,
         )
         steps, each = self.schedule.steps, self.schedule.calls_per_step
-        self._whole = steps * each - (each - 1) * (self.schedule.sigmas[-1] == 0)
+        self._whole = (steps - 1) * each + 1 if self.schedule.sigmas[-1] == 0 else steps * each
         self.allowed = allowed_calls(steps, self._whole, self.speed)
         self.forecaster: Forecaster | None = None
 

@@ -15,8 +15,8 @@ from torch.utils._pytree import tree_map_only
 from ...rocm_ninodes.sampling.attention import AttentionOverride
 from ...rocm_ninodes.sampling.linear import LinearForms, scratch_bytes
 from ...rocm_ninodes.sampling.prompt import PromptMemo, shared_pass
-from ...rocm_ninodes.sampling.referee import Referee
 from ...rocm_ninodes.store import store_for
+from ...rocm_ninodes.tuning.tuner import Tuner
 from .. import host
 from ..foreign import is_foreign, swapped_in_class, swapped_in_torch
 from ..run import Run
@@ -91,12 +91,11 @@ class AttentionRewrites(Feature):
     @contextmanager
     def attached(self) -> Iterator[None]:
         options = self.guider.model_options["transformer_options"]  # the run's own copy
-        previous, checkpoint = options.get(_OVERRIDE), management.throw_exception_if_processing_interrupted
-        override = AttentionOverride(store_for(self.run.hardware), self.counts, previous, self._memo, checkpoint)
-        options[_OVERRIDE] = override
+        previous, tuner = options.get(_OVERRIDE), _tuner(self)
+        options[_OVERRIDE] = AttentionOverride(tuner, previous, self._memo)
         try:
             yield
-            self.seconds_saved = override.referee.seconds_saved
+            self.seconds_saved = tuner.seconds_saved
         finally:
             options.pop(_OVERRIDE)
             if previous is not None:
@@ -118,10 +117,8 @@ class LinearLayers(Feature):
 
     @contextmanager
     def attached(self) -> Iterator[None]:
-        referee = Referee(
-            store_for(self.run.hardware), self.counts, management.throw_exception_if_processing_interrupted
-        )
-        forms, idle = LinearForms(referee, _linear_shapes(self.denoiser), self.run.device), set()
+        tuner = _tuner(self)
+        forms, idle = LinearForms(tuner, _linear_shapes(self.denoiser)), set()
 
         def apply(executor: Any, *args: Any, **kwargs: Any) -> Any:
             shapes = tuple(each.shape for each in args if isinstance(each, torch.Tensor))
@@ -135,7 +132,7 @@ class LinearLayers(Feature):
         try:
             with self.wrapping(WrappersMP.APPLY_MODEL, apply):
                 yield
-            self.seconds_saved = referee.seconds_saved
+            self.seconds_saved = tuner.seconds_saved
         finally:
             forms.scratch.buffers.clear()
 
@@ -163,11 +160,21 @@ class OwnInput(Feature):
             yield
 
 
+def scratch_for(run: Run, model: Any) -> int:
+    """The most memory that the savings take besides the model's own."""
+    return linear_scratch(run, model)
+
+
 def linear_scratch(run: Run, model: Any) -> int:
     """The memory that a model's linear layers may need for their races and copies. They race on AMD GPUs only."""
     if not (run.policy.tuned or (torch.version.hip and run.device.type == "cuda")):
         return 0
     return scratch_bytes(_linear_shapes(model.model.diffusion_model), host.compute_dtype(model).itemsize)
+
+
+def _tuner(feature: Feature) -> Tuner:
+    run, checkpoint = feature.run, management.throw_exception_if_processing_interrupted
+    return Tuner(store_for(run.hardware), run.device, checkpoint, cautious=True, counts=feature.counts)
 
 
 def _linear_shapes(denoiser: object) -> Counter[tuple[int, int]]:

@@ -7,8 +7,8 @@ import comfy.samplers
 import nodes as stock
 from comfy_api.latest import io
 
-from ...rocm_ninodes.outcome import STOCK
 from ...rocm_ninodes.policy import dtype_name
+from ...rocm_ninodes.records.outcome import STOCK
 from ...rocm_ninodes.sampling.advice import SPEEDS
 from ..host import compute_dtype
 from ..run import Run, perform

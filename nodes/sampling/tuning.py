@@ -12,8 +12,8 @@ from comfy.model_patcher import ModelPatcher
 from comfy.patcher_extension import WrappersMP
 from torch import Tensor
 
+from ...rocm_ninodes.device.flags import strict_math
 from ...rocm_ninodes.errors import NinodesError, NonFiniteError
-from ...rocm_ninodes.flags import strict_math
 from ...rocm_ninodes.latents import check_values, diagnosed
 from ...rocm_ninodes.log import size_text
 from ...rocm_ninodes.policy import dtype_name, requested_dtype
@@ -24,8 +24,8 @@ from ..host import compute_dtype
 from ..run import Run, current_run, perform
 from .feature import attached
 from .forecasting import step_cache
-from .savings import OwnInput, linear_scratch, savings
-from .state import patch_state
+from .patches import has_unknown_patch
+from .savings import OwnInput, savings, scratch_for
 
 KEY = "rocm_ninodes"
 _PRECISION = "rocm_ninodes_precision"
@@ -59,7 +59,7 @@ def _computing_in(model: Any, dtype: torch.dtype | None) -> Any:
 def _prepare(executor: Any, model: Any, noise_shape: Any, conds: Any, *args: Any, **kwargs: Any) -> Any:
     """ComfyUI sizes its reserve from the batch alone, so a larger batch is the one way to ask that leaves no trace."""
     run = current_run()
-    scratch = linear_scratch(run, model) if run else 0
+    scratch = scratch_for(run, model) if run else 0
     if run is None or not (run.policy.tuned or scratch):
         return executor(model, noise_shape, conds, *args, **kwargs)
     batch, *rest = noise_shape
@@ -96,7 +96,7 @@ def _sample(
             if packed
             else diagnosed(latent.shape, layout.latent_channels, layout.latent_dimensions, "model")
         ):
-            result = _guarded(run, guider, attempt, order[1], latent, len(sigmas) - 1)
+            result = _guarded(run, guider, sampler, attempt, order[1], latent, len(sigmas) - 1)
         run.outcome.work = f"{len(sigmas) - 1} steps on {_described(shapes) if packed else list(latent.shape)}"
         return result
 
@@ -129,31 +129,31 @@ def _fitting_noise(noise: Tensor, latent: Tensor, shapes: Sequence[Sequence[int]
 
 
 def _guarded(
-    run: Run, guider: Any, attempt: Callable[..., Tensor], callback: Any, latent: Tensor, steps: int
+    run: Run, guider: Any, sampler: Any, attempt: Callable[..., Tensor], callback: Any, latent: Tensor, steps: int
 ) -> Tensor:
     """Sample, with one more attempt in fp32 after a non-finite step, and one unbatched after running out of memory."""
     model, conds = guider.model_patcher, guider.conds
     precision, dtype, unbatched = model.model_options.get(_PRECISION, "auto"), compute_dtype(model), False
     devices = [run.device] if run.device.type == "cuda" else []
     random_states = torch.get_rng_state(), [torch.cuda.get_rng_state(device) for device in devices]
-    features, state = savings(run, guider), patch_state(guider)
+    features, patched = savings(run, guider), has_unknown_patch(guider, sampler)
     while True:
         guider.conds = {name: [cond.copy() for cond in listed] for name, listed in conds.items()}
         try:
             with (
                 with_models(guider, partial(_variant, None if dtype == compute_dtype(model) else dtype, unbatched)),
                 strict_math() if run.policy.tuned else nullcontext(),
-                attached(run, [OwnInput(run, guider), *features * (not unbatched)]),
+                attached(run, [OwnInput(run, guider), *([] if unbatched else features)]),
             ):
                 result = _watched(attempt, callback, steps)
             break
         except NonFiniteError as error:
             if precision != "auto" or dtype == torch.float32:
                 raise NonFiniteError(_non_finite_advice(str(error), dtype)) from None
-            if patch_state(guider) != state:
+            if patched:
                 raise NonFiniteError(
                     f"Sampling gave NaN or infinity at {error} in {dtype_name(dtype)}, which would decode to a black "
-                    "picture. Another node keeps state from that attempt, so it cannot be redone from here. "
+                    "picture. Another node's patch may keep state from that attempt, so it cannot be redone from here. "
                     "Set precision to fp32, and run it again."
                 ) from None
             run.warn(
@@ -164,7 +164,7 @@ def _guarded(
         except (RuntimeError, MemoryError) as error:
             if not host.is_out_of_memory(error):
                 raise
-            if unbatched or patch_state(guider) != state:
+            if unbatched or patched:
                 raise NinodesError(_memory_advice(run, model, conds, latent, unbatched)) from error
             run.warn(
                 "out of memory, so other models are unloaded and the run is redone one condition at a time.",
@@ -187,7 +187,8 @@ def _guarded(
     if cache := step_cache(guider.model_options):
         run.outcome.figures["step caches"] = 1
         run.outcome.details.append(f"with steps skipped by {cache}")
-    run.outcome.details += ["conditions unbatched"] * unbatched
+    if unbatched:
+        run.outcome.details.append("conditions unbatched")
     return result
 
 
@@ -237,7 +238,7 @@ def _non_finite_advice(where: str, dtype: torch.dtype) -> str:
 
 
 def _memory_advice(run: Run, model: Any, conds: Any, latent: Tensor, unbatched: bool) -> str:
-    tried = "even one condition at a time" if unbatched else "and another node keeps state that rules out a second try"
+    tried = "even one condition at a time" if unbatched else "and another node's patch rules out a second try"
     estimate = helpers.estimate_memory(model, latent.shape, conds)[1]
     return (
         f"Sampling ran out of memory, {tried}. The weights take {size_text(model.model_size())}, "

@@ -10,11 +10,13 @@ from torch import Tensor
 from ...rocm_ninodes.errors import NinodesError, NonFiniteError, UnsupportedError
 from ...rocm_ninodes.latents import check_layout, check_values, diagnosed
 from ...rocm_ninodes.policy import DTYPES, MIXED, dtype_name, requested_vae_dtype
+from ...rocm_ninodes.records.outcome import STOCK
 from ..run import Run
 from .clips import from_clip, to_clip
-from .exact import TooSmallError, run_exact
+from .exact import EngineRun, TooSmallError
 from .stock import Tiles, run_stock
 from .structure import recognise
+from .weights import stored_precision
 
 
 def require_vae(vae: Any) -> None:
@@ -39,10 +41,13 @@ def decode(run: Run, vae: Any, latent: Tensor, precision: str, tiles: Tiles) -> 
 
     def exact(network: str, dtype: torch.dtype, mixed: bool) -> Tensor:
         check_layout(latent.shape, channels, dimensions, "VAE")
-        return from_clip(vae, run_exact(run, vae, network, to_clip(latent), dtype, tiles.size, mixed)).movedim(1, -1)
+        clip = EngineRun(run, vae, network, to_clip(latent), dtype, tiles.size, mixed).result()
+        return from_clip(vae, clip).movedim(1, -1)
 
     with diagnosed(latent.shape, channels, dimensions, "VAE"):
-        return _route(run, vae, "decode", precision, exact, partial(run_stock, run, vae, "decode", latent), tiles)
+        pixels = _route(run, vae, "decode", precision, exact, partial(run_stock, run, vae, "decode", latent), tiles)
+    _note_rounded_weights(run, vae)
+    return pixels
 
 
 def encode(run: Run, vae: Any, pixels: Tensor, precision: str, tiles: Tiles) -> Tensor:
@@ -59,11 +64,25 @@ def encode(run: Run, vae: Any, pixels: Tensor, precision: str, tiles: Tiles) -> 
             )
         if clip.ndim == 4:
             clip = clip.unsqueeze(0 if vae.latent_dim == 3 and not vae.not_video else 1)
-        latent = from_clip(vae, run_exact(run, vae, network, clip, dtype, tiles.size, mixed)).contiguous()
+        latent = from_clip(vae, EngineRun(run, vae, network, clip, dtype, tiles.size, mixed).result()).contiguous()
         reformat = getattr(vae, "format_encoded", None)
         return reformat(latent) if reformat else latent
 
-    return _route(run, vae, "encode", precision, exact, partial(run_stock, run, vae, "encode", pixels), tiles)
+    latent = _route(run, vae, "encode", precision, exact, partial(run_stock, run, vae, "encode", pixels), tiles)
+    _note_rounded_weights(run, vae)
+    return latent
+
+
+def _note_rounded_weights(run: Run, vae: Any) -> None:
+    """Computing finely cannot bring back what a loader has rounded away."""
+    outcome, stored = run.outcome, stored_precision(vae)
+    if outcome.precision in ("fp32", MIXED) and stored in ("bf16", "fp16"):
+        outcome.weights_in = stored
+        outcome.details.append(f"from weights that were loaded in {stored}")
+        setting = "auto" if run.policy.tuned and outcome.route != STOCK else "fp32"
+        outcome.advice.append(
+            f"For the exact result, load the VAE with ROCm Load VAE or ROCm Load Checkpoint, on precision {setting}."
+        )
 
 
 def _route(

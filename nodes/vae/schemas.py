@@ -6,8 +6,8 @@ from comfy_api.latest import io
 from torch import Tensor
 
 from ...rocm_ninodes.errors import UnsupportedError
-from ...rocm_ninodes.outcome import STOCK
 from ...rocm_ninodes.policy import AUTO_TILES, requested_vae_dtype
+from ...rocm_ninodes.records.outcome import STOCK
 from ...rocm_ninodes.vae.plan import check_tile_size
 from ..run import Run, perform
 from ..schema import node_schema, vae_precision_input
@@ -95,7 +95,7 @@ def _tune(run: Run, vae: Any, precision: str, tile_size: int) -> Any:
     routes = []
     for direction in ("decode", "encode"):
         try:
-            routes.append(f"exact {recognise(plain, direction)}")
+            routes.append(f"our {recognise(plain, direction)}")
         except UnsupportedError as reason:
             routes.append(f"stock {direction}, because {reason}")
     run.outcome.work = " and ".join(routes)

@@ -1,6 +1,6 @@
 """Running a VAE through ComfyUI's own code, under the policy's flags and budget.
 
-ComfyUI's estimates can be several times too high. So where one is above the budget, the run goes ahead under a ceiling,
+ComfyUI's estimates can be several times too high. So where one is above the budget, the run goes ahead under a limit,
 and only a run that really reaches it gives way: to tiles of the picture, then to tiles in time too, then to a refusal.
 """
 
@@ -15,12 +15,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...rocm_ninodes.ceiling import Ceiling
+from ...rocm_ninodes.device.flags import strict_math
+from ...rocm_ninodes.device.memory_limit import MemoryLimit
 from ...rocm_ninodes.errors import BudgetError, NinodesError, NonFiniteError
-from ...rocm_ninodes.flags import strict_math
 from ...rocm_ninodes.latents import is_finite
-from ...rocm_ninodes.outcome import BLENDED, STOCK
 from ...rocm_ninodes.policy import MEMORY_SHARE, dtype_name
+from ...rocm_ninodes.records.outcome import BLENDED, STOCK
 from ...rocm_ninodes.vae.blending import blend_arguments
 from .. import host, memory
 from ..run import Run
@@ -67,16 +67,16 @@ def run_stock(run: Run, vae: Any, direction: str, tensor: Tensor, dtype: torch.d
     first = None
     result: Tensor | None
     for each in _attempts(pixels, frames, vae):
-        ceiling = Ceiling(run.policy.budget, None if run.policy.shared else vae.device)
+        limit = MemoryLimit(run.policy.budget, None if run.policy.shared else vae.device)
         try:
-            result = _call(run, vae, direction, tensor, _arguments(vae, direction, each) if each else None, 0, ceiling)
+            result = _call(run, vae, direction, tensor, _arguments(vae, direction, each) if each else None, 0, limit)
         except BudgetError as error:
             first, last, result = first or str(error), str(error), None
         if result is None:
             gc.collect()  # ComfyUI's handler leaves the error, and with it the attempt's tensors, in a cycle
             continue
         if each:
-            in_time = f" and {each.frames} frames" * (each.frames < frames)
+            in_time = f" and {each.frames} frames" if each.frames < frames else ""
             run.outcome.details = [f"blended tiles of {each.size}{in_time}"]
             run.warn(
                 f"stock's whole {direction} does not fit: {first}. So it uses blended tiles of {each.size} pixels"
@@ -96,7 +96,7 @@ def _sizes(vae: Any, direction: str, tensor: Tensor) -> tuple[int, int, float, i
         if tensor.ndim != 4:
             return None
         count, height, width, channels = tensor.shape
-        shape = (1, channels, *[count] * (dimensions == 3), height, width)
+        shape = (1, channels, count, height, width) if dimensions == 3 else (1, channels, height, width)
         return height * width, count if dimensions == 3 else 1, vae.memory_used_encode(shape, vae.vae_dtype), 0
     if tensor.ndim != dimensions + 2:
         return None
@@ -151,16 +151,16 @@ def _call(
     tensor: Tensor,
     arguments: Mapping[str, int | None] | None = None,
     asked: int = 0,
-    ceiling: AbstractContextManager[object] | None = None,
+    limit: AbstractContextManager[object] | None = None,
 ) -> Tensor:
     """With `arguments`, the tiled method. `asked` is the edge of tiles that the user has asked for."""
     outcome, dtype = run.outcome, dtype_name(getattr(vae, "vae_dtype", torch.float32))
     outcome.route, outcome.work, outcome.precision, outcome.details = STOCK, f"stock {direction}", dtype, []
     tiled: list[str] = []
     method = getattr(
-        vae if is_customised(vae) else _watched(vae, tiled), direction + "_tiled" * (arguments is not None)
+        vae if is_customised(vae) else _watched(vae, tiled), direction if arguments is None else f"{direction}_tiled"
     )
-    with strict_math() if run.policy.tuned else nullcontext(), ceiling or nullcontext():
+    with strict_math() if run.policy.tuned else nullcontext(), limit or nullcontext():
         result: Tensor = method(tensor, **arguments or {})
     if not is_finite(result):
         raise NonFiniteError(
@@ -168,13 +168,13 @@ def _call(
             "The VAE file may be damaged or the input far out of range: try another VAE file."
         )
     if tiled:
-        outcome.route, outcome.details = BLENDED, ["blended tiles" + f" of {asked}" * bool(asked)]
+        outcome.route, outcome.details = BLENDED, [f"blended tiles of {asked}" if asked else "blended tiles"]
         if arguments is None:
             run.warn(
                 f"ComfyUI ran out of memory, and blended tiles for this {direction}. Colours may shift between them.",
                 SHORT_OF_MEMORY,
             )
-        elif ceiling is None:
+        elif limit is None:
             run.tell(f"this VAE is left to stock, whose tiles are blended and so differ from a whole {direction}.")
             outcome.advice.append(f"For the exact picture, use the {direction} node that is not tiled.")
     return result

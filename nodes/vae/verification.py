@@ -6,8 +6,9 @@ from typing import Any
 import comfy.model_management as management
 import torch
 
+from ...rocm_ninodes.accuracy import STRUCTURE, error_of
+from ...rocm_ninodes.device.flags import strict_math
 from ...rocm_ninodes.errors import NinodesError, NonFiniteError, UnsupportedError
-from ...rocm_ninodes.flags import strict_math
 from ...rocm_ninodes.latents import is_finite
 from ...rocm_ninodes.vae.engine import run_plan
 from ...rocm_ninodes.vae.networks import family_of
@@ -64,9 +65,7 @@ def _difference(run: Run, vae: Any, network: str) -> str | None:
         return f"its result on a tiny input has shape {list(theirs.shape)}, not {list(ours.output.shape)}"
     if not is_finite(theirs):
         return None  # the host overflows in its own dtype, and the structure is known
-    error, size = (ours.output - theirs).abs(), theirs.abs()
-    if vae.vae_dtype == torch.float32:
-        same = error.max() <= 1e-3 * size.max()
-    else:
-        same = error.mean() <= 8 * torch.finfo(vae.vae_dtype).eps * size.mean()
-    return None if same else f"its result on a tiny input differs from the engine's by {error.max():.2g}"
+    error = error_of(ours.output, theirs, 0)
+    if STRUCTURE.get(vae.vae_dtype, STRUCTURE[torch.float32]).breach(error):
+        return f"its result on a tiny input differs from the engine's by {error.largest:.2g} of its largest value"
+    return None

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypeVar
 
-from ..server import Workflow
+from ..host.server import Workflow
 from ..workflows.building import instrument, node
 from ..workflows.twins import PREFIX, WIDGETS
 from .forecasting import FEWER, FORECAST, with_fewer_steps, with_forecast

@@ -5,7 +5,7 @@ import math
 from statistics import median
 from typing import Any
 
-from ..server import Workflow
+from ..host.server import Workflow
 from ..workflows.building import node
 from ..workflows.twins import PREFIX, is_link
 

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from ..meter import Reading, measure
+from ..device.meter import Reading, measure
 
 
 @contextmanager

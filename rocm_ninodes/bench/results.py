@@ -46,7 +46,7 @@ def rows(case: dict[str, Any]) -> list[list[str]]:
     """A case's table, under COLUMNS. Speed is the median of stock under the same conditions, over the row's."""
     table = []
     keys = list(case["variants"][STOCK]["nodes"])
-    for key in keys + [None] * (len(keys) > 1):
+    for key in [*keys, None] if len(keys) > 1 else keys:
         parts = {label: each if key is None else each["nodes"][key] for label, each in case["variants"].items()}
         for label, part in parts.items():
             seconds, difference, other = median(part["seconds"]), part.get("difference"), baseline_of(label, parts)

@@ -2,19 +2,27 @@
 
 import itertools
 import json
+import math
 import shutil
 from collections.abc import Callable, Collection
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
+from torch import Tensor
 
-from ..server import Server
+from ..accuracy import breach_by_fp64
+from ..errors import NinodesError
+from ..host.server import Server
 from ..workflows.building import instrument, sources_of
 from ..workflows.twins import BLENDING
 from .cases import OURS, STOCK, Case, Variant
 from .checking import bound_for, difference, fault_of, psnr
 
+_NEAR = 0.1
+"""Beyond this difference no rounding is to blame, and fp64 is not asked."""
 _serials = itertools.count()
 
 
@@ -39,6 +47,15 @@ def run_case(
     """The case's results as docs/benchmark.md describes them, and each variant's last picture as a PNG."""
     variants: dict[str, Any] = {}
     first: dict[str, dict[str, Path]] = {}
+
+    @cache
+    def in_fp64() -> dict[str, Path]:
+        report("stock in fp64, to settle a difference")
+        try:
+            return run_once(server, case, case.variants[STOCK], "keep", "fp64")[0]
+        except NinodesError:  # it may not fit, and the difference then stands
+            return {}
+
     for label, variant in case.variants.items():
         report(f"warm-up, {label}")
         first[label], _ = run_once(server, case, variant, "keep")
@@ -54,7 +71,7 @@ def run_case(
             for key, prefix in first[label].items()
         }
         variants[label] = {"seconds": [], "memory_share": 0.0, "approximate": False, "nodes": nodes}
-        _check(case, variants, label, first[label], first)
+        _check(case, variants, label, first[label], first, in_fp64)
 
     for index in range(runs):
         for label in list(case.variants)[:: -1 if index % 2 else 1]:
@@ -62,7 +79,7 @@ def run_case(
             prefixes, seconds = run_once(server, case, case.variants[label], "keep")
             result = variants[label]
             result["seconds"].append(seconds)
-            _check(case, variants, label, prefixes, first)
+            _check(case, variants, label, prefixes, first, in_fp64)
             for key, prefix in prefixes.items():
                 record = record_of(prefix)
                 result["memory_share"] = max(result["memory_share"], record["memory_share"])
@@ -90,7 +107,12 @@ def run_case(
 
 
 def _check(
-    case: Case, variants: dict[str, Any], label: str, run: dict[str, Path], first: dict[str, dict[str, Path]]
+    case: Case,
+    variants: dict[str, Any],
+    label: str,
+    run: dict[str, Path],
+    first: dict[str, dict[str, Path]],
+    in_fp64: Callable[[], dict[str, Path]],
 ) -> None:
     """Note one run's routes, and judge its results by stock's first ones. The worst of all runs stays."""
     records = {key: record_of(prefix) for key, prefix in run.items()}
@@ -107,6 +129,11 @@ def _check(
         else:
             approximate = label != STOCK and rough.intersection(sources_of(case.variants[label].workflow, [key]))
             fault = fault_of(result, stock, None if approximate or unsteady else bound)
+            near = label != STOCK and bound.largest < math.inf and (difference(result, stock) or 1) < _NEAR
+            if fault and near and key in in_fp64() and (truth := _output(in_fp64()[key])) is not None:
+                assert result is not None
+                assert stock is not None
+                node["judged_in_fp64"], fault = True, breach_by_fp64(result, stock, truth, bound) and fault
         node["fault"] = node["fault"] or fault
         if (found := difference(result, stock)) is not None and found >= (node["difference"] or 0):
             node["difference"] = found
@@ -139,6 +166,6 @@ def record_of(prefix: Path) -> dict[str, Any]:
     return dict(json.loads(prefix.with_suffix(".json").read_bytes()))
 
 
-def _output(prefix: Path) -> np.ndarray | None:
+def _output(prefix: Path) -> Tensor | None:
     path = prefix.with_suffix(".npy")
-    return np.load(path) if path.is_file() else None
+    return torch.from_numpy(np.load(path)) if path.is_file() else None

@@ -11,8 +11,8 @@ from pathlib import Path
 
 from .. import __version__
 from ..errors import NinodesError
+from ..host.server import Host, Server, serve
 from ..sampling.advice import check_speed
-from ..server import Host, Server, serve
 from ..store import cache_dir
 from ..text import printable, table, write_atomically
 from ..workflows.convert import convert

@@ -15,7 +15,7 @@ def sentences(case: Case) -> list[str]:
     """What was compared, which was faster, whether the results agree, and where the time goes."""
     variants = case["variants"]
     label = OURS if OURS in variants else FORECAST
-    opening = f"{case['title']}: stock's nodes against ours" + " with forecast steps" * (label == FORECAST) + "."
+    opening = f"{case['title']}: stock's nodes against {'ours with forecast steps' if label == FORECAST else OURS}."
     if wrong := faults(case):
         return [opening, f"OUR RESULT IS WRONG, so its times mean nothing: {'; '.join(wrong)}. Please report this."]
     return [
@@ -54,13 +54,18 @@ def _agreement(variants: Mapping[str, Any], label: str) -> Iterator[str]:
         }
         closeness = f" Ours scores {ratios[label][-1]:.1f} dB (higher is closer)" if ratios[label] else ""
         fewer = f", and as few plain steps score {ratios[FEWER][-1]:.1f} dB" if closeness and ratios.get(FEWER) else ""
-        yield f"The pictures differ, as steps are skipped or tiles blended.{closeness}{fewer}{'.' * bool(closeness)}"
+        scores = f"{closeness}{fewer}." if closeness else ""
+        yield f"The pictures differ, as steps are skipped or tiles blended.{scores}"
     elif found := [each["difference"] for each in ours if each.get("difference") is not None]:
         largest = max(found)
         closeness = (
             f"no value is off by more than {100 * largest:.2g}% of the full range" if largest else "they are equal"
         )
-        yield f"The results agree in every run: {closeness}."
+        if any(each.get("judged_in_fp64") for each in ours):
+            yield "Ours is right by fp64, which decides where stock's own fp32 is the less accurate."
+            yield f"Against stock, {closeness}."
+        else:
+            yield f"The results agree in every run: {closeness}."
 
 
 def _shares(variant: Mapping[str, Any]) -> Iterator[str]:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from statistics import median
 from typing import Any
 
+from ..accuracy import EXACT
 from ..policy import MEMORY_SHARE
 from .cases import OURS, STOCK
 from .results import NO_DIFFERENCE, differs, fallbacks, faults
@@ -80,7 +81,7 @@ def _memory(text: str, case: str, baseline: str, limit: float, aim: float) -> Ta
 
 
 def _error(text: str, case: str, node: str) -> Target:
-    return Target(f"{text}: largest difference", _figure(case, OURS, "difference", node), "<=", 1e-4, None, ("cpu",))
+    return Target(f"{text}: largest difference", _figure(case, OURS, "difference", node), "<=", EXACT, None, ("cpu",))
 
 
 def _length_memory(cases: Cases) -> float:

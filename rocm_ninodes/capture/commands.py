@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from ..errors import CaptureError, NinodesError
+from ..host.server import Host
 from ..log import size_text
-from ..server import Host
 from ..text import printable
 from .reader import load_capture
 from .replay import Settings, Verdict, replay

@@ -11,7 +11,7 @@ import psutil
 
 from ..errors import CaptureError
 from ..log import size_text
-from ..outcome import RunOutcome
+from ..records.outcome import RunOutcome
 from .values import from_plain
 
 FORMAT = 1
@@ -75,7 +75,7 @@ def _first_outcome(capture: dict[str, Any]) -> dict[str, Any]:
     if match := re.fullmatch(r"(.*?) in (fp32|bf16|fp16)\b,? ?(.*)", summary, re.DOTALL):
         work, found, rest = match.groups()
     costs = {name: capture[name] for name in ("seconds", "peak_bytes")}
-    return asdict(RunOutcome(capture["node"], "", work, found, [rest] * bool(rest), **costs))
+    return asdict(RunOutcome(capture["node"], "", work, found, [rest] if rest else [], **costs))
 
 
 def _unpickle(data: bytes) -> Any:

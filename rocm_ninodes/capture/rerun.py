@@ -4,26 +4,22 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
+from ..accuracy import error_of, result_bound
 from ..errors import CaptureError
-from ..policy import DTYPES, MIXED
-from ..server import Host, Server, Workflow, serve
+from ..host.server import Host, Server, Workflow, serve
+from ..policy import MIXED, dtype_name
 from ..workflows.building import instrument, node
-from ..workflows.twins import PASS_THROUGH, PREFIX, WIDGETS, is_link
+from ..workflows.twins import PASS_THROUGH, is_link
 from .reader import load_capture
-from .replay import Settings, Verdict, coherent, difference
+from .replay import Settings, Verdict, coherent
+from .sources import OURS, RUNNABLE
 from .values import TAG
 
-_OURS = {*(PREFIX + name for name in WIDGETS), *PASS_THROUGH}
-_SOURCES = {*_OURS, *WIDGETS, "LoraLoader", "LoraLoaderModelOnly", "EasyCache", "CFGNorm", "DifferentialDiffusion"}
-_SOURCES |= {f"ModelSampling{name}" for name in ("SD3", "Flux", "AuraFlow", "Discrete")}
-_SOURCES |= {"KSamplerSelect", "SamplerEulerAncestral", "SamplerLCM", "RandomNoise", "DisableNoise"}
-"""A capture comes from a stranger, so it may run only these nodes, which load and patch models or pick a method."""
 _TARGET, _FIXED = "captured node", "captured"
 
 
@@ -65,12 +61,12 @@ def rerunner(host: Host, models: Sequence[Path]) -> Iterator[Rerunner]:
 
 def _workflow(capture: dict[str, Any], path: Path, settings: Settings) -> Workflow | str:
     kind, _, method = capture["node"].partition(".")
-    if kind not in _OURS or method == "sample":
+    if kind not in OURS or method == "sample":
         return "it ran inside a node that is not ours"
     if kind in PASS_THROUGH and not method:
         return "this node only hands on a model or a VAE"
     sources, given = capture["sources"], dict(capture["inputs"])
-    if foreign := sorted({each["class_type"] for each in sources["nodes"].values()} - _SOURCES):
+    if foreign := sorted({each["class_type"] for each in sources["nodes"].values()} - RUNNABLE):
         return f"its model comes through {foreign[0]}, which a capture may not run"
     workflow: Workflow = {key: node(each["class_type"], **each["inputs"]) for key, each in sources["nodes"].items()}
 
@@ -125,8 +121,8 @@ def _compare(new: dict[str, Any], old: dict[str, Any]) -> tuple[float | None, st
     ]
     if len(tensors[0]) != len(tensors[1]):
         return None, "it has other outputs than were recorded"
-    precisions = {each["outcome"]["precision"] for each in (new, old)}
-    compare = partial(difference, mixed=MIXED in precisions)
-    dtypes = [DTYPES[name] for name in precisions & DTYPES.keys()]
-    found = [compare(a, b, *dtypes) for a, b in zip(*tensors, strict=True) if b is not None and b.numel()]
-    return max((error for error, _ in found), default=None), next((wrong for _, wrong in found if wrong), None)
+    pairs = [(a, b) for a, b in zip(*tensors, strict=True) if b is not None and b.numel()]
+    precisions = [*(each["outcome"]["precision"] for each in (new, old)), *(dtype_name(b.dtype) for _, b in pairs)]
+    errors = [error_of(a, b) for a, b in pairs]
+    breach = next(filter(None, map(result_bound(precisions).breach, errors)), None)
+    return max((each.largest for each in errors), default=None), breach and f"it has {breach}"

@@ -53,11 +53,6 @@ class WeightsFile:
         return ((name, _narrow(self._weights[name])) for name in sorted(self._weights))
 
 
-def narrowed(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Copies on the CPU, each in 16 bits if that loses nothing."""
-    return {name: _narrow(weights[name]).clone() for name in sorted(weights)}
-
-
 def file_name(weights: Mapping[str, Tensor]) -> str:
     """A name that follows from the weights' names, shapes and bytes."""
     return _name((name, weights[name]) for name in sorted(weights))

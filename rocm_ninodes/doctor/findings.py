@@ -15,25 +15,26 @@ from .. import __version__
 from ..capture.reader import load_capture
 from ..capture.values import without_home
 from ..capture.writer import capture_dir
+from ..device.flags import without_miopen
 from ..errors import NinodesError
 from ..hardware import Hardware, describe
-from ..install import version_in
-from ..kernels.toolchain import missing_tool
-from ..layout import PACK, copies_in
-from ..ledger.entries import MEASURED, condition_text, holds, read_ledger
+from ..host.install import version_in
+from ..kernels.launch import why_off
+from ..layout import copies_in
+from ..ledger.entries import MEASURED, condition_text, holds, own_entries
 from ..ledger.metrics import MACHINE
 from ..log import size_text
 from ..policy import AUTO_TILES, policy_for
-from ..race import NOISE
 from ..store import store_for
 from ..text import printable
+from ..tuning.race import NOISE
 from ..vae import gemm, statistics
 from ..vae.conv import choice
 from .report import MOST_STEPS, NOTHING
 from .traps import TRAPS
 
 FORMAT = 1
-_VARIABLES = ("ROCM_NINODES_", "HSA_OVERRIDE_", "COMFYUI_ENABLE_MIOPEN", "TORCH_ROCM_", "PYTORCH_")
+_VARIABLES = ("ROCM_NINODES_", "HSA_OVERRIDE_", "COMFYUI_ENABLE_MIOPEN", "TORCH_ROCM_", "TORCH_BLAS_", "PYTORCH_")
 _ON_KERNELS = {each.name for kind in (choice, gemm, statistics) for each in kind.CANDIDATES if each.kernel}
 Findings = dict[str, Any]
 
@@ -46,16 +47,18 @@ def examine(
     dynamic_vram: bool = False,
 ) -> Findings:
     """Plain values that JSON can hold, with no home folder in them. `recent` defaults to the newest captures."""
-    hardware = describe(device or torch.device("cuda" if torch.cuda.is_available() else "cpu"))
-    advice = []
+    device = device or torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    hardware, advice = describe(device), []
     try:
         policy = policy_for(hardware)
     except NinodesError as error:
         policy = policy_for(hardware, {})
         advice.append(_advice(f"Every node will fail: {error}", "docs/policy.md"))
-    races, captured = [], []
+    races, captured, off = [], [], None
     try:
-        races, captured = store_for(hardware).items(), list(_captured()) if recent is None else list(recent)
+        with without_miopen(hardware):  # the store that ComfyUI has written
+            races, off = store_for(hardware).items(), why_off(hardware, device)
+        captured = list(_captured()) if recent is None else list(recent)
     except NinodesError as error:
         advice.append(_advice(str(error), "docs/policy.md"))
     versions = {"pack": __version__, "python": platform.python_version(), "system": platform.system()}
@@ -73,24 +76,26 @@ def examine(
         "kernels": kernel_gains(races),
         "recent": captured,
     }
-    if hardware.kind == "cuda" and (missing := missing_tool()):
-        advice.append(_advice(f"The VAE runs without its fused kernels, because {missing}.", "docs/kernels.md"))
+    if off:
+        advice.append(
+            _advice(f"This GPU runs without some or all of our fused kernels, because {off}.", "docs/kernels.md")
+        )
     advice += _installs(comfyui) if comfyui else []
     advice += [_advice(trap.advice, trap.source, trap.step) for trap in TRAPS if trap.applies(findings)]
-    return {**findings, "advice": [*advice, *_from_ledger(machine_metrics(hardware))]}
+    return {**findings, "advice": [*advice, *_from_ledger(machine_metrics(hardware, not off))]}
 
 
-def machine_metrics(hardware: Hardware) -> dict[str, float]:
+def machine_metrics(hardware: Hardware, kernels_work: bool = False) -> dict[str, float]:
     """The catalog's machine metrics."""
     gpu, strix = hardware.kind == "cuda", hardware.arch == "gfx1151"
-    library = torch.backends.cudnn if gpu else torch.backends.mkldnn
-    miopen_off = hardware.arch.startswith(("gfx11", "gfx12")) and os.environ.get("COMFYUI_ENABLE_MIOPEN") != "1"
+    with without_miopen(hardware):
+        unfolds = not (torch.backends.cudnn if gpu else torch.backends.mkldnn).enabled
     return {
         "is_gfx1151": int(strix),
         "shares_host_memory": int(hardware.shares_host_memory),
-        "convolution_unfolds": int(miopen_off or not library.enabled),
+        "convolution_unfolds": int(unfolds),
         "vae_in_fp32": int(strix or not gpu),
-        "has_kernels": int(gpu and missing_tool() is None),
+        "has_kernels": int(gpu and kernels_work),
     }
 
 
@@ -144,8 +149,9 @@ def as_text(findings: Findings) -> str:
     if findings["recent"]:
         lines += ["", "Latest captures:", *(f"- {line}" for line in findings["recent"])]
     shown = [f"{index}. {text}" for index, text in enumerate(steps[:MOST_STEPS], 1)]
-    more = ["Run this again after those, for the rest."] * (len(steps) > MOST_STEPS)
-    return "\n".join(map(printable, [*lines, "", *(["Next steps:", *shown, *more] if steps else [NOTHING])]))
+    if len(steps) > MOST_STEPS:
+        shown.append("Run this again after those, for the rest.")
+    return "\n".join(map(printable, [*lines, "", *(["Next steps:", *shown] if steps else [NOTHING])]))
 
 
 def _advice(text: str, source: str, step: bool = True) -> dict[str, Any]:
@@ -155,7 +161,7 @@ def _advice(text: str, source: str, step: bool = True) -> dict[str, Any]:
 
 def _from_ledger(metrics: dict[str, float]) -> Iterator[dict[str, Any]]:
     """An entry's preconditions on the machine must hold. Those on the workload are named, for the owner to judge."""
-    for entry in read_ledger(PACK / "proven_optimizations.yaml"):
+    for entry in own_entries():
         if all(holds(each, metrics) for each in entry["preconditions"] if each["metric"] in MACHINE):
             others = " and ".join(
                 condition_text(each) for each in entry["preconditions"] if each["metric"] not in MACHINE

@@ -3,9 +3,10 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from ..accuracy import MIXED_WORDS
 from ..log import size_text
-from ..outcome import BLENDED, OURS, RunOutcome
 from ..policy import MIXED
+from ..records.outcome import BLENDED, OURS, RunOutcome
 from ..text import printable
 from ..workflows.twins import BLENDING, PASS_THROUGH, PREFIX, WIDGETS
 
@@ -91,11 +92,13 @@ def _seconds(node: Node) -> float:
     own = [each.seconds for each in node.outcomes if "." not in each.node]
     sampling = [each.seconds for each in node.outcomes if each.node == "NinodesTuneModel.sample"]
     forecasts = [each.seconds for each in node.outcomes if each.node == "NinodesForecastSteps.sample"]
-    return sum(own) or sum(each.seconds for each in node.outcomes) - sum(forecasts) * bool(sampling)
+    return sum(own) or sum(each.seconds for each in node.outcomes) - (sum(forecasts) if sampling else 0)
 
 
 def _path(outcome: RunOutcome) -> str:
-    work = ", ".join([outcome.work + f" in {outcome.precision}" * bool(outcome.precision), *outcome.details])
+    work = ", ".join(
+        [f"{outcome.work} in {outcome.precision}" if outcome.precision else outcome.work, *outcome.details]
+    )
     if _gains(outcome):
         return f"Fast path: {work}."
     if outcome.route != OURS:
@@ -109,8 +112,10 @@ def _fidelity(outcome: RunOutcome) -> str:
         return ""
     if outcome.route == BLENDED:
         return "Not exact: its tiles are blended."
+    if outcome.weights_in:
+        return f"Not exact: its weights were loaded in {outcome.weights_in}, so it is about as coarse as stock's."
     if outcome.precision == MIXED:
-        return "Not exact, but within 0.15% of full brightness."
+        return f"Not exact, but {MIXED_WORDS}."
     if not outcome.exact:
         return "Approximate."
     return "Exact, up to 16-bit rounding." if outcome.precision in ("bf16", "fp16") else "Exact."

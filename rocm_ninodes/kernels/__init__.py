@@ -1,1 +1,4 @@
-"""Fused Triton kernels for the VAE. Triton is optional, and only `sources` and `worker` import it at once."""
+"""Our GPU kernels, as a service for any caller. `ops` has one file for each, and `launch` makes them ready.
+
+Triton is optional. Only `compiler` imports it at once.
+"""

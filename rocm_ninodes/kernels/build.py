@@ -9,8 +9,8 @@ from pathlib import Path
 from ..errors import NinodesError
 from ..store import kernel_dir
 from ..text import table, write_atomically
-from .cache import FORMAT, compiled, compiler_version, source_digest
-from .variants import VARIANTS
+from .cache import FORMAT, compile_missing, compiler_version, read
+from .ops import OPERATIONS, VARIANTS
 
 
 def build_all(target: str, out: Path | None, warm: bool) -> str:
@@ -19,12 +19,22 @@ def build_all(target: str, out: Path | None, warm: bool) -> str:
         raise NinodesError(f"--target is {target!r}. Name an AMD architecture, such as gfx1151.")
     if out is None and not warm:
         raise NinodesError("Give --out DIR to write the code objects, --warm to fill the nodes' cache, or both.")
-    manifest = {"format": FORMAT, "target": target, "triton": compiler_version(), "source_sha256": source_digest()}
-    kernels, rows = [], []
+    digest = hashlib.sha256("".join(each.digest for each in OPERATIONS).encode()).hexdigest()
+    manifest = {"format": FORMAT, "target": target, "triton": compiler_version(), "source_sha256": digest}
+    kernels: list[dict[str, object]] = []
+    rows = []
     with tempfile.TemporaryDirectory(prefix="rocm-ninodes-") as scratch:
-        for each in compiled(VARIANTS, target, kernel_dir() if warm else Path(scratch)):
-            binary, name = each.binary.read_bytes(), each.variant.name
-            facts = {"name": name, "symbol": each.variant.kernel, "warps": each.variant.warps, **each.resources}
+        folder = kernel_dir() if warm else Path(scratch)
+        failed = compile_missing(list(VARIANTS.values()), target, folder)
+        if len(failed) == len(VARIANTS):
+            raise NinodesError(f"No kernel compiles for {target}: {next(iter(failed.values()))['reason']}")
+        for name, variant in VARIANTS.items():
+            facts = {"name": name, "symbol": variant.operation.name, "warps": variant.setting.warps}
+            if (each := read(variant, target, folder)) is None:
+                kernels.append({**facts, "rejected": "does not compile"})
+                rows.append([name, "", "", "", "", "", failed[variant]["reason"]])
+                continue
+            binary, facts = each.binary.read_bytes(), facts | each.resources
             if each.fault:
                 kernels.append({**facts, "rejected": each.fault})
             else:

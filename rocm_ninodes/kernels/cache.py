@@ -8,15 +8,14 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from ..apart import run_main
+from ..device.subprocess import PASSED, Verdict, run_each
 from ..errors import NinodesError
 from ..text import write_atomically
-from .variants import Variant
+from .operation import Variant
 
 FORMAT = 1
 SHARED_BYTES = 64 << 10
 """What one workgroup may use on RDNA and CDNA."""
-_TIMEOUT_SECONDS = 300
 _FAULTS = {
     "vgpr_spill_count": "spills vector registers",
     "sgpr_spill_count": "spills scalar registers",
@@ -48,43 +47,35 @@ class Compiled:
 def compiler_version() -> str:
     """Triton's version. Raises NinodesError without Triton."""
     try:
+        import torch  # noqa: F401  first, as in `compiler`
         import triton
     except (ImportError, OSError) as error:
         raise NinodesError(f"Triton is not installed, or does not load ({error})") from error
     return str(triton.__version__)
 
 
-@cache
-def source_digest() -> str:
-    """Of all the code that decides what a code object holds."""
-    folder = Path(__file__).parent
-    files = (*sorted(folder.glob("sources/*.py")), folder / "variants.py", folder / "worker.py")
-    texts = (file.read_text("utf-8") for file in files)
-    return hashlib.sha256("".join(texts).encode()).hexdigest()
-
-
-def compiled(
+def compile_missing(
     variants: Sequence[Variant], target: str, folder: Path, checkpoint: Callable[[], None] = lambda: None
-) -> list[Compiled]:
-    """The variants from the cache, after compiling those that are absent or damaged. Raises NinodesError on failure."""
-    missing = [variant for variant in variants if _read(variant, target, folder) is None]
-    if missing:
-        with tempfile.TemporaryDirectory(prefix="rocm-ninodes-") as scratch:
-            # Line information holds this file's path, which would make the output differ between machines.
-            settings = {"TRITON_CACHE_DIR": scratch, "TRITON_DISABLE_LINE_INFO": "1", "TRITON_INTERPRET": "0"}
-            run_apart("worker", [target, scratch, *(variant.name for variant in missing)], settings, checkpoint)
-            for variant in missing:
-                _write(variant, target, folder, Path(scratch))
-    return [entry for variant in variants if (entry := _read(variant, target, folder)) is not None]
+) -> dict[Variant, Verdict]:
+    """Compile the variants that are absent from the cache or damaged. Returns the verdicts of those that failed."""
+    missing, failed = {each.name: each for each in variants if read(each, target, folder) is None}, {}
+    with tempfile.TemporaryDirectory(prefix="rocm-ninodes-", ignore_cleanup_errors=True) as scratch:
 
+        def keep(name: str, verdict: Verdict) -> None:
+            if verdict["status"] == PASSED:
+                facts = {key: value for key, value in verdict.items() if key != "status"}
+                _write(missing[name], target, folder, Path(scratch), json.dumps(facts))
+            else:
+                failed[missing[name]] = verdict
 
-def run_apart(module: str, arguments: Sequence[str], settings: dict[str, str], checkpoint: Callable[[], None]) -> None:
-    """Run `main` of a module of this package in another process. Raises NinodesError if it fails, crashes or hangs."""
-    run_main(f"kernels.{module}", f"the kernel {module}", arguments, settings, checkpoint, _TIMEOUT_SECONDS)
+        # Line information holds the source's path, which would make the output differ between machines.
+        settings = {"TRITON_CACHE_DIR": scratch, "TRITON_DISABLE_LINE_INFO": "1", "TRITON_INTERPRET": "0"}
+        run_each("kernels.compiler", list(missing), [target, scratch], settings, checkpoint, keep)
+    return failed
 
 
 def _paths(variant: Variant, target: str, folder: Path) -> tuple[Path, Path, Path]:
-    key = hashlib.sha256(f"{FORMAT} {source_digest()} {variant} {target} {compiler_version()}".encode()).hexdigest()
+    key = hashlib.sha256(f"{FORMAT} {variant.operation.digest} {target} {compiler_version()}".encode()).hexdigest()
     stem = f"{variant.name}-{target}-{key[:16]}"
     return (
         folder / f"{stem}.{'cubin' if target.startswith('sm_') else 'hsaco'}",
@@ -97,16 +88,15 @@ def _digest(*parts: bytes) -> str:
     return hashlib.sha256(b"".join(parts)).hexdigest()
 
 
-def _write(variant: Variant, target: str, folder: Path, scratch: Path) -> None:
-    binary, metadata, facts = (
-        (scratch / f"{variant.name}.{part}").read_bytes() for part in ("binary", "metadata", "facts")
-    )
-    entry = {"format": FORMAT, "facts": facts.decode(), "sha256": _digest(binary, metadata, facts)}
+def _write(variant: Variant, target: str, folder: Path, scratch: Path, facts: str) -> None:
+    binary, metadata = ((scratch / f"{variant.name}.{part}").read_bytes() for part in ("binary", "metadata"))
+    entry = {"format": FORMAT, "facts": facts, "sha256": _digest(binary, metadata, facts.encode())}
     for path, data in zip(_paths(variant, target, folder), (binary, metadata, json.dumps(entry).encode()), strict=True):
         write_atomically(path, data)
 
 
-def _read(variant: Variant, target: str, folder: Path) -> Compiled | None:
+def read(variant: Variant, target: str, folder: Path) -> Compiled | None:
+    """A variant from the cache, or None if it is absent or damaged."""
     binary, metadata, index = _paths(variant, target, folder)
     try:
         entry = json.loads(index.read_bytes())

@@ -1,77 +1,70 @@
-"""Getting kernels ready while a plan is made, so that a run only launches them."""
+"""Getting kernels ready before a run, so that the run only launches them. Each is used or given up by itself."""
 
-import inspect
+import hashlib
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from functools import cache
-from subprocess import SubprocessError
-from typing import Any
 
 import torch
 
-from ..errors import CrashError, KernelError, NinodesError
+from ..errors import KernelError, NinodesError
 from ..hardware import Hardware
 from ..log import logger
 from ..policy import MIXED, dtype_name
-from ..store import kernel_dir, store_for
-from . import reference
-from .cache import Compiled, compiled, compiler_version, run_apart, source_digest
-from .grids import grid_of
+from ..store import kernel_dir
+from .cache import compiler_version
+from .loading import Launch, is_interpreted, load
+from .operation import Operation, Variant
+from .ops import VAE_OPERATIONS, VARIANTS
 from .toolchain import missing_tool
-from .variants import VARIANTS, Variant, ranked
+from .trial import earlier_failure, failures
 
 MODES = ("auto", "off", "force")
-Launch = Callable[..., None]
-"""Takes a grid of three sizes, then the kernel's arguments. It neither allocates nor waits, so a graph can hold it."""
-_ready: dict[tuple[object, ...], "Kernels | None"] = {}
+_devices: dict[tuple[object, ...], "Kernels"] = {}
 
 
-@dataclass(frozen=True)
+@dataclass
 class Kernels:
-    """The variants that can run on a device, in one dtype."""
+    """The variants that callers have asked for on one device."""
 
-    launches: Mapping[Variant, Launch]
-    identity: str
-    """Changes with the source and the compiler, so that the races are run again."""
+    launches: dict[Variant, Launch] = field(default_factory=dict)
+    compiler: str = ""
     forced: bool = False
-    failures: list[str] = field(default_factory=list)
-    """Launches that raised. After the first, none of these kernels is used again."""
+    """Whether they are to be used without a race."""
+    off: dict[Variant, str] = field(default_factory=dict)
+    """Why each of the others is not used."""
 
-    def best(self, kernel: str, dtype: torch.dtype | str, channels: int, **constants: int) -> Variant | None:
-        """The cheapest usable variant for a layer, in a dtype or a `precision`, and with these constants."""
-        variants = ranked(kernel, dtype if isinstance(dtype, str) else dtype_name(dtype), channels)
-        usable = (each for each in variants if each in self.launches)
-        return next((each for each in usable if constants.items() <= each.constants.items()), None)
+    def ranked(self, operation: str, precision: str, channels: int = 1, **constants: int) -> list[Variant]:
+        """An operation's usable variants with these constants, from the cheapest on paper for a layer's channels."""
+        own = (each for each in self.launches if each.dtype == precision and each.operation.name == operation)
+        fitting = (each for each in own if constants.items() <= each.constants.items())
+        return sorted(fitting, key=lambda each: each.cost(channels))
 
-    def run(self, variant: Variant | None, /, **arguments: object) -> None:
-        """Launch a variant with the arguments of its reference. Raises KernelError if that fails."""
-        assert variant, "a candidate applies only where its kernels are usable"
-        grid, ordered = grid_of(variant, arguments), [arguments[name] for name in parameters(variant.kernel)]
+    def identity(self, operations: Iterable[Operation]) -> str:
+        """For the name of a race. It changes with their source and the compiler, so that the race is run again."""
+        digest = hashlib.sha256("".join(each.digest for each in operations).encode()).hexdigest()
+        return f"{digest[:8]} on {self.compiler}"
+
+    def run(self, variant: Variant, /, **arguments: object) -> None:
+        """Launch a variant. If that fails, its operation is turned off with a warning, and KernelError is raised."""
+        grid, ordered = variant.grid(arguments), [arguments[name] for name in variant.operation.parameters]
         try:
             self.launches[variant](grid, *ordered)
         except torch.cuda.OutOfMemoryError:
             raise
         except Exception as error:  # Triton's errors share no narrower base. No launch checks for Cancel
-            self.failures.append(f"{variant.name} failed to launch ({type(error).__name__}: {error})")
-            raise KernelError(self.failures[-1]) from error
+            reason = f"{variant.name} failed to launch ({type(error).__name__}: {error})"
+            self.turn_off(dict.fromkeys(variant.operation.variants, reason))
+            raise KernelError(reason) from error
 
-
-@cache
-def parameters(kernel: str) -> tuple[str, ...]:
-    """The names of a kernel's run-time arguments, in order."""
-    listed = inspect.signature(getattr(reference, kernel)).parameters.values()
-    return tuple(each.name for each in listed if each.kind is not each.KEYWORD_ONLY)
-
-
-def variants_for(precision: str) -> list[Variant]:
-    """The variants that a precision adds."""
-    return [each for each in VARIANTS if each.dtype == precision]
-
-
-def warn_of_eager(reason: object) -> None:
-    """Say once why the kernels are not used."""
-    logger.warning("ROCm Ninodes runs the VAE without its fused kernels, because %s.", reason)
+    def turn_off(self, reasons: dict[Variant, str]) -> None:
+        """With one warning, unless its reason has been given before."""
+        news = [each for each in dict.fromkeys(reasons.values()) if each not in self.off.values()]
+        self.off |= reasons
+        for variant in reasons:
+            self.launches.pop(variant, None)
+        if news:
+            logger.warning("ROCm Ninodes runs without its fused kernels where they are off, because %s.", _first(news))
 
 
 def kernels_for(
@@ -81,20 +74,44 @@ def kernels_for(
     checkpoint: Callable[[], None] = lambda: None,
     mixed: bool = False,
 ) -> Kernels | None:
-    """The kernels for a run, or None for the eager path. A failure is logged once, and not tried again."""
-    mode = kernel_mode()
-    if mode == "off" or not (hardware.kind == "cuda" or (mode == "force" and is_interpreted())):
+    """The kernels for a VAE's run, or None for the eager path."""
+    precisions = (dtype_name(dtype), MIXED) if mixed else (dtype_name(dtype),)
+    variants = [each for operation in VAE_OPERATIONS for each in operation.variants if each.dtype in precisions]
+    return prepared(variants, hardware, device, checkpoint)
+
+
+def prepared(
+    variants: Sequence[Variant], hardware: Hardware, device: torch.device, checkpoint: Callable[[], None]
+) -> Kernels | None:
+    """A device's kernels, once these variants have been compiled and tried. None if not one of them is usable."""
+    if not are_wanted(hardware):
         return None
-    key = (mode, hardware.arch, device, dtype, mixed, kernel_dir())
-    if key not in _ready:
+    kernels = _devices.setdefault(_key(hardware, device), Kernels(forced=kernel_mode() == "force"))
+    if new := [each for each in variants if each not in kernels.launches and each not in kernels.off]:
         try:
-            precisions = [dtype_name(dtype), *[MIXED] * mixed]
-            _ready[key] = _prepare(hardware, device, precisions, mode == "force", checkpoint)
-        except (RuntimeError, OSError, ImportError, AttributeError, TypeError, ValueError, SubprocessError) as error:
-            warn_of_eager(error)
-            _ready[key] = None
-    kernels = _ready[key]
-    return None if kernels is None or kernels.failures else kernels
+            kernels.turn_off(_add(kernels, new, hardware, device, checkpoint))
+        except InterruptedError as error:
+            logger.warning("ROCm Ninodes will try its fused kernels again in the next run, because %s.", error)
+    return kernels if any(each in kernels.launches for each in variants) else None
+
+
+def are_wanted(hardware: Hardware) -> bool:
+    """Whether kernels are meant to run on a device. On a CPU that takes the interpreter."""
+    mode = kernel_mode()
+    return mode != "off" and (hardware.kind == "cuda" or (mode == "force" and is_interpreted()))
+
+
+def why_off(hardware: Hardware, device: torch.device) -> str | None:
+    """Why some or all of a GPU's kernels are known to be off, with what to do. It compiles and tries nothing."""
+    if hardware.kind != "cuda":
+        return None
+    if kernel_mode() == "off":
+        return "ROCM_NINODES_KERNELS is off: unset it"
+    if missing := lack():
+        return missing
+    reasons = list(_devices.get(_key(hardware, device), Kernels()).off.values())
+    reasons = reasons or [reason for each in VARIANTS.values() if (reason := earlier_failure(each, hardware))]
+    return _first(list(dict.fromkeys(reasons))) if reasons else None
 
 
 def kernel_mode() -> str:
@@ -105,82 +122,39 @@ def kernel_mode() -> str:
     return mode
 
 
-def identity() -> str:
-    """Of the kernels' source and the compiler."""
-    return f"{source_digest()[:8]} on Triton {compiler_version()}"
+def _key(hardware: Hardware, device: torch.device) -> tuple[object, ...]:
+    return kernel_mode(), hardware.arch, device.type, device.index or 0, kernel_dir()
 
 
-def trial_key(precision: str) -> str:
-    """Where the store keeps a trial's verdict: True, or how it crashed."""
-    return f"kernel trial {precision} {identity()}"
+def lack() -> str | None:
+    """What this machine lacks for any kernel to run."""
+    return None if is_interpreted() else missing_tool()
 
 
-def is_interpreted() -> bool:
-    """Whether Triton runs kernels in Python, on the CPU."""
-    return os.environ.get("TRITON_INTERPRET") == "1"
+def _add(
+    kernels: Kernels,
+    variants: Sequence[Variant],
+    hardware: Hardware,
+    device: torch.device,
+    checkpoint: Callable[[], None],
+) -> dict[Variant, str]:
+    """Returns the reason for each that was not added."""
+    if missing := lack():
+        return dict.fromkeys(variants, missing)
+    try:
+        kernels.compiler, failed = f"Triton {compiler_version()}", failures(variants, hardware, device, checkpoint)
+    except InterruptedError:
+        raise
+    except (NinodesError, OSError) as error:
+        return dict.fromkeys(variants, str(error))
+    for variant in variants:
+        if variant not in failed:
+            try:
+                kernels.launches[variant] = load(variant, hardware.arch)
+            except Exception as error:  # as for a launch
+                failed[variant] = f"{variant.name} does not load ({type(error).__name__}: {error})"
+    return failed
 
 
-def load(
-    variants: Iterable[Variant], target: str, checkpoint: Callable[[], None] = lambda: None
-) -> dict[Variant, Launch]:
-    """Launchers for those of the variants that compile cleanly."""
-    if is_interpreted():
-        from . import sources
-
-        return {each: _launcher(getattr(sources, each.kernel), each) for each in variants}
-    entries = compiled(list(variants), target, kernel_dir(), checkpoint)
-    return {entry.variant: _launcher(_open(entry), entry.variant) for entry in entries if not entry.fault}
-
-
-def _prepare(
-    hardware: Hardware, device: torch.device, precisions: list[str], forced: bool, checkpoint: Callable[[], None]
-) -> Kernels:
-    if not is_interpreted() and (missing := missing_tool()):
-        raise NinodesError(missing)
-    launches: dict[Variant, Launch] = {}
-    for precision in precisions:
-        _try_apart(hardware, device, precision, checkpoint)
-        launches |= load(variants_for(precision), hardware.arch, checkpoint)
-    if not launches:
-        raise NinodesError(f"no variant suits {hardware.arch} in {precisions[-1]}")
-    return Kernels(launches, identity(), forced)
-
-
-def _try_apart(hardware: Hardware, device: torch.device, precision: str, checkpoint: Callable[[], None]) -> None:
-    """A kernel that faults would take this process's GPU context with it, so another process launches it first."""
-    store, key = store_for(hardware), trial_key(precision)
-    if isinstance(crash := store.get(key), str):
-        raise NinodesError(f"an earlier trial failed: {crash}. `python -m rocm_ninodes selftest` tries them again")
-    if store.get(key) is not True:
-        try:
-            if not is_interpreted():
-                compiled(variants_for(precision), hardware.arch, kernel_dir(), checkpoint)
-            run_apart("trial", [hardware.arch, str(device), precision], {}, checkpoint)
-        except CrashError as error:  # it would cost minutes, or another fault, at every start
-            store.put(key, str(error))
-            raise
-        store.put(key, True)
-
-
-def _open(entry: Compiled) -> Any:
-    from triton.compiler import CompiledKernel
-
-    from .worker import source_of
-
-    files = {path.name: str(path) for path in (entry.binary, entry.metadata)}
-    kernel = CompiledKernel(source_of(entry.variant), files, entry.binary.stem)
-    kernel[1, 1, 1]  # loads the code object onto the device now, and not at the first launch
-    return kernel
-
-
-def _launcher(kernel: Any, variant: Variant) -> Launch:
-    from . import sources
-
-    names, constants = getattr(sources, variant.kernel).arg_names, variant.constants
-    given = [name for name in names if name not in constants]
-
-    def launch(grid: tuple[int, int, int], *arguments: object) -> None:
-        values = {**dict(zip(given, arguments, strict=False)), **constants}
-        kernel[grid](*(values.get(name, 0) for name in names))  # what may be left out defaults to 0
-
-    return launch
+def _first(reasons: Sequence[str]) -> str:
+    return reasons[0] if len(reasons) == 1 else f"{reasons[0]}; and {len(reasons) - 1} more are off"

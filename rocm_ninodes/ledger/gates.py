@@ -7,13 +7,16 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
+import torch
+
+from ..accuracy import RESULT, error_of
 from ..bench.results import is_hungrier, is_slower
 from ..capture.commands import find_captures
-from ..capture.replay import TOLERANCE, replay
+from ..capture.replay import replay
 from ..errors import NinodesError
 from ..text import printable, read_bytes
+from .arithmetic import can_repeat, change_since
 from .entries import MEASURED, Entry, condition_text, holds, read_ledger
-from .sources import changed
 from .testing import FAILED, PASSED, run_tests
 from .trace import Trace, read_trace
 
@@ -48,9 +51,6 @@ def _preconditions(proof: Proof) -> None:
     devices = {baseline.metadata.get("device"), optimized.metadata.get("device")}
     if devices != {proof.entry["measured_speedup_range"]["device"]}:
         raise NinodesError(f"the traces were recorded on {' and '.join(map(str, devices))}, not on the claimed device")
-    if stale := changed(optimized.metadata.get("sources", {})):
-        again = f"python -m benchmarks.record {proof.entry['id']}"
-        raise NinodesError(f"its traces are stale, because {', '.join(stale)} changed since. Run `{again}`")
     for precondition in proof.entry["preconditions"]:
         if not holds(precondition, baseline.metrics()):
             raise NinodesError(f"the baseline does not meet {condition_text(precondition)}")
@@ -73,10 +73,16 @@ def _outputs(proof: Proof) -> None:
     shapes = [(trace.metadata.get("output_shape"), len(trace.output)) for trace in proof.traces]
     if shapes[0] != shapes[1]:
         raise NinodesError("the outputs have different shapes")
-    expected, result = (trace.output for trace in proof.traces)
-    error = max(abs(a - b) for a, b in zip(expected, result, strict=True)) / max(1.0, *map(abs, expected))
-    if not error <= TOLERANCE:
-        raise NinodesError(f"the outputs differ by {error:.2g}")
+    expected, result = (torch.tensor(trace.output, dtype=torch.float64) for trace in proof.traces)
+    if breach := RESULT["fp32"].breach(error_of(result, expected)):
+        raise NinodesError(f"the outputs have {breach}")
+
+
+def _current(proof: Proof) -> None:
+    _outputs(proof)
+    if change := change_since(proof.entry["id"], proof.traces[1]):
+        again = f"python -m benchmarks.record {proof.entry['id']}"
+        raise NinodesError(f"its traces are stale, because {change}. Run `{again}`")
 
 
 def _gain(proof: Proof) -> None:
@@ -121,7 +127,7 @@ def _tests(proof: Proof) -> None:
 GATES: dict[str, Callable[[Proof], None]] = {
     "traces and preconditions": _preconditions,
     "physically possible": _physics,
-    "outputs agree": _outputs,
+    "outputs agree, today too": _current,
     "gain and regressions": _gain,
     "tests and captures": _tests,
 }
@@ -159,9 +165,11 @@ def prove_all(ledger: Path, with_tests: bool = True) -> int:
         else:
             claim = entry["measured_speedup_range"]
             row = f"proven       {entry['id']}: {proof.gain:.2f}x in {claim['metric']} on {claim['device']}"
-            row += "" if "sources" in proof.traces[1].metadata else "; its traces do not name their source"
+            row += "" if can_repeat(entry["id"]) else "; its work is not known here, so it was not run again"
         if with_tests and not failure:
             untried = next((each for each in results if each != PASSED), None)
-            row += f"; {results.count(PASSED)} of {len(results)} tests ran and passed" + f" ({untried})" * bool(untried)
+            row += f"; {results.count(PASSED)} of {len(results)} tests ran and passed"
+            if untried:
+                row += f" ({untried})"
         print(printable(row), flush=True)
     return int(failed)

@@ -1,5 +1,6 @@
 """Recording every torch operation of a run, with its time, its arithmetic and the bytes that it touches."""
 
+import hashlib
 import math
 import time
 from collections.abc import Callable
@@ -23,6 +24,7 @@ class Tracer(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.operations: list[Operation] = []
+        self._calls: list[str] = []
         self._formulas = flop_counter().flop_registry
         self._origin = time.perf_counter_ns()
 
@@ -43,6 +45,10 @@ class Tracer(TorchDispatchMode):
             "waits": waits,
         }
 
+    def digest(self) -> str:
+        """Of each operation with its shapes, dtypes and plain numbers. A change of arithmetic changes it."""
+        return hashlib.sha256("\n".join(sorted(self._calls)).encode()).hexdigest()[:16]
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, formula = kwargs or {}, self._formulas.get(func._overloadpacket)
         if formula is None:
@@ -58,10 +64,17 @@ class Tracer(TorchDispatchMode):
             touched = (each for each in tree_leaves((args[overwrites:], given, result)) if isinstance(each, Tensor))
             flops = formula(*args, **given, out_val=result) if formula else 0
             self.operations.append(Operation(name, start, end, flops, sum(map(stored_bytes, touched))))
+            self._calls.append(f"{name} {[_described(each) for each in tree_leaves((args, given))]}")
         return result
 
     def _now(self) -> int:
         return time.perf_counter_ns() - self._origin
+
+
+def _described(value: object) -> object:
+    if isinstance(value, Tensor):
+        return tuple(value.shape), value.dtype
+    return value if isinstance(value, int | float | str | torch.dtype) else None
 
 
 def stored_bytes(tensor: Tensor) -> int:

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Collection
 
-from ..journal import decision
+from ..records.journal import decision
 from .identity import bad_file
 
 _ALWAYS_RUN = frozenset(

@@ -9,8 +9,8 @@ from typing import Any, BinaryIO
 import torch
 
 from ..errors import NinodesError, UnsupportedError
-from ..journal import decision
 from ..log import size_text
+from ..records.journal import decision
 from .identity import bad_file
 
 MAX_HEADER_BYTES = 100_000_000

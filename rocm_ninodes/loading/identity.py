@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection
 
 from ..errors import NinodesError
-from ..journal import decision
+from ..records.journal import decision
 
 HEAD_BYTES = 32
 _AGAIN = "Download it again."

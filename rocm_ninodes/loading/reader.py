@@ -13,7 +13,7 @@ from typing import BinaryIO
 import torch
 from torch import Tensor
 
-from ..pages import ask_for_huge_pages
+from ..device.huge_pages import ask_for_huge_pages
 from .header import Entry
 from .identity import bad_file
 

@@ -5,28 +5,28 @@ under the option `skip_reshape`.
 """
 
 import math
-from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import partial
 from itertools import product
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..candidates import Candidate
 from ..hardware import CACHE_BYTES
 from ..policy import dtype_name
-from ..store import Store
+from ..tuning.candidates import Candidate
+from ..tuning.tuner import Race, Tuner
 from .prompt import PromptMemo
-from .referee import Referee
 
 Attention = Callable[..., Tensor]
 
 LAYOUT_TOKENS = 5000
 """Owners of gfx1151 report that contiguous heads lose below about this length."""
 _OPTIONS = ("mask", "attn_precision", "skip_reshape", "skip_output_reshape")
+_WITHOUT_BIAS = ("attention_flash", "attention_sage", "attention3_sage")
+"""These hand a call with a mask on to torch, some with a warning each time."""
 _CALLS_PER_RUN, _LEAST_SAMPLE = 1000, 2048
 
 
@@ -110,6 +110,8 @@ class Rewrite(Candidate[Callable[[Call], Tensor]]):
 def _no_padding(call: Call) -> str | None:
     if not call.distinct or call.distinct >= call.k.shape[1] or call.options.get("mask") is not None:
         return "no keys are known to repeat, or there is a mask"
+    if getattr(call.attention, "__name__", "") in _WITHOUT_BIAS:
+        return "this attention takes no bias"
     # log(n) is near 6, where bf16 has steps of 1/32: an error of up to 1.6% in the padding's weight.
     return "bf16 rounds its bias too coarsely" if call.q.dtype == torch.bfloat16 else None
 
@@ -152,17 +154,10 @@ REWRITES = [
 class AttentionOverride:
     """A value for ComfyUI's `optimized_attention_override`."""
 
-    store: Store
-    savings: Counter[str]
+    tuner: Tuner
     previous: Callable[..., Tensor] | None = None
     """The override that was there. It still sees the model's own arguments, and may call on to us."""
     memo: PromptMemo | None = None
-    checkpoint: Callable[[], None] = lambda: None
-
-    @cached_property
-    def referee(self) -> Referee:
-        """With the time that the rewrites have saved."""
-        return Referee(self.store, self.savings, self.checkpoint)
 
     def __call__(self, attention: Attention, *args: Any, **options: Any) -> Tensor:
         if self.previous is not None:
@@ -185,10 +180,8 @@ class AttentionOverride:
             f"{_bucket(q.shape[-2])} x {first.keys(call)} tokens, mask {getattr(mask, 'ndim', 'none')}"
         )
         samples = max(1.0, min(4.0, q.shape[-2] / _LEAST_SAMPLE))
-        winner = self.referee.winner(
-            [STOCK, *rewrites], call, key, lambda run: partial(run, call.sample()), samples, q.device, _CALLS_PER_RUN
-        )
-        return winner.run(call)
+        race = Race(key, lambda run: partial(run, call.sample()), samples, _CALLS_PER_RUN)
+        return self.tuner.choose(key, [STOCK, *rewrites], [call], race).run(call)
 
 
 def _bucket(tokens: int) -> int:

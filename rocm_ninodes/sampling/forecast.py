@@ -63,7 +63,7 @@ class Schedule:
         """Time, stretched so that this many real steps do best evenly spread over it."""
         time, middle = min(self.time(sigma), 1.0), min(max(self.time(self.middle), 0.5), 0.9)
         # Given calls to spare, a noise-predicting model runs again before its first, swamped output has done much.
-        early = 0.1 * min(max((calls - 7) / 3, 0), 1) * math.log1p(5 * sigma / _SWAMPED) * self.predicts_noise
+        early = 0.1 * min(max((calls - 7) / 3, 0), 1) * math.log1p(5 * sigma / _SWAMPED) if self.predicts_noise else 0
         return time * (1 - middle) / (time * (1 - middle) + (1 - time) * middle) + early
 
     def next_real(self, sigma: float, calls: int, total: int, changes: Collection[int]) -> float:

@@ -1,7 +1,7 @@
 """How much more memory than ComfyUI's estimate a sampling run reserves."""
 
-from ..journal import decision
 from ..policy import Policy
+from ..records.journal import decision
 
 
 @decision("headroom")

@@ -15,10 +15,9 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from ..candidates import Candidate, applicable
-from ..libraries import in_each_library
 from ..policy import dtype_name
-from .referee import Referee
+from ..tuning.candidates import Candidate, applicable, in_each_library
+from ..tuning.tuner import Race, Tuner
 
 COLLISION_BYTES, GAP_BYTES = 2048, 128
 LEAST_WEIGHTS = 1 << 20
@@ -56,6 +55,7 @@ class Layer(NamedTuple):
     weight: Tensor
     bias: Tensor | None
     scratch: Scratch
+    checkpoint: Callable[[], None] = lambda: None
 
     @property
     def device(self) -> torch.device:
@@ -131,11 +131,11 @@ def entrant(layer: Layer, sample: Tensor, run: Callable[[Layer], Multiply]) -> C
 class LinearForms(TorchFunctionMode):
     """Within this block, a large `F.linear` takes the form that has won. No module or stored weight is touched."""
 
-    def __init__(self, referee: Referee, shapes: Shapes, device: torch.device) -> None:
+    def __init__(self, tuner: Tuner, shapes: Shapes) -> None:
         super().__init__()
-        self.referee, self.scratch, self._shapes = referee, Scratch(), Counter(shapes)
+        self.tuner, self.scratch, self._shapes = tuner, Scratch(), Counter(shapes)
         # A quantized tensor is a subclass, with kernels of its own.
-        self._types = (type(torch.empty(0, device=device)), torch.nn.Parameter, type(None))
+        self._types = (type(torch.empty(0, device=tuner.device)), torch.nn.Parameter, type(None))
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is functional.linear and (result := self._linear(*args, **kwargs or {})) is not None:
@@ -145,7 +145,7 @@ class LinearForms(TorchFunctionMode):
     def _linear(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
         if not self._takes(input, weight, bias):
             return None
-        layer, rows = Layer(weight, bias, self.scratch), input.numel() // weight.shape[1]
+        layer, rows = Layer(weight, bias, self.scratch, self.tuner.checkpoint), input.numel() // weight.shape[1]
         field = applicable(CANDIDATES, layer)
         size = sample_rows(rows, self._shapes[weight.shape[0], weight.shape[1]], len(field))
         if len(field) == 1 or not size:
@@ -154,7 +154,8 @@ class LinearForms(TorchFunctionMode):
         def prepare(run: Callable[[Layer], Multiply]) -> Callable[[], Tensor]:
             return entrant(layer, input.reshape(rows, -1)[:size], run)
 
-        winner = self.referee.winner(field, layer, race_key(layer, size), prepare, rows / size, weight.device)
+        key = race_key(layer, size)
+        winner = self.tuner.choose(key, field, [layer], Race(key, prepare, rows / size))
         return None if winner is field[0] else winner.run(layer)(input)
 
     def _takes(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:

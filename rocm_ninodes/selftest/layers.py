@@ -1,7 +1,6 @@
 """The sampler's candidates on the layer shapes of real denoisers: each is checked against stock's way, and timed."""
 
 import tempfile
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
@@ -11,11 +10,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ..candidates import Candidate, applicable
+from ..device.trials import WrongError
 from ..sampling import attention, linear
-from ..sampling.referee import Referee
 from ..store import Store
-from .rig import Check, Rig, WrongError
+from ..tuning.candidates import Candidate, applicable
+from ..tuning.tuner import Race, Tuner
+from .rig import Check, Rig
 
 MODELS = {
     "Flux": (4608, 24, ((3072, 9216), (3072, 12288), (12288, 3072), (3072, 21504), (15360, 3072))),
@@ -62,9 +62,12 @@ def _race(
 ) -> dict[str, Any]:
     """In a store of its own, so that the choices which the nodes have made stay as they are."""
     with tempfile.TemporaryDirectory(prefix="rocm-ninodes-") as folder:
-        referee = Referee(Store(Path(folder) / "race.json"), Counter())
-        winner = referee.winner(field, case, "selftest", prepare, samples, rig.device)
-        times = referee.store.get("selftest")
+        store = Store(Path(folder) / "race.json")
+        tuner = Tuner(store, rig.device, cautious=True)
+        winner, times = (
+            tuner.choose("selftest", field, [case], Race("selftest", prepare, samples)),
+            store.get("selftest"),
+        )
     if times is None:
         raise WrongError("torch's own result is not finite")
     if failed := [each.name for each in field if times[each.name] is None]:
@@ -73,5 +76,5 @@ def _race(
     return {
         "milliseconds": {name: 1000 * each for name, each in seconds.items()},
         "winner": winner.name,
-        "share saved": referee.seconds_saved / max(seconds[field[0].name], 1e-9),
+        "share saved": tuner.seconds_saved / max(seconds[field[0].name], 1e-9),
     }

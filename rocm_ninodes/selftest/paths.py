@@ -2,7 +2,7 @@
 
 import tempfile
 from collections.abc import Iterator
-from functools import partial
+from functools import cache, partial
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -12,37 +12,37 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ..candidates import Candidate
+from ..device import blas
+from ..device.subprocess import SKIPPED, Verdict
+from ..device.trials import SkippedError, WrongError
 from ..kernels import trial
-from ..kernels.cache import compiled
-from ..kernels.launch import is_interpreted, kernel_mode, load, variants_for
-from ..kernels.toolchain import missing_tool
-from ..kernels.variants import VARIANTS, Variant
+from ..kernels.launch import kernel_mode, lack
+from ..kernels.loading import precompile
+from ..kernels.operation import Variant
+from ..kernels.ops import VARIANTS
 from ..loading.header import read_header
 from ..loading.reader import IN_FLIGHT, PIECE_BYTES, Reader
 from ..policy import DTYPES, MIXED
 from ..sampling import attention
-from ..store import kernel_dir
+from ..tuning.candidates import Candidate
 from ..vae import gemm, layers, statistics
 from ..vae.conv import choice
 from ..vae.conv.blocks import conv3x3
 from ..vae.conv.description import Conv
-from .plain import seeded
-from .rig import Check, Rig, SkippedError, WrongError, expect_close
+from .rig import Check, Rig, expect_close
+from .seeded import seeded
 
 _LAYERS = {"an image layer": (64, 1, 1), "an upsampling": (32, 1, 2), "a stride": (32, 1, 0.5)}
 _LAYERS |= {"a video layer": (32, 3, 1), "a last layer": (3, 1, 1)}
 """The outputs, taps and scale of layers with 32 inputs."""
 
 
-def kernel_check(variant: Variant) -> str:
-    """The name of a variant's check."""
-    return f"kernel {variant.name}"
-
-
 def checks() -> Iterator[Check]:
-    """The kernels come first, because the candidates that launch them go by their verdict."""
-    yield from (Check(kernel_check(each), partial(_kernel, each), optional=True) for each in VARIANTS)
+    """The kernels and libraries come first, because the candidates that use them go by their verdict."""
+    for name, variant in VARIANTS.items():
+        yield Check(f"kernel {name}", partial(_kernel, variant), True, partial(trial.trial_key, variant))
+    for library in blas.LIBRARIES:
+        yield Check(f"library {library}", partial(_library, library), True, partial(blas.trial_key, library))
     for kind, candidates, run in (
         ("convolution", choice.CANDIDATES, _convolution),
         ("product", gemm.CANDIDATES, _product),
@@ -58,16 +58,22 @@ def checks() -> Iterator[Check]:
 def _kernel(variant: Variant, rig: Rig) -> None:
     if rig.device.type != "cuda" or kernel_mode() == "off":
         raise SkippedError("it needs a GPU" if rig.device.type != "cuda" else "ROCM_NINODES_KERNELS is off")
-    if not is_interpreted():
-        if missing := missing_tool():
-            raise SkippedError(missing)
-        compiled(variants_for(variant.dtype), rig.hardware.arch, kernel_dir())  # one start of the compiler for many
-    if variant not in (launches := load([variant], rig.hardware.arch)):
-        raise SkippedError("this compiler makes wasteful code of it")
-    try:
-        trial.check(variant, launches[variant], rig.device)
-    except ArithmeticError as error:
-        raise WrongError(str(error)) from None
+    if missing := lack():
+        raise SkippedError(missing)
+    if failure := _not_compiled(rig.hardware.arch).get(variant):
+        raise (SkippedError if failure["status"] == SKIPPED else RuntimeError)(failure["reason"])
+    trial.try_on(variant, rig.hardware.arch, rig.device)
+
+
+@cache
+def _not_compiled(target: str) -> dict[Variant, Verdict]:
+    return precompile(list(VARIANTS.values()), target, lambda: None)
+
+
+def _library(library: str, rig: Rig) -> None:
+    if objection := blas.no_trial(library, rig.device):
+        raise SkippedError(objection)
+    blas.check(library, rig.device)
 
 
 def _precisions(candidate: Candidate[Any]) -> list[str]:

@@ -1,4 +1,4 @@
-"""What every check is given, and how it says that it does not apply or has found a wrong result."""
+"""What every check is given."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -8,19 +8,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..accuracy import error_of, is_close
+from ..device.trials import WrongError
 from ..hardware import Hardware, describe
 from ..kernels.launch import Kernels, kernels_for
 from ..policy import DTYPES, MIXED
-from ..race import is_close
 from ..vae.workspace import Tiling, Workspace
-
-
-class SkippedError(Exception):
-    """The check does not apply to this machine. The message says why."""
-
-
-class WrongError(Exception):
-    """A result differs from its reference."""
 
 
 @dataclass
@@ -59,10 +52,12 @@ class Check(NamedTuple):
     run: Callable[[Rig], dict[str, Any] | None]
     optional: bool = False
     """Whether it is of a candidate, which a race leaves out if this torch cannot run it."""
+    trial_key: Callable[[], str] | None = None
+    """Where the nodes look for its verdict."""
 
 
 def expect_close(what: str, result: Tensor, expected: Tensor, rounding: torch.dtype) -> None:
     """Raise WrongError unless one operation's result is within a race's bound of a reference on the CPU."""
     if not is_close(result.cpu(), expected, rounding):
-        error = (result.cpu().float() - expected).abs().max() / expected.abs().max()
+        error = error_of(result.cpu(), expected, 0).largest
         raise WrongError(f"{what} is off by {error:.1e} of its largest value")

@@ -10,15 +10,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..capture.replay import difference
+from ..accuracy import error_of, result_bound
+from ..device.blas import LIBRARIES, is_in_use, no_switch, preferring
+from ..device.trials import SkippedError, WrongError
 from ..hardware import synchronize
-from ..libraries import LIBRARIES, preferring
 from ..policy import DTYPES, MIXED, policy_for
 from ..store import store_for
 from ..vae.engine import run_plan
+from ..vae.plain import run_plainly
 from ..vae.plan import Job, make_plan, weight_shapes
-from .plain import PlainDecoder, seeded
-from .rig import Check, Rig, SkippedError, WrongError
+from .rig import Check, Rig
+from .seeded import flux_decoder, seeded
 
 PLAIN, BANDWIDTH = "decode plain bf16", "bandwidth"
 _RUNS = 3
@@ -54,6 +56,8 @@ def _timed(rig: Rig, work: Callable[[], Tensor]) -> tuple[Tensor, list[float]]:
 def _rate(precision: str, library: str | None, rig: Rig) -> dict[str, Any]:
     if library and not (torch.version.hip and rig.device.type == "cuda"):
         raise SkippedError("it needs ROCm")
+    if library and not is_in_use(library) and (objection := no_switch(library, rig.device, lambda: None)):
+        raise SkippedError(objection)
     size = 4096 if rig.full else 256
     matrix = seeded("matrix", size, size).to(rig.device, DTYPES[precision])
     with preferring(library) if library else nullcontext():
@@ -70,8 +74,13 @@ def _bandwidth(rig: Rig) -> dict[str, Any]:
 def _reference(device: torch.device, full: bool) -> tuple[Tensor, dict[str, Tensor], Tensor]:
     """A latent, the weights, and the picture that plain torch makes in fp32."""
     width, edge = decode_size(full)
-    decoder, latent = PlainDecoder(width, device, torch.float32), seeded("latent", 1, 1, edge // 8, edge // 8, 16)
-    return latent, decoder.weights, _pixels(decoder(latent))
+    weights = {name: weight.to(device) for name, weight in flux_decoder(width).items()}
+    latent = seeded("latent", 1, 1, edge // 8, edge // 8, 16)
+    return latent, weights, _plainly(weights, latent)
+
+
+def _plainly(weights: dict[str, Tensor], latent: Tensor) -> Tensor:
+    return _pixels(run_plainly("KL decode", weights, latent.to(weights["decoder.conv_in.bias"])).float().cpu())
 
 
 def _pixels(frames: Tensor) -> Tensor:
@@ -83,10 +92,10 @@ def _figures(seconds: list[float], error: float) -> dict[str, Any]:
 
 
 def _plain_decode(rig: Rig) -> dict[str, Any]:
-    latent, _, expected = _reference(rig.device, rig.full)
-    decoder = PlainDecoder(decode_size(rig.full)[0], rig.device, torch.bfloat16)
-    result, seconds = _timed(rig, lambda: _pixels(decoder(latent)))
-    return _figures(seconds, difference(result, expected)[0])
+    latent, stored, expected = _reference(rig.device, rig.full)
+    weights = {name: weight.bfloat16() for name, weight in stored.items()}
+    result, seconds = _timed(rig, partial(_plainly, weights, latent))
+    return _figures(seconds, error_of(result, expected).largest)
 
 
 def _decode(precision: str, rig: Rig) -> dict[str, Any]:
@@ -103,7 +112,7 @@ def _decode(precision: str, rig: Rig) -> dict[str, Any]:
         return outcome.output
 
     result, seconds = _timed(rig, decode)
-    error, wrong = difference(result, expected, dtype, mixed=mixed)
-    if wrong:
-        raise WrongError(f"{wrong}, and the largest is {error:.1e}")
-    return {**_figures(seconds, error), "algorithms": algorithms}
+    error = error_of(result, expected)
+    if breach := result_bound([precision]).breach(error):
+        raise WrongError(f"it has {breach}")
+    return {**_figures(seconds, error.largest), "algorithms": algorithms}

@@ -3,10 +3,12 @@
 from collections import defaultdict
 from typing import Any
 
+from ..accuracy import MIXED_WORDS
+from ..device.subprocess import PASSED, SKIPPED
 from ..policy import MIXED
 from ..text import printable, table
 from .timings import BANDWIDTH, PLAIN, decode_size
-from .worker import FAULTS, PASSED, SKIPPED, UNAVAILABLE
+from .worker import FAULTS, KERNELS, UNAVAILABLE
 
 Report = dict[str, Any]
 _WORTH_IT = 1.15
@@ -18,15 +20,19 @@ def conclusion(report: Report) -> dict[str, Any]:
     checks = report["checks"]
     passed = sum(each["status"] == PASSED for each in checks.values())
     sentences = [f"All {passed} checks that can run here passed."]
+    off = checks.get(KERNELS, {}).get("off")
+    if off or any(each["status"] == UNAVAILABLE for each in checks.values()):
+        sentences = [f"{passed} checks passed, and the others could not run."]
     if faults := [name for name, each in checks.items() if each["status"] in FAULTS]:
-        named = ", ".join(faults[:5]) + " and more" * (len(faults) > 5)
+        named = ", ".join(faults[:5] if len(faults) <= 5 else [*faults[:5], "and more"])
         sentences = [
             f"{passed} checks passed, and {len(faults)} did not: {named}.",
             "Please report this, with the file that --json writes.",
         ]
-        if any("kernel" in name or "fused" in name for name in faults):
+        if any("fused" in name for name in faults):
             sentences.append("Until it is mended, start ComfyUI with ROCM_NINODES_KERNELS=off.")
-
+    if off:
+        sentences.append(printable(f"Fused kernels are off, so this GPU is slower than it could be: {off}."))
     exact, mixed, plain = (
         checks[name] if checks[name]["status"] == PASSED else None for name in ("decode fp32", "decode mixed", PLAIN)
     )
@@ -39,8 +45,8 @@ def conclusion(report: Report) -> dict[str, Any]:
     pace = f", in {exact['seconds'] / plain['seconds']:.2f}x the time of plain bf16" if plain else ""
     if mixed and (gain := exact["seconds"] / mixed["seconds"]) > _WORTH_IT + exact["spread"] + mixed["spread"]:
         sentences.append(
-            f"For speed, use precision mixed: it is {gain:.1f}x as fast as {precision} here, and no pixel was off by "
-            f"more than {mixed['error']:.2%} of full brightness. Use {precision} for the exact picture{pace}."
+            f"For speed, use precision mixed: it is {gain:.1f}x as fast as {precision} here, and {MIXED_WORDS}. "
+            f"Use {precision} for the exact picture{pace}."
         )
         precision = MIXED
     else:

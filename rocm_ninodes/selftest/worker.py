@@ -1,27 +1,22 @@
-"""The process that touches the device. Each verdict is on disk before the next check starts."""
+"""The process that touches the device."""
 
-import json
-import sys
+from collections.abc import Mapping
 from dataclasses import asdict
-from pathlib import Path
-from typing import Any
+from functools import partial
 
 import torch
 
-from ..flags import strict_math
-from ..hardware import synchronize
-from ..kernels.launch import trial_key, variants_for
-from ..kernels.variants import VARIANTS
+from ..device.subprocess import CRASHED, FAILED, SKIPPED, WRONG, Verdict, work_through
+from ..device.trials import is_alive, on_trial, remember, verdict_of
+from ..kernels.launch import why_off
 from ..store import store_for
-from ..text import write_atomically
 from . import layers, paths, timings
-from .rig import Check, Rig, SkippedError, WrongError
+from .rig import Check, Rig
 
-PASSED, WRONG, FAILED, CRASHED, UNAVAILABLE, SKIPPED = "passed", "wrong", "failed", "crashed", "unavailable", "skipped"
+UNAVAILABLE = "unavailable"
+"""The status of a candidate that this torch cannot run."""
 FAULTS = (WRONG, FAILED, CRASHED)
-DEVICE = "device"
-Results = dict[str, dict[str, Any]]
-"""By check: its "status", then a "reason" or what it has measured."""
+DEVICE, KERNELS = "device", "kernels in use"
 
 
 def all_checks() -> list[Check]:
@@ -31,55 +26,29 @@ def all_checks() -> list[Check]:
         *paths.checks(),
         *timings.checks(),
         *layers.checks(),
+        Check(KERNELS, lambda rig: {"off": why_off(rig.hardware, rig.device)}),
     ]
 
 
-def run_checks(rig: Rig, file: Path) -> None:
-    """Run the checks that have no verdict in `file` yet. After an error on a GPU it returns, as that may stick."""
-    results: Results = json.loads(file.read_bytes())
-    for check in (each for each in all_checks() if each.name not in results):
-        _record_trials(rig, results)
-        results[check.name] = result = _verdict(check, rig)
-        write_atomically(file, json.dumps(results).encode())
-        if result["status"] in (FAILED, UNAVAILABLE) and not _is_alive(rig.device):
-            return
+class Judge:
+    """Runs checks by name. The nodes get its verdicts on kernels and libraries, in place of an earlier trial's."""
+
+    def __init__(self, rig: Rig) -> None:
+        self._rig, self._checks, self._told = rig, {each.name: each for each in all_checks()}, set[str]()
+
+    def __call__(self, name: str, earlier: Mapping[str, Verdict]) -> Verdict:
+        for done in earlier.keys() - self._told:  # with any that crashed the process before this one
+            self._told.add(done)
+            if (key := self._checks[done].trial_key) and earlier[done]["status"] != SKIPPED:
+                remember(store_for(self._rig.hardware), key(), earlier[done])
+        check, device = self._checks[name], self._rig.device
+        verdict = verdict_of(partial(check.run, self._rig), device)
+        if verdict["status"] == FAILED and check.optional and is_alive(device):
+            verdict["status"] = UNAVAILABLE
+        return verdict
 
 
-def _verdict(check: Check, rig: Rig) -> dict[str, Any]:
-    try:
-        measured = check.run(rig) or {}
-        synchronize(rig.device)
-    except (SkippedError, WrongError) as error:
-        return {"status": SKIPPED if isinstance(error, SkippedError) else WRONG, "reason": str(error)}
-    except Exception as error:  # whatever a driver, a compiler or torch raises is this check's verdict
-        refused = check.optional and _is_alive(rig.device)
-        return {"status": UNAVAILABLE if refused else FAILED, "reason": f"{type(error).__name__}: {error}"[:300]}
-    return {"status": PASSED, **measured}
-
-
-def _is_alive(device: torch.device) -> bool:
-    try:
-        return bool(torch.ones(1, device=device).item())
-    except (RuntimeError, AssertionError):
-        return False
-
-
-def _record_trials(rig: Rig, results: Results) -> None:
-    """Tell the nodes how the kernels have done, in place of an earlier trial's verdict."""
-    for precision in {each.dtype for each in VARIANTS}:
-        statuses = {results.get(paths.kernel_check(each), {}).get("status") for each in variants_for(precision)}
-        if None not in statuses and statuses != {SKIPPED}:
-            verdict = statuses <= {PASSED, SKIPPED} or "one of them did not pass the selftest"
-            if (store := store_for(rig.hardware)).get(trial_key(precision)) != verdict:
-                store.put(trial_key(precision), verdict)
-
-
-def main() -> None:
-    """`FILE DEVICE SIZE`"""
-    file, name, size = sys.argv[1:]
-    device = torch.device(("cuda:0" if torch.cuda.is_available() else "cpu") if name == "auto" else name)
-    if device.type == "cuda":
-        torch.cuda.set_device(device.index or 0)
-        torch.backends.cudnn.enabled = not torch.version.hip  # as ComfyUI sets it on this chip
-    with torch.inference_mode(), strict_math():
-        run_checks(Rig(device, size), Path(file))
+def main(name: str, size: str) -> None:
+    """In a child process."""
+    with on_trial(("cuda:0" if torch.cuda.is_available() else "cpu") if name == "auto" else name) as device:
+        work_through(Judge(Rig(device, size)), partial(is_alive, device))

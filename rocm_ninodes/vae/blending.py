@@ -1,7 +1,7 @@
 """Tile sizes for stock's own tiled code, which blends overlapping tiles and so is not exact."""
 
-from ..journal import decision
 from ..policy import AUTO_TILES, Policy
+from ..records.journal import decision
 
 _SMALL_TILES = (512, 384, 256, 128)
 
@@ -16,7 +16,9 @@ def stock_tile(policy: Policy, estimate: float, pixels: int, output_bytes: int, 
     room = policy.room(output_bytes)
     if not short and (asked or estimate <= room):
         return asked
-    tiles = [asked] * bool(asked) + [tile for tile in (*AUTO_TILES, *_SMALL_TILES) if not asked or tile < asked]
+    tiles = [*AUTO_TILES, *_SMALL_TILES]
+    if asked:
+        tiles = [asked, *(tile for tile in tiles if tile < asked)]
     return next((tile for tile in tiles if estimate * min(1, tile**2 / pixels) <= room), tiles[-1])
 
 

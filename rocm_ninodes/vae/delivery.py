@@ -28,4 +28,5 @@ def downloaded(chunks: Iterable[Tensor], frames: int, device: torch.device) -> I
 
 def transfer_bytes(input_bytes: int, output_bytes: int, chunk_bytes: int) -> int:
     """The most that these transfers hold on a GPU."""
-    return input_bytes * (input_bytes <= TRANSFER_BYTES) + 2 * min(output_bytes, TRANSFER_BYTES + chunk_bytes)
+    uploaded_whole = input_bytes if input_bytes <= TRANSFER_BYTES else 0
+    return uploaded_whole + 2 * min(output_bytes, TRANSFER_BYTES + chunk_bytes)

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from ..device.flags import strict_math
 from ..errors import KernelError, NonFiniteError
-from ..flags import strict_math
-from ..kernels.launch import Kernels, warn_of_eager
+from ..kernels.launch import Kernels
 from ..latents import is_finite
 from ..store import Store
 from .delivery import downloaded, uploaded
@@ -55,29 +55,24 @@ def run_plan(
     `prepare` maps frames of the input and `finish` frames of the output. `on_progress` gets the share of the work
     that is done, many times a second, and may raise to cancel. Raises NonFiniteError on a NaN or an infinity.
     `algorithm` and `product` name candidates to use in place of the races' winners. If a kernel fails to launch, the
-    run starts again without kernels.
+    run starts again without that one.
     """
     job = plan.job
     output = torch.empty(plan.output_shape, dtype=job.output_dtype, device=output_device)
 
-    def attempt(kernels: Kernels | None) -> Outcome:
+    while True:
         ws = Workspace(weights, device, job.dtype, plan.tiling, store, algorithm, kernels, prepare=prepare)
         ws.mixed, ws.product = job.mixed, product
         ws.on_work = lambda done: on_progress(min(1.0, done / plan.work))
         try:
             with strict_math(), torch.autocast(device.type, enabled=False):
                 _fill(output, ws, job, uploaded(x, device), finish)
+        except KernelError:
+            continue  # it has turned itself off, and said so
         finally:
             ws.release()
-        aside = {key: choice.aside for key, choice in ws.choices.items()}
         counts = dict(ws.algorithms), frozenset(ws.names_read), dict(ws.products)
-        return Outcome(output, *counts, aside, ws.coarse_work / plan.work)
-
-    try:
-        return attempt(kernels)
-    except KernelError as error:
-        warn_of_eager(error)
-    return attempt(None)
+        return Outcome(output, *counts, ws.tuner.aside, ws.coarse_work / plan.work)
 
 
 def _fill(output: Tensor, ws: Workspace, job: Job, x: Tensor, finish: Callable[[Tensor], Tensor] | None) -> None:

@@ -7,13 +7,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .. import halves
-from ..candidates import Candidate
-from ..halves import Peak, peak_of, unit_of
-from ..kernels.variants import ALIGNMENT
-from ..libraries import in_each_library
+from ..device import halves
+from ..device.halves import Peak, peak_of, unit_of
+from ..kernels.operation import ALIGNMENT
 from ..policy import MIXED
-from . import products, racing
+from ..tuning.candidates import Candidate, in_each_library, in_each_tiling
+from . import products
+from .cpu.onednn import has_onednn, onednn
+from .cpu.rounding import rounding
+from .objections import no_kernels, no_matrix_units, other_precision
 from .products import Backend, Product
 from .workspace import Workspace
 
@@ -49,15 +51,12 @@ def in_halves(split: bool, ws: Workspace, weights: Tensor) -> Product:
     return product
 
 
-def in_kernel(precision: str, ws: Workspace, weights: Tensor) -> Product:
+def in_kernel(precision: str, rank: int, ws: Workspace, weights: Tensor) -> Product:
     """Our own GEMM, which takes the halves as it reads, so that they never reach memory."""
     assert ws.kernels
     _, outputs, channels, taps = weights.shape
-    b, variant, run = (
-        weights.transpose(2, 3).contiguous(),
-        ws.kernels.best("matmul", precision, outputs),
-        ws.kernels.run,
-    )
+    b, run = weights.transpose(2, 3).contiguous(), ws.kernels.run
+    variant = ws.kernels.ranked("matmul", precision, outputs)[rank]
     fixed = {"b": b, "b_peak": peak_of(b).value, "outputs": outputs, "channels": channels, "taps": taps}
 
     def product(values: Tensor, out: Tensor, peak: Peak | None = None) -> Tensor:
@@ -71,30 +70,37 @@ def in_kernel(precision: str, ws: Workspace, weights: Tensor) -> Product:
     return product
 
 
-def _no_kernel(precision: str, ws: Workspace, shape: Shape) -> str | None:
+def _no_kernel(precision: str, rank: int, ws: Workspace, shape: Shape) -> str | None:
     if shape.inputs % ALIGNMENT or shape.outputs % ALIGNMENT:
         return f"its sizes are not multiples of {ALIGNMENT}"
-    return racing.needs_precision(ws, mixed=precision == MIXED) or racing.needs_kernels(ws, precision, "matmul")
+    return other_precision(ws, mixed=precision == MIXED) or no_kernels(ws, precision, "matmul", rank=rank)
 
 
 def _no_onednn(ws: Workspace, shape: Shape) -> str | None:
-    return None if products.has_onednn(ws.device, ws.dtype) else "it needs oneDNN and fp32"
+    return None if has_onednn(ws.device, ws.dtype) else "it needs oneDNN and fp32"
 
 
 def _no_units(mixed: bool, ws: Workspace, shape: Shape) -> str | None:
-    return racing.needs_matrix_units(ws, mixed=mixed)
+    return no_matrix_units(ws, mixed=mixed)
 
 
 Maker = Callable[[Workspace, Tensor], Product]
+
+
+def _fused(name: str, precision: str, rank: int) -> Candidate[Maker]:
+    run, objection = partial(in_kernel, precision, rank), partial(_no_kernel, precision, rank)
+    return Candidate(name, run, "blas", objection, coarse=precision == MIXED, kernel=True)
+
+
 CANDIDATES: list[Candidate[Maker]] = [
     *in_each_library(Candidate[Maker]("blas", lambda ws, weights: products.blas(weights), "blas")),
-    Candidate("onednn", lambda ws, weights: products.onednn(weights), "blas", _no_onednn),
+    Candidate("onednn", lambda ws, weights: onednn(weights), "blas", _no_onednn),
     *in_each_library(Candidate[Maker]("split", partial(in_halves, True), "blas", partial(_no_units, False))),
     *in_each_library(
         Candidate[Maker]("half", partial(in_halves, False), "blas", partial(_no_units, True), coarse=True)
     ),
-    Candidate("fused-split", partial(in_kernel, "fp32"), "blas", partial(_no_kernel, "fp32"), kernel=True),
-    Candidate("fused-half", partial(in_kernel, MIXED), "blas", partial(_no_kernel, MIXED), coarse=True, kernel=True),
+    *in_each_tiling(2, partial(_fused, "fused-split", "fp32")),
+    _fused("fused-half", MIXED, 0),
 ]
 
 
@@ -108,29 +114,20 @@ def choose_backend(ws: Workspace, pixels: int, shape: Shape | None = None, pixel
     if ws.device.type != "cpu":
         sample = shape._replace(outputs=min(shape.outputs, _LARGEST_SAMPLE), inputs=min(shape.inputs, _LARGEST_SAMPLE))
         key = f"matmul {'x'.join(map(str, sample))}"
-    edge = racing.sample_edge(ws, max(sample.inputs, sample.outputs))
+    edge = ws.sample_edge(max(sample.inputs, sample.outputs))
 
     def prepare(run: Maker) -> Callable[[], Tensor]:
         rows = edge**2 // pixels_per_row
-        product = run(ws, racing.noise(ws, (*sample[:2], sample.taps, sample.inputs)).transpose(2, 3))
-        values = racing.noise(ws, (sample.taps, rows, sample.groups, sample.inputs))
+        product = run(ws, ws.noise((*sample[:2], sample.taps, sample.inputs)).transpose(2, 3))
+        values = ws.noise((sample.taps, rows, sample.groups, sample.inputs))
         return lambda: product(values, ws.buffer("ping", (1, rows, sample.groups, sample.outputs)))
 
     field = [each for each in CANDIDATES if not (exact and each.coarse)]
     wanted = ws.product or (None if ws.algorithm is None or ws.kernels else "blas")
-    winner = racing.select(ws, key, field, (ws, shape), prepare, edge, pixels, wanted)
-    ws.products[winner.name] += 1
+    winner = ws.choose(key, field, (ws, shape), prepare, edge, pixels, wanted)
+    ws.products[winner.label] += 1
     backend = partial(winner.run, ws)
-    return partial(_rounding, backend) if ws.rounds and not exact else backend
-
-
-def _rounding(backend: Backend, weights: Tensor) -> Product:
-    exact = backend(halves.round_in_place(weights.clone()))
-
-    def product(values: Tensor, out: Tensor, peak: Peak | None = None) -> Tensor:
-        return exact(halves.round_in_place(values.clone()), out)
-
-    return product
+    return partial(rounding, backend) if ws.rounds and not exact else backend
 
 
 def bound(value: float, like: Tensor) -> Peak:

@@ -10,9 +10,9 @@ from functools import lru_cache
 import torch
 
 from ..errors import BudgetError, NinodesError
-from ..journal import decision
 from ..log import size_text
 from ..policy import AUTO_TILES, MIXED, Policy, dtype_name
+from ..records.journal import decision
 from .delivery import transfer_bytes
 from .networks import NETWORKS
 from .workspace import META, Tiling, Workspace

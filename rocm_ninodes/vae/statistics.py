@@ -6,11 +6,11 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from ..candidates import Candidate
-from ..halves import Peak
+from ..device.halves import Peak
 from ..policy import dtype_name
-from . import racing
+from ..tuning.candidates import Candidate
 from .conv.description import Activation
+from .objections import no_kernels
 from .workspace import Workspace
 
 GROUPS = 32
@@ -37,8 +37,7 @@ def in_kernels(ws: Workspace, x: Tensor, gain: Tensor, bias: Tensor, epsilon: fl
     """The same in two launches, which also find a bound on the result."""
     assert ws.kernels
     (pixels, channels), run = x.shape, ws.kernels.run
-    first, second = (ws.kernels.best(name, ws.dtype, channels) for name in ("moments", "norm_terms"))
-    assert second
+    first, second = (ws.kernels.ranked(name, dtype_name(ws.dtype))[0] for name in ("moments", "norm_terms"))
     size = max(256, math.ceil(pixels / second.constants["PARTS"]))
     sizes = {"pixels": pixels, "channels": channels, "size": size, "parts": math.ceil(pixels / size)}
     found, (scales, shifts), peak = map(gain.new_empty, ((3, channels, sizes["parts"]), (2, channels), ()))
@@ -47,22 +46,22 @@ def in_kernels(ws: Workspace, x: Tensor, gain: Tensor, bias: Tensor, epsilon: fl
     return Activation(scales, shifts, peak=Peak(peak))
 
 
-def _no_kernels(ws: Workspace) -> str | None:
-    return racing.needs_kernels(ws, dtype_name(ws.dtype), "moments", "norm_terms")
+def _unusable(ws: Workspace) -> str | None:
+    return no_kernels(ws, dtype_name(ws.dtype), "moments", "norm_terms")
 
 
 CANDIDATES: list[Candidate[Statistics]] = [
     Candidate("torch", in_torch, "torch"),
-    Candidate("fused-moments", in_kernels, "torch", _no_kernels, kernel=True),
+    Candidate("fused-moments", in_kernels, "torch", _unusable, kernel=True),
 ]
 
 
 def choose_statistics(ws: Workspace, pixels: int, channels: int) -> Statistics:
     """The faster way for a layer."""
-    edge = racing.sample_edge(ws, channels)
+    edge = ws.sample_edge(channels)
 
     def prepare(run: Statistics) -> Callable[[], Tensor]:
-        x, (gain, bias) = racing.noise(ws, (edge**2, channels)).add_(0.5), racing.noise(ws, (2, channels)).float()
+        x, (gain, bias) = ws.noise((edge**2, channels)).add_(0.5), ws.noise((2, channels)).float()
 
         def sample() -> Tensor:
             found = run(ws, x, gain, bias, 1e-6)
@@ -71,4 +70,4 @@ def choose_statistics(ws: Workspace, pixels: int, channels: int) -> Statistics:
 
         return sample
 
-    return racing.select(ws, f"statistics {channels}", CANDIDATES, (ws,), prepare, edge, pixels, None).run
+    return ws.choose(f"statistics {channels}", CANDIDATES, (ws,), prepare, edge, pixels).run

@@ -1,29 +1,38 @@
 """What one run of a network works with: its weights, its buffers and its progress."""
 
 import math
+import weakref
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
-from weakref import WeakSet
 
 import torch
 from torch import Tensor
 
-from ..candidates import Choice
+from ..device.huge_pages import ask_for_huge_pages
+from ..device.pace import Pace
 from ..errors import UnsupportedError
 from ..kernels.launch import Kernels
-from ..pages import ask_for_huge_pages
+from ..kernels.ops import VAE_OPERATIONS
 from ..policy import MIXED, dtype_name
 from ..store import Store
-from .pace import Pace
+from ..tuning.candidates import Candidate, applicable
+from ..tuning.tuner import Race, Tuner, forced_kernel
 
 META = torch.device("meta")
 _ACTIVATIONS = ("first", "second", "third")
 _CHUNK_VALUES = 1 << 26
 _MOST_VALUES = 1 << 29
 """In one block, so that offsets within it fit 32 bits."""
+_LEAST_EDGE = 48
+"""A layer with fewer pixels than this squared is not worth a race."""
+_GPU_SAMPLE_VALUES = 128 * 192**2
+_SAMPLE_STEP = 12
+"""Two of Winograd's tiles, so that the source of an upsampled sample holds whole ones."""
 _Result = TypeVar("_Result")
+_Candidate = TypeVar("_Candidate", bound=Candidate[Any])
 
 
 class Cost(NamedTuple):
@@ -108,13 +117,11 @@ class Workspace:
     """On the meta device, the kind of device that the run is planned for."""
     products: Counter[str] = field(default_factory=Counter)
     """How often each candidate for a matrix product was chosen."""
-    choices: dict[str, Choice[Any]] = field(default_factory=dict)
-    """By the kind and shape of a layer."""
     coarse_work: float = 0.0
     """The part of `work` that convolutions have done with fp16 operands."""
 
     _shapes: dict[str, torch.Size] = field(default_factory=dict)
-    _alive: WeakSet[torch.UntypedStorage] = field(default_factory=WeakSet)
+    _alive: weakref.WeakSet[torch.UntypedStorage] = field(default_factory=weakref.WeakSet)
 
     @property
     def precision(self) -> str:
@@ -123,7 +130,7 @@ class Workspace:
 
     @property
     def rounds(self) -> bool:
-        """A CPU has no fp16 product with fp32 sums, so there `mixed` rounds operands and multiplies in fp32."""
+        """Whether `mixed` is left to `cpu/rounding.py`."""
         return self.mixed and self.device.type == "cpu"
 
     @property
@@ -140,6 +147,43 @@ class Workspace:
     def dry(self) -> bool:
         """Whether this run only counts."""
         return self.device == META
+
+    @cached_property
+    def tuner(self) -> Tuner:
+        """It knows why each candidate that did not run stood aside."""
+        own = weakref.proxy(self)  # a cycle would keep the buffers until Python's next collection
+        return Tuner(self.store, self.device, lambda: own.checkpoint())
+
+    def choose(
+        self,
+        layer: str,
+        candidates: Sequence[_Candidate],
+        case: Sequence[object],
+        prepare: Callable[[Any], Callable[[], Tensor]],
+        edge: int,
+        pixels: int,
+        wanted: str | None = None,
+    ) -> _Candidate:
+        """The candidate for `pixels` of work in a kind of layer, raced on a sample `edge` pixels wide."""
+        key, race = layer, None
+        if self.kernels and applicable([each for each in candidates if each.kernel], *case):
+            key += f" with kernels {self.kernels.identity(VAE_OPERATIONS)}"
+            if wanted is None and self.kernels.forced:
+                wanted = forced_kernel(candidates, *case)
+        if pixels >= min(edge, _LEAST_EDGE) ** 2:
+            precision = self.precision if self.on_gpu else dtype_name(self.dtype)  # a CPU has the same field
+            race = Race(f"{key} {precision} on {edge} px", prepare, pixels / edge**2)
+        return self.tuner.choose(layer, candidates, case, race, wanted)
+
+    def sample_edge(self, channels: int) -> int:
+        """For a race: large enough to keep the device busy and to outgrow a GPU's cache, and otherwise small."""
+        edge = max(_LEAST_EDGE, min(192, math.isqrt(_GPU_SAMPLE_VALUES // channels))) if self.on_gpu else _LEAST_EDGE
+        return max(1, min(edge, self.tiling.tile) // _SAMPLE_STEP) * _SAMPLE_STEP
+
+    def noise(self, shape: Sequence[int]) -> Tensor:
+        """The same values for every entrant of a race, drawn without touching torch's global generator."""
+        generator = torch.Generator(self.device).manual_seed(0)
+        return torch.rand(shape, generator=generator, dtype=self.dtype, device=self.device).sub_(0.5)
 
     def perform(self, work: Callable[[], _Result], cost: Cost = _FREE) -> _Result | None:
         """Do a piece of work, which reports its own progress. On the meta device, count its cost in its place."""

@@ -1,5 +1,6 @@
 """The custom samplers, and what every sampler brings to any family of model."""
 
+import functools
 import types
 
 import pytest
@@ -12,7 +13,7 @@ from rocm_ninodes.capture.reader import load_capture
 from rocm_ninodes.capture.replay import replay
 from rocm_ninodes.workflows.twins import WIDGETS
 
-CANDIDATES = pack("rocm_ninodes.candidates")
+TUNER = pack("rocm_ninodes.tuning.tuner")
 
 
 def last():
@@ -74,7 +75,7 @@ def test_the_newer_families_reach_both_attention_layouts(monkeypatch, family, re
         pytest.skip("this ComfyUI has no H3")
     for name in ("LAYOUT_TOKENS", "CACHE_BYTES"):
         monkeypatch.setattr(pack("rocm_ninodes.sampling.attention"), name, 1)
-    prefer(monkeypatch, CANDIDATES, rewrite)
+    prefer(monkeypatch, TUNER, rewrite)
     inputs, seen, rewrites = sampling_inputs(family), set(), pack("rocm_ninodes.sampling.attention")
 
     def noted(attention, q, k, v, *others, own=rewrites.Call):
@@ -100,7 +101,7 @@ def small_layers(monkeypatch, gfx1151):
 
 @pytest.mark.parametrize("form", ["padded weight", "padded weight and activation"])
 def test_padded_linear_layers_give_stocks_latent_under_a_lora_and_a_cast(flux, small_layers, monkeypatch, form):
-    prefer(monkeypatch, CANDIDATES, form)
+    prefer(monkeypatch, TUNER, form)
     patched = half_flux()
     patched.add_patches({"diffusion_model.double_blocks.0.img_attn.proj.weight": (latent(128, 128)["samples"] / 9,)})
     for model, bound in ((flux, 1e-5), (patched, 1e-2)):
@@ -137,58 +138,48 @@ def test_easycache_in_fp32_is_close_to_its_run_in_16_bits(gain):
     assert gain > 1 or error_between(result, call("KSampler", **cached(half_flux()))) < 0.05
 
 
-CALLS = []
-
-
-def counting_in_a_global(apply, given):
-    CALLS.append(1)
+def passing_on(apply, given):
     return apply(given["input"], given["timestep"], **given["c"])
 
 
-@pytest.mark.parametrize("keeper", ["closure", "object", "global", "denoiser", None])
-def test_a_run_is_not_redone_over_another_packs_state(keeper):
-    model, previous = half_flux(1e5), None
+class Noisy:
+    def __init__(self):
+        self.generator = torch.Generator().manual_seed(0)
 
-    def in_closure(apply, given):
-        nonlocal previous
-        previous = apply(given["input"], given["timestep"], **given["c"])
-        return previous
-
-    class InObject:
-        def __call__(self, apply, given):
-            self.step = getattr(self, "step", 0) + 1
-            return apply(given["input"], given["timestep"], **given["c"])
-
-    def on_denoiser(apply, given):
-        apply.__self__.diffusion_model.count = 1
-        return apply(given["input"], given["timestep"], **given["c"])
-
-    wrappers = {"closure": in_closure, "object": InObject(), "global": counting_in_a_global, "denoiser": on_denoiser}
-    model.set_model_unet_function_wrapper(
-        wrappers.get(keeper, lambda apply, given: apply(given["input"], given["timestep"], **given["c"]))
-    )
-    if keeper:
-        with pytest.raises(NinodesError, match="keeps state.*Set precision to fp32"):
-            call("NinodesKSampler", **flux_inputs(model))
-    result = call("NinodesKSampler", **flux_inputs(model), precision="fp32" if keeper else "auto")
-    assert error_between(result, call("NinodesKSampler", **flux_inputs(half_flux(1e5)), precision="fp32")) == 0
+    def __call__(self, apply, given):
+        return passing_on(apply, given) + torch.randn(given["input"].shape, generator=self.generator)
 
 
-def test_stocks_own_patches_and_our_features_are_no_state(small_layers):
-    class Moved:
-        def __init__(self):
-            self.picture = torch.rand(9, 9)
+@pytest.mark.parametrize("place", ["wrapper", "object", "partial", "callback", "forward", "hook", "sampler", "stock's"])
+def test_a_run_is_not_redone_under_a_patch_that_may_keep_state(place):
+    model, options = half_flux(1e5), {}
+    layer = model.model.diffusion_model.img_in
+    if wrapper := {"wrapper": passing_on, "object": Noisy(), "partial": functools.partial(passing_on)}.get(place):
+        model.set_model_unet_function_wrapper(wrapper)
+    elif place == "callback":
+        model.add_callback("on_pre_run", lambda patcher: None)
+    elif place == "forward":
+        layer.forward = lambda x, own=layer.forward: own(x)
+    elif place == "hook":
+        layer.register_forward_hook(lambda *arguments: None)
+    elif place == "sampler":
+        euler = call("KSamplerSelect", sampler_name="euler")
+        options["sampler"] = type(euler)(lambda *a, **k: euler.sampler_function(*a, **k))
+    else:
+        model = call("APG", model=model)
+    with pytest.raises(NinodesError, match="may keep state.*Set precision to fp32"):
+        custom("NinodesSamplerCustom", flux_inputs(model), **options)
+    if place != "stock's":  # whose running average now holds NaN
+        assert (
+            custom("NinodesSamplerCustom", flux_inputs(model), **options, precision="fp32")[0]["samples"]
+            .isfinite()
+            .all()
+        )
 
-        def to(self, place):
-            self.picture = self.picture.to(place, copy=True)
-            return self
 
-        def __call__(self, given):
-            return given
-
-    model = call("ModelSamplingSD3", model=call("EasyCache", model=half_flux(1e5)))
-    model.set_model_post_input_patch(Moved())
-    call("NinodesKSampler", **flux_inputs(model))
+def test_stocks_own_patches_and_our_features_allow_a_redo(small_layers):
+    model = call("RescaleCFG", model=call("ModelSamplingSD3", model=call("EasyCache", model=half_flux(1e5))))
+    call("NinodesKSampler", **flux_inputs(call("NinodesForecastSteps", model=model)))
     assert "redone in fp32" in last().warnings[0]
 
 

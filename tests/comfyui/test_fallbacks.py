@@ -18,7 +18,7 @@ from comfy_host import (
 )
 
 Policy = pack("rocm_ninodes.policy").Policy
-Ceiling, plans = pack("rocm_ninodes.ceiling").Ceiling, pack("rocm_ninodes.vae.plan")
+MemoryLimit, plans = pack("rocm_ninodes.device.memory_limit").MemoryLimit, pack("rocm_ninodes.vae.plan")
 
 
 def outcome():
@@ -28,14 +28,14 @@ def outcome():
 def within(budget, monkeypatch, work):
     """The result, once it is known that all its tensors together stayed within the budget."""
     monkeypatch.setenv("ROCM_NINODES_MEMORY_GB", repr(budget / 2**30))
-    with Ceiling(1 << 60) as gauge:
+    with MemoryLimit(1 << 60) as gauge:
         result = work()
     assert gauge.peak <= budget
     return result
 
 
 def peak_of(work):
-    with Ceiling(1 << 60) as gauge:
+    with MemoryLimit(1 << 60) as gauge:
         return work(), gauge.peak
 
 

@@ -34,7 +34,7 @@ def test_sd15_and_flux2_decode_and_encode_as_stock(sd15, said):
     for vae in (sd15[2], call("VAELoader", vae_name="seeded_flux2_vae.safetensors")):
         assert error_between(*both(vae, latent(1, vae.latent_channels, 3, 2))) < 1e-4
         assert error_between(call("NinodesTuneVAE", vae=vae).encode(pixels), vae.encode(pixels)) < 1e-4
-        assert said().count("exact KL") == 4
+        assert said().count("exact KL") == 2
 
 
 @pytest.mark.parametrize("overlap", [64, 4096])
@@ -68,7 +68,9 @@ def test_the_dtype_of_the_convolutions_and_the_flags(weights, monkeypatch, tf32_
         image = call("NinodesVAEDecode", samples=latent(1, 16, 2, 2), vae=vae, precision=precision)
     assert (seen.dtypes, seen.tf32, image.dtype) == ({dtype}, {"ieee"}, torch.float32)
     assert {each.dtype for each in vae.first_stage_model.parameters()} == {torch.bfloat16}
-    assert said().count(EXACT) == 2
+    text = said()
+    assert (text.count("KL decode"), "exact" in text) == (2, False)
+    assert ("from weights that were loaded in bf16" in text) == (profile == "gfx1151")
 
 
 def test_an_fp16_overflow_is_redone_in_fp32(weights, said):

@@ -33,7 +33,7 @@ def custom_sample(inputs):
 
 @pytest.fixture
 def rewrites_win(monkeypatch):
-    prefer(monkeypatch, pack("rocm_ninodes.candidates"), "collapsed padding", "contiguous heads")
+    prefer(monkeypatch, pack("rocm_ninodes.tuning.tuner"), "collapsed padding", "contiguous heads")
 
 
 @pytest.mark.parametrize(
@@ -164,18 +164,18 @@ def test_bad_inputs_are_explained(flux):
 
 
 @pytest.mark.parametrize("largest", [2, 0])
-def test_out_of_memory_is_retried_unbatched_and_then_explained(flux, said, largest):
-    def tight(apply, given):
-        if len(given["input"]) > largest:
-            raise torch.cuda.OutOfMemoryError("HIP out of memory")
-        return apply(given["input"], given["timestep"], **given["c"])
+def test_out_of_memory_is_retried_unbatched_and_then_explained(flux, said, monkeypatch, largest):
+    own = type(flux.model)._apply_model
 
-    model = flux.clone()
-    model.set_model_unet_function_wrapper(tight)
+    def tight(model, x, *others, **options):
+        if len(x) > largest:
+            raise torch.cuda.OutOfMemoryError("HIP out of memory")
+        return own(model, x, *others, **options)
+
+    expected, model = call("KSampler", **image_inputs(flux)), flux
+    monkeypatch.setattr(type(flux.model), "_apply_model", tight)
     if largest:
-        assert (
-            error_between(call("NinodesKSampler", **image_inputs(model)), call("KSampler", **image_inputs(flux))) < 1e-5
-        )
+        assert error_between(call("NinodesKSampler", **image_inputs(model)), expected) < 1e-5
         assert "conditions unbatched" in said()
     else:
         with pytest.raises(NinodesError, match=r"weights take .* MB, the latent \[2, 16, 6, 4\] needs about"):
@@ -283,14 +283,16 @@ def test_the_layout_rewrite_works_with_the_hosts_backends_behind_another_overrid
     assert "contiguous heads x16" in said()
 
 
-def test_a_retry_starts_the_features_afresh_and_they_do_not_object_to_each_other(wan, said, rewrites_win):
-    def poison(executor, x, sigma, *arguments, **options):
-        narrow = executor.class_obj.inner_model.manual_cast_dtype == torch.bfloat16
-        return executor(x, sigma, *arguments, **options) * (torch.nan if narrow and sigma[0] < 0.9 else 1)
+def test_a_retry_starts_the_features_afresh_and_they_do_not_object_to_each_other(wan, monkeypatch, rewrites_win):
+    from comfy.samplers import CFGGuider
+
+    def poison(guider, x, sigma, *arguments, own=CFGGuider.predict_noise, **options):
+        narrow = guider.inner_model.manual_cast_dtype == torch.bfloat16
+        return own(guider, x, sigma, *arguments, **options) * (torch.nan if narrow and sigma[0] < 0.9 else 1)
 
     model = pack("nodes.host").cast_clone(wan, torch.bfloat16)
     model.add_object_patch("manual_cast_dtype", torch.bfloat16)
-    model.add_wrapper("predict_noise", poison)
+    monkeypatch.setattr(CFGGuider, "predict_noise", poison)
     call("NinodesKSampler", **video_inputs(model))
     outcome = pack("nodes.run").RECENT[-1]
     assert outcome.choices == {"collapsed padding": 8, "first attentions shared": 4, REUSED: 15}

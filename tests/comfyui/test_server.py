@@ -11,7 +11,7 @@ from PIL import Image
 from places import COMFYUI, MODELS
 
 from rocm_ninodes.bench.cases import image_workflow, instrument, node, video_workflow, with_ours
-from rocm_ninodes.server import Host, serve
+from rocm_ninodes.host.server import Host, serve
 from rocm_ninodes.workflows.legacy import SUCCESSORS
 
 IMAGE = image_workflow("seeded_flux.safetensors", 32, 2)

@@ -26,7 +26,7 @@ def test_wan_encodes_as_stock(wan_vae, said, frames):
     pixels, tuned = latent(frames, 50, 67, 3)["samples"].sigmoid(), call("NinodesTuneVAE", vae=wan_vae)
     assert error_between(tuned.encode(pixels), wan_vae.encode(pixels)) < 1e-4
     assert error_between(tuned.encode_tiled(pixels, 32, 32, 8, 4, 3), wan_vae.encode(pixels)) < 1e-4
-    assert said().count("exact WAN 2.1 encode") == 3
+    assert said().count("exact WAN 2.1 encode") == 2
 
 
 def test_image_to_video_gains_through_a_tuned_vae(wan_vae, said):

@@ -9,7 +9,7 @@ from playwright import sync_api as playwright
 
 from rocm_ninodes.bench.cases import image_workflow
 from rocm_ninodes.bench.forecasting import with_forecast
-from rocm_ninodes.server import Host, serve
+from rocm_ninodes.host.server import Host, serve
 
 CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
 pytestmark = pytest.mark.skipif(lacks("Chromium", CHROMIUM), reason="needs Chromium")

@@ -8,12 +8,12 @@ import sys
 import numpy as np
 import pytest
 import torch
-from places import COMFYUI, MODELS, ROOT, SIMULATION, lacks
+from places import COMFYUI, MODELS, ROOT, SEEDED_MIXED, SIMULATION, lacks
 
+from rocm_ninodes.accuracy import EXACT
 from rocm_ninodes.bench.cases import Case, Variant, image_workflow, video_workflow, with_ours
 from rocm_ninodes.bench.runner import run_once
-from rocm_ninodes.capture.replay import MIXED_TOLERANCE, TOLERANCE
-from rocm_ninodes.server import Host, serve
+from rocm_ninodes.host.server import Host, serve
 
 pytestmark = pytest.mark.skipif(lacks("torch's CUDA build", bool(torch.version.cuda)), reason="the simulation needs it")
 
@@ -46,8 +46,8 @@ def test_load_sample_and_decode_match_stock_through_the_kernels(server, stock):
 
     expected, ours = pixels(stock), with_ours(stock)
     for precision, algorithm, bound in (
-        ("auto", "fused-winograd", TOLERANCE),
-        ("mixed", "fused-paired", MIXED_TOLERANCE),
+        ("auto", "fused-winograd", EXACT),
+        ("mixed", "fused-paired", SEEDED_MIXED),
     ):
         decode, start = (
             {**ours["decode"], "inputs": {**ours["decode"]["inputs"], "precision": precision}},

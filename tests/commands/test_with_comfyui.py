@@ -20,8 +20,8 @@ from rocm_ninodes.capture import commands
 from rocm_ninodes.capture.reader import load_capture
 from rocm_ninodes.capture.replay import Settings
 from rocm_ninodes.capture.rerun import rerunner
+from rocm_ninodes.host.server import Host, serve
 from rocm_ninodes.layout import copy_pack
-from rocm_ninodes.server import Host, serve
 
 VIDEO = video_workflow("seeded_wan.safetensors", "seeded_wan_vae_tiny.safetensors", 16, 5, 2)
 

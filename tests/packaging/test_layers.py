@@ -7,9 +7,10 @@ from places import ROOT
 
 GROUND, ENGINE, COMMANDS = range(3)
 FLOORS = {
+    **dict.fromkeys(("device", "tuning", "records"), GROUND),
     **dict.fromkeys(("vae", "sampling", "loading", "kernels"), ENGINE),
     **dict.fromkeys(("bench", "capture", "ledger", "doctor", "workflows", "selftest"), COMMANDS),
-    **dict.fromkeys(("cli", "install", "__main__"), COMMANDS),
+    **dict.fromkeys(("cli", "host", "__main__"), COMMANDS),
 }
 """Any other file of `rocm_ninodes` is on the ground floor."""
 
@@ -52,6 +53,10 @@ def test_no_floor_imports_from_above():
 def test_a_room_keeps_out_of_another(source, target, but):
     assert any(edge[1].startswith(target) for edge in EDGES)
     assert not [a for a, b in EDGES if a.startswith(source) and b.startswith(target) and not a.startswith(but)]
+
+
+def test_the_ground_floor_has_few_loose_files():
+    assert len(list((ROOT / "rocm_ninodes").glob("*.py"))) <= 12
 
 
 def test_only_the_workspace_knows_of_planning():

@@ -8,8 +8,9 @@ from pathlib import Path
 import pytest
 from places import ROOT
 
-from rocm_ninodes import __version__, install
+from rocm_ninodes import __version__
 from rocm_ninodes.doctor.findings import examine
+from rocm_ninodes.host import install
 
 PROJECT = (ROOT / "pyproject.toml").read_text(encoding="utf-8")
 HOST = {"comfy", "comfy_api", "comfy_execution", "comfyui_version", "folder_paths", "nodes", "server"}
@@ -29,7 +30,7 @@ def imports_of(folder):
 
 def test_imports_run_one_way_and_need_only_comfyuis_requirements():
     engine, adapters = (set(imports_of(folder)) - sys.stdlib_module_names for folder in ("rocm_ninodes", "nodes"))
-    assert engine == {"PIL", "av", "numpy", "psutil", "safetensors", "torch", "triton", "yaml"}
+    assert engine == {"PIL", "av", "numpy", "psutil", "pydantic", "requests", "safetensors", "torch", "triton", "yaml"}
     assert adapters - HOST <= {"..rocm_ninodes", "PIL", "diffusers", "numpy", "safetensors", "torch"}
     shipped = (path for path in (ROOT / "nodes").rglob("*.py") if "probe" not in path.parts)
     assert not [
@@ -52,7 +53,9 @@ def test_installing_never_pulls_torch():
     assert json.loads(re.search(r"^dependencies = (.*)", PROJECT, re.MULTILINE)[1]) == [
         "numpy",
         "psutil",
+        "pydantic",
         "pyyaml",
+        "requests",
         "safetensors",
     ]
     assert not (ROOT / "requirements.txt").exists()

@@ -4,10 +4,13 @@ import subprocess
 import sys
 
 import pytest
+import torch
 from places import CAPTURES, ROOT
 
+from rocm_ninodes.capture import recompute
 from rocm_ninodes.capture.reader import load_capture
 from rocm_ninodes.capture.replay import Settings, replay
+from rocm_ninodes.capture.weights import load_weights
 from rocm_ninodes.vae import layers
 from rocm_ninodes.vae.conv import gathering
 
@@ -68,3 +71,18 @@ def test_a_capture_replays_in_mixed_within_its_own_bound(cli):
         assert verdict.mismatch is None
         assert 1e-4 < verdict.error < 1.5e-3
     assert cli("replay", DECODES[0], "--precision", "mixed")[0] == 0
+
+
+@pytest.mark.parametrize("whole", [True, False], ids=["whole", "a corner"])
+@pytest.mark.parametrize("path", DECODES[1:], ids=lambda path: path.stem)
+def test_a_wrong_picture_does_not_match_itself(path, monkeypatch, whole):
+    monkeypatch.setattr(recompute, "PLAIN_PIXELS", 10**6 if whole else 5000)
+    capture, cpu = load_capture(path), torch.device("cpu")
+    weights, computation = load_weights(path.parent, capture["weights"]), capture["computation"]
+    checked, _, wrong = recompute.recompute(capture, weights, "auto", None, cpu)
+    assert (wrong, "corner" in checked) == (None, not whole)
+    monkeypatch.setattr(torch, "softmax", lambda scores, axis, out: out.fill_(1 / out.shape[axis]))
+    engine = recompute.Recomputation(computation["network"], weights, "fp32", computation["tile"], "gfx1151", cpu)
+    capture["output"] = engine.by_engine(computation["clip"])  # as an engine with that fault would have recorded
+    _, error, wrong = recompute.recompute(capture, weights, "auto", None, cpu)
+    assert (error, wrong.startswith("against plain torch")) == (0, True)

@@ -4,13 +4,15 @@ import pytest
 import torch
 from comfy_host import NinodesError, call, error_between, latent, management, newer_video_vae, nodes, pack, prompt
 from every_node import inputs_by_node
+from places import SEEDED_MIXED
 from simulated_gpu import GPU, counted
 
-from rocm_ninodes.capture.replay import MIXED_TOLERANCE, TOLERANCE, Settings, replay
+from rocm_ninodes.accuracy import EXACT
+from rocm_ninodes.capture.replay import Settings, replay
 
 pytestmark = pytest.mark.gpu
 
-BOUNDS = {"auto": TOLERANCE, "mixed": MIXED_TOLERANCE}
+BOUNDS = {"auto": EXACT, "mixed": SEEDED_MIXED}
 
 
 def last():
@@ -110,7 +112,7 @@ def test_a_capture_of_mixed_replays_on_either_device(checkpoint, monkeypatch, tm
     for device in ("cuda", "cpu"):
         verdict = replay(next(tmp_path.glob("*.pkl")), Settings(device=device))
         assert verdict.mismatch is None
-        assert 1e-5 < verdict.error < MIXED_TOLERANCE
+        assert 1e-5 < verdict.error < SEEDED_MIXED
 
 
 def test_a_nan_step_is_noticed_without_a_wait_for_each_step(flux):
@@ -127,16 +129,15 @@ def test_a_nan_step_is_noticed_without_a_wait_for_each_step(flux):
         )
 
 
-def test_a_redone_run_that_runs_out_of_memory_is_still_tried_unbatched(flux):
-    def failing(apply, given):
-        wide = apply.__self__.manual_cast_dtype == torch.float32
-        if wide and len(given["input"]) > 1:
-            raise torch.cuda.OutOfMemoryError("HIP out of memory")
-        return apply(given["input"], given["timestep"], **given["c"]) * (1 if wide else torch.nan)
+def test_a_redone_run_that_runs_out_of_memory_is_still_tried_unbatched(flux, monkeypatch):
+    own = type(flux.model)._apply_model
 
-    model = flux.clone()
-    model.set_model_unet_function_wrapper(failing)
-    call(
-        "NinodesKSampler", model=model, positive=prompt(), negative=prompt(), latent_image=latent(1, 16, 2, 2), steps=1
-    )
+    def failing(model, x, *others, **options):
+        wide = model.manual_cast_dtype == torch.float32
+        if wide and len(x) > 1:
+            raise torch.cuda.OutOfMemoryError("HIP out of memory")
+        return own(model, x, *others, **options) * (1 if wide else torch.nan)
+
+    monkeypatch.setattr(type(flux.model), "_apply_model", failing)
+    call("NinodesKSampler", model=flux, positive=prompt(), negative=prompt(), latent_image=latent(1, 16, 2, 2), steps=1)
     assert (last().precision, last().details, len(last().warnings)) == ("fp32", ["conditions unbatched"], 2)

@@ -39,8 +39,8 @@ def test_all_races_cost_less_than_a_step_and_stay_within_their_memory(model, tmp
         return q @ k.mT @ v  # the same arithmetic, which the paper clock knows
 
     step = races = 0
-    forms = linear.LinearForms(pack("rocm_ninodes.sampling.referee").Referee(store, Counter()), shapes, GPU)
-    override = attention.AttentionOverride(store, Counter())
+    tuner = pack("rocm_ninodes.tuning.tuner").Tuner(store, GPU, cautious=True)
+    forms, override = linear.LinearForms(tuner, shapes), attention.AttentionOverride(tuner)
     with simulated_gpu.switched(shapes_only=True):
         for rows, inputs, outputs, count in layers:
             x, weight = (torch.empty(n, inputs, device=GPU, dtype=torch.bfloat16) for n in (rows, outputs))
@@ -74,7 +74,7 @@ def inputs(monkeypatch, flux):
 
 
 def test_where_nothing_wins_a_step_costs_what_stocks_does(inputs, monkeypatch):
-    prefer(monkeypatch, pack("rocm_ninodes.candidates"))
+    prefer(monkeypatch, pack("rocm_ninodes.tuning.tuner"))
     entered, enter = [], linear.LinearForms.__enter__
     monkeypatch.setattr(linear.LinearForms, "__enter__", lambda mode: entered.append(1) or enter(mode))
     call("NinodesKSampler", **inputs, steps=1)
@@ -97,7 +97,7 @@ def test_where_nothing_wins_a_step_costs_what_stocks_does(inputs, monkeypatch):
 
 @pytest.mark.parametrize("form", ["plain linear", "padded weight", "padded weight and activation"])
 def test_each_form_under_the_other_library_gives_stocks_latent_and_frees_its_scratch(inputs, monkeypatch, form):
-    prefer(monkeypatch, pack("rocm_ninodes.candidates"), f"{form}+hipblaslt")
+    prefer(monkeypatch, pack("rocm_ninodes.tuning.tuner"), f"{form}+hipblaslt")
     expected, library = call("KSampler", **inputs, steps=1), torch.backends.cuda.preferred_blas_library()
     scratches, make = [], linear.Scratch
     monkeypatch.setattr(linear, "Scratch", lambda: scratches.append(make()) or scratches[-1])

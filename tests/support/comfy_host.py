@@ -8,6 +8,7 @@ import shutil
 import sys
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -31,7 +32,7 @@ on_one_host = pytest.mark.skipif(IS_OLDEST, reason="it is slow, and about our ow
 for kind in ("checkpoints", "diffusion_models", "text_encoders", "vae", "loras"):
     (BASE / "models" / kind).mkdir(parents=True)
     folder_paths.add_model_folder_path(kind, str(MODELS / kind))
-for name in ("custom_sampler", "easycache", "model_advanced", "hooks", "wan", "freelunch"):
+for name in ("custom_sampler", "easycache", "model_advanced", "hooks", "wan", "freelunch", "apg"):
     assert asyncio.run(nodes.load_custom_node(str(COMFYUI / "comfy_extras" / f"nodes_{name}.py")))
 assert asyncio.run(nodes.load_custom_node(str(ROOT)))
 
@@ -115,3 +116,11 @@ def newer_video_vae(family, wan_vae):
     if family == "HunyuanVideo 1.5":
         return with_model(wan_vae, lambda: seeded.hunyuan_model((8, 16, 32, 64, 64)), 32, 16)
     return call("VAELoader", vae_name=f"seeded_{family.lower().replace('-', '').replace('.', '')}_vae_tiny.safetensors")
+
+
+def reference_kernels():
+    """Within this block the VAE nodes take the kernels' path on a CPU, with each kernel's reference in its place."""
+    variants = pack("rocm_ninodes.kernels.ops").VARIANTS.values()
+    launches = {each: lambda grid, *arguments, each=each: each.reference(*arguments) for each in variants}
+    kernels = pack("rocm_ninodes.kernels.launch").Kernels(launches, "references", forced=True)
+    return mock.patch.object(pack("nodes.vae.exact"), "kernels_for", return_value=kernels)

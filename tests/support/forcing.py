@@ -1,11 +1,15 @@
 """Choosing a sampler's candidate, whatever the times of its race."""
 
 
-def prefer(monkeypatch, candidates, *wanted):
+def prefer(monkeypatch, tuner, *wanted):
     """The real race runs and checks the results. The first of `wanted` that has passed is then taken, or else stock."""
 
     def winner(key, names, times, samples):
         assert all(times[name] for name in names), f"an entrant failed its check: {times}"
-        return next(((name, 0.5) for name in wanted if name in names), (names[0], 0.0))
+        return (
+            next(((name, 0.5) for name in wanted if name in names), (names[0], 0.0))
+            if names[0] not in wanted
+            else (names[0], 0.0)
+        )
 
-    monkeypatch.setattr(candidates, "clear_winner", winner)
+    monkeypatch.setattr(tuner, "clear_winner", winner)

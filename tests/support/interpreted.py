@@ -8,15 +8,16 @@ from places import ROOT
 sys.path.append(str(ROOT))
 from plain_vaes import CPU, noise
 
-from rocm_ninodes.kernels.launch import Kernels, load
+from rocm_ninodes.kernels.launch import Kernels
+from rocm_ninodes.kernels.loading import load
+from rocm_ninodes.kernels.ops import VARIANTS
 from rocm_ninodes.kernels.trial import check
-from rocm_ninodes.kernels.variants import RETIRED, VARIANTS
 from rocm_ninodes.vae.conv.description import Conv, Layer
 from rocm_ninodes.vae.conv.staged import fused_direct
 from rocm_ninodes.vae.workspace import Tiling, Workspace
 
 # The interpreter has no bf16 arithmetic. Those variants share their source and blocks with the fp16 ones.
-LAUNCHES = load([variant for variant in (*VARIANTS, RETIRED[2]) if variant.dtype != "bf16"], "")
+LAUNCHES = {variant: load(variant, "") for variant in VARIANTS.values() if variant.dtype != "bf16"}
 
 
 def references():

@@ -32,3 +32,7 @@ def lacks(what, present):
     """Whether to skip the tests that need something. In CI that is a failure, so that nothing goes untested unseen."""
     assert present or not os.environ.get("CI"), f"CI must have {what}"
     return not present
+
+
+SEEDED_MIXED = 1.5e-3
+"""What `mixed` keeps to on seeded weights, which are kinder than the trained ones that its stated bound is from."""

@@ -8,21 +8,20 @@ from torch.nn import functional as F
 
 from rocm_ninodes.hardware import Hardware, describe
 from rocm_ninodes.kernels.launch import Kernels, kernels_for
-from rocm_ninodes.kernels.reference import reference_of
-from rocm_ninodes.kernels.variants import VARIANTS
+from rocm_ninodes.kernels.ops import VARIANTS
 from rocm_ninodes.policy import policy_for
 from rocm_ninodes.vae.engine import run_plan
 from rocm_ninodes.vae.plan import Job, make_plan, weight_shapes
 
 CPU = torch.device("cpu")
 GB = 1 << 30
-EAGER = {each: lambda grid, *arguments, each=each: reference_of(each)(*arguments) for each in VARIANTS}
+EAGER = {each: lambda grid, *arguments, each=each: each.reference(*arguments) for each in VARIANTS.values()}
 
 
 def kernels_on(device, dtype, mixed=False):
     """The real ones on a GPU, and their references on a CPU."""
     if device.type == "cpu":
-        return Kernels(EAGER, "references")
+        return Kernels(dict(EAGER), "references")
     kernels = kernels_for(describe(device), device, dtype, mixed=mixed)
     assert kernels, "the log says why there are no kernels"
     return kernels

@@ -22,8 +22,8 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 
 sys.path.append(str(ROOT))
 from benchmarks import paper
-from rocm_ninodes.kernels.reference import reference_of
-from rocm_ninodes.kernels.variants import ALIGNMENT, VARIANTS
+from rocm_ninodes.kernels.operation import ALIGNMENT
+from rocm_ninodes.kernels.ops import VARIANTS
 
 GPU, GB = torch.device("cuda", 0), 2**30
 _READS = ("_local_scalar_dense", "equal", "nonzero")
@@ -206,26 +206,28 @@ def _launch(interpret, executor, *arguments):
     types = {name: f"*{_TYPES[value.dtype]}" for name, value in named.items() if isinstance(value, torch.Tensor)}
     variant = next(
         each
-        for each in VARIANTS
-        if (each.kernel, each.constants) == (kernel, constants)
+        for each in VARIANTS.values()
+        if (each.operation.name, each.constants) == (kernel, constants)
         and all(each.argument_type(name) == kind for name, kind in types.items())
     )
     for name, value in named.items():
         assert isinstance(value, OnGpu) == (name in types) == variant.argument_type(name).startswith("*"), name
         size = value.storage_offset() * value.itemsize if name in types else value
-        assert not variant.is_aligned(name) or size % ALIGNMENT == 0, f"{name} of {kernel} is not aligned"
+        declared = variant.operation.arguments[name]
+        assert not declared.aligned or size % ALIGNMENT == 0, f"{name} of {kernel} is not aligned"
         assert variant.argument_type(name) != "i32" or (isinstance(value, int) and abs(value) < 2**31), name
-        assert name not in types or value.is_contiguous() or (kernel == "matmul" and value.stride(-1) == 1), name
+        assert name not in types or value.is_contiguous() or (not declared.contiguous and value.stride(-1) == 1), name
     assert min(executor.grid) > 0
     assert max(executor.grid[1:]) < 2**16
 
     with _disable_current_modes():
         plain = {name: _unwrap(value) for name, value in named.items()}
-        _note([paper.kernel_step(kernel, plain)])
+        given = {name: plain[name] for name in variant.operation.parameters}
+        _note([paper.kernel_step(variant, given)])
         if state.shapes_only:
             return
         if state.references or variant.dtype == "bf16":  # the interpreter has no bf16 arithmetic
-            reference_of(variant)(**{name: value for name, value in plain.items() if name not in constants})
+            variant.reference(*given.values())
         else:
             interpret(executor, *plain.values())
 

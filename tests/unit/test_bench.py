@@ -6,6 +6,7 @@ from statistics import mean, median
 
 import numpy as np
 import pytest
+import torch
 from places import ROOT
 
 from rocm_ninodes.bench.cases import CASES, SIZES, Setup, seeded_files
@@ -178,8 +179,8 @@ def test_a_forecast_goes_before_every_sampler_and_fewer_steps_divides_every_coun
         (lambda x: x + 5e-3, ["fp32", "bf16"], False, None),
         (lambda x: x + 5e-2, ["bf16"], False, "mean difference"),
         (lambda x: x + 2e-2, ["bf16"], True, None),
-        (lambda x: x[::-1], ["bf16"], True, "relative difference"),
-        (lambda x: x * 0, ["bf16"], True, "relative difference"),
+        (lambda x: x[::-1], ["bf16"], True, "root mean square difference"),
+        (lambda x: x * 0, ["bf16"], True, "root mean square difference"),
         (lambda x: np.where(x > 0.9, np.nan, x), ["bf16"], True, "NaN"),
         (lambda x: x[1:], ["fp32"], False, "shape"),
         (lambda x: None, ["fp32"], False, "another kind"),
@@ -187,7 +188,8 @@ def test_a_forecast_goes_before_every_sampler_and_fewer_steps_divides_every_coun
 )
 def test_a_result_is_judged_by_a_bound_that_suits_its_precisions(change, precisions, samples, words):
     pixels = np.random.default_rng(0).random((32, 32, 3))
-    fault = fault_of(change(pixels), pixels, bound_for([{"precisions": precisions, "samples": samples}]))
+    result = None if (changed := change(pixels)) is None else torch.tensor(changed.copy())
+    fault = fault_of(result, torch.tensor(pixels), bound_for([{"precisions": precisions, "samples": samples}]))
     assert words in fault if words else fault is None
 
 

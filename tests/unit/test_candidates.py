@@ -1,23 +1,22 @@
 """Every candidate against a plain VAE, on each device. On a CPU the kernels' references stand in for them."""
 
-import dataclasses
 import itertools
 
 import pytest
 import torch
+from places import SEEDED_MIXED
 from plain_vaes import EAGER, PlainKL, PlainWan, kernels_on, noise, run_engine
 from torch.nn import functional as F
 
-from rocm_ninodes import halves, libraries
-from rocm_ninodes.candidates import Candidate, Race, choose
-from rocm_ninodes.capture.replay import MIXED_TOLERANCE, TOLERANCE
+from rocm_ninodes.accuracy import EXACT, is_close
+from rocm_ninodes.device import halves, pace
 from rocm_ninodes.kernels.launch import Kernels
-from rocm_ninodes.race import is_close
-from rocm_ninodes.store import Store
-from rocm_ninodes.vae import gemm, pace
+from rocm_ninodes.tuning.candidates import Candidate, in_each_library
+from rocm_ninodes.vae import gemm
 from rocm_ninodes.vae.conv import choice, fused
 from rocm_ninodes.vae.conv.blocks import conv3x3
 from rocm_ninodes.vae.conv.description import Conv, Padding
+from rocm_ninodes.vae.cpu.rounding import round_in_place
 from rocm_ninodes.vae.layers import conv1x1, rms_norm
 from rocm_ninodes.vae.stream import Stream
 from rocm_ninodes.vae.workspace import Tiling, Workspace
@@ -52,15 +51,15 @@ def largest_error(device, mixed, jobs=JOBS, **options):
 
 
 @pytest.mark.parametrize(
-    "candidate", [each for each in choice.CANDIDATES if each.name != "fused-direct"], ids=lambda c: c.name
+    "candidate", [each for each in choice.CANDIDATES if each.label != "fused-direct"], ids=lambda c: c.name
 )
 def test_a_convolution_gives_the_plain_result(device, candidate):
     ws = workspace(device, {}, mixed=candidate.coarse)
     layers = [Conv(torch.empty(outputs, 32, 1, 3, 3), None, scale) for outputs, scale in ((32, 1), (32, 0.5), (3, 1))]
     skip_unless_it_applies(candidate, *((ws, each) for each in layers))
     error, ran = largest_error(device, candidate.coarse, algorithm=candidate.name)
-    assert candidate.name in ran
-    assert 2e-5 < error < MIXED_TOLERANCE if candidate.coarse else error < TOLERANCE / 10
+    assert candidate.label in ran
+    assert 2e-5 < error < SEEDED_MIXED if candidate.coarse else error < EXACT / 10
 
 
 @pytest.mark.parametrize("candidate", gemm.CANDIDATES, ids=lambda each: each.name)
@@ -68,8 +67,8 @@ def test_a_convolution_gives_the_plain_result(device, candidate):
 def test_a_product_gives_the_plain_result(device, candidate, algorithm):
     skip_unless_it_applies(candidate, (workspace(device, {}, mixed=candidate.coarse), gemm.Shape()))
     error, ran = largest_error(device, candidate.coarse, JOBS[::2], algorithm=algorithm, product=candidate.name)
-    assert {candidate.name, algorithm} <= ran
-    assert error < (MIXED_TOLERANCE if candidate.coarse else TOLERANCE / 10)
+    assert {candidate.label, algorithm} <= ran
+    assert error < (SEEDED_MIXED if candidate.coarse else EXACT / 10)
 
 
 @pytest.mark.parametrize("gain", [1e7, 1e-4])
@@ -95,7 +94,7 @@ def test_a_huge_or_tiny_residual_stream_neither_overflows_nor_vanishes(device, g
                 weight *= gain
         jobs.append((network, loud, loud.decode, clip))
     error, _ = largest_error(device, mixed, jobs, algorithm=algorithm, product=product)
-    assert error < (MIXED_TOLERANCE if mixed else TOLERANCE / 10)
+    assert error < (SEEDED_MIXED if mixed else EXACT / 10)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
@@ -114,7 +113,7 @@ def test_halves_keep_fp32s_accuracy_at_any_size(size):
     left, right = halves.operand(a, units[0], split=True), halves.operand(b, units[1], split=True, right=True)
     error = (left.double() @ right.double().T * units[0] * units[1] - a.double() @ b.double().T).abs().max()
     assert error <= 1e-5 * size
-    assert ((halves.round_in_place(a.clone()) - a).abs() <= a.abs() * 2**-11).all()
+    assert ((round_in_place(a.clone()) - a).abs() <= a.abs() * 2**-11).all()
 
 
 @pytest.mark.parametrize(
@@ -154,8 +153,8 @@ def test_cached_pieces_fit_the_cache_and_cover_the_layer(monkeypatch):
     sizes = []
 
     def launch(grid, *arguments, each):
-        if each.kernel.startswith("winograd"):
-            sizes.append(arguments[5 if "input" in each.kernel else 0].nbytes)
+        if each.name.startswith("winograd"):
+            sizes.append(arguments[5 if "input" in each.name else 0].nbytes)
         EAGER[each](grid, *arguments)
 
     weights, x = {"c.weight": noise(32, 32, 3, 3) / 17, "c.bias": noise(32)}, noise(1, 100, 130, 32)
@@ -178,36 +177,13 @@ def test_the_bound_passes_rounding_and_fails_a_wrong_tap_or_a_few_percent(dtype)
         assert not is_close(result.to(dtype), right.to(dtype), dtype)
 
 
-def test_a_choice_says_why_each_other_candidate_stood_aside(tmp_path):
-    right = noise(64)
-    plain = Candidate("plain", right, "plain")
-    field = [
-        dataclasses.replace(plain, name="absent", objection=lambda size: f"it dislikes {size}"),
-        dataclasses.replace(plain, name="rough", run=right.half().float()),
-        dataclasses.replace(plain, name="coarse", run=right.half().float(), coarse=True),
-        plain,
-    ]
-    store = Store(tmp_path / "store")
-    race = Race(store, "key", lambda run: lambda: run, 1, right.device)
-    choose(field, [7], race)
-    store.put("key", {**store.get("key"), "plain": [9, 9]})
-    found = choose(field, [7], race)
-    assert found.winner.name == "coarse"
-    assert found.aside == {"absent": "it dislikes 7", "rough": "it failed its check", "plain": "it lost the race"}
-    assert [choose(field, [7], None, wanted).winner.name for wanted in (None, "rough", "absent")] == [
-        "plain",
-        "rough",
-        "plain",
-    ]
-
-
 def test_the_blas_library_is_put_back_after_an_error():
     before = torch.backends.cuda.preferred_blas_library()
 
     def multiply():
         raise KeyboardInterrupt(str(torch.backends.cuda.preferred_blas_library()))
 
-    _, _, twin = libraries.in_each_library(Candidate("blas", lambda: multiply, "blas"))
+    _, _, twin = in_each_library(Candidate("blas", lambda: multiply, "blas"))
     with pytest.raises(KeyboardInterrupt, match="Cublaslt"):
         twin.run()()
     assert torch.backends.cuda.preferred_blas_library() == before

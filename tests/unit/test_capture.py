@@ -13,10 +13,11 @@ from places import CAPTURES
 from plain_vaes import noise
 
 from rocm_ninodes.capture.reader import load_capture
+from rocm_ninodes.capture.sources import upstream
 from rocm_ninodes.capture.values import TAG, without_home
 from rocm_ninodes.capture.weights import load_weights
 from rocm_ninodes.capture.writer import write_capture
-from rocm_ninodes.ceiling import Ceiling
+from rocm_ninodes.device.memory_limit import MemoryLimit
 from rocm_ninodes.errors import CaptureError
 
 DECODE = next((CAPTURES / "format-1").glob("*.pkl"))
@@ -109,10 +110,10 @@ def test_a_cut_weights_file_is_rewritten_a_weight_at_a_time_and_within_the_cap(w
     file = next(write(weights).parent.glob("vae-*"))
     whole = file.read_bytes()
     file.write_bytes(whole[:-9])
-    with Ceiling(1 << 30):
+    with MemoryLimit(1 << 30):
         noise(1)  # its imports are not part of the peak
     tracemalloc.start()
-    with Ceiling(len(whole) // 4):
+    with MemoryLimit(len(whole) // 4):
         path = write(weights)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
@@ -232,3 +233,15 @@ def test_inspect_shows_what_a_capture_holds(cli, tmp_path):
     assert "does not exist" in cli("inspect", tmp_path / "x")[1]
     (tmp_path / "a.pkl").touch()
     assert cli("inspect", tmp_path)[0] == 2
+
+
+def test_only_nodes_that_a_replay_may_run_keep_their_inputs():
+    prompt = {
+        "1": {"class_type": "UNETLoader", "inputs": {"unet_name": "flux"}},
+        "2": {"class_type": "LoraTagLoader", "inputs": {"model": ["1", 0], "text": "my secret", "more": ["3", 0]}},
+        "3": {"class_type": "PrimitiveString", "inputs": {"value": "my secret"}},
+        "4": {"class_type": "LoraLoader", "inputs": {"model": ["2", 0], "clip": ["1", 1], "lora_name": ["3", 0]}},
+    }
+    kept = upstream(prompt, ["4"])
+    assert "secret" not in str(kept)
+    assert (kept["4"], kept["1"], kept["2"]["class_type"]) == (prompt["4"], prompt["1"], "LoraTagLoader")

@@ -180,7 +180,7 @@ def test_an_example_converts_to_stock_with_its_links(path):
     assert set(connections(convert(workflow, to_stock=True).workflow)) == expected
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be"])
 def test_files_as_people_save_them_convert_alike(cli, tmp_path, encoding):
     (tmp_path / "in.json").write_bytes(
         json.dumps(API, indent=1, ensure_ascii=False).replace("\n", "\r\n").encode(encoding)
@@ -188,6 +188,14 @@ def test_files_as_people_save_them_convert_alike(cli, tmp_path, encoding):
     status, output = cli("convert", tmp_path / "in.json", "-o", tmp_path / "out.json")
     assert (status, json.loads((tmp_path / "out.json").read_bytes())) == (0, convert(API).workflow)
     assert "2 changed" in output
+
+
+@pytest.mark.parametrize(("encoding", "text"), [("cp1251", "маяк"), ("gbk", "灯塔"), ("cp1252", "café")])
+def test_text_that_is_not_unicode_is_refused_and_never_garbled(cli, tmp_path, encoding, text):
+    workflow = {"99": {"class_type": "CLIPTextEncode", "inputs": {"text": text}}}
+    (tmp_path / "in.json").write_bytes(json.dumps(workflow, ensure_ascii=False).encode(encoding))
+    status, output = cli("convert", tmp_path / "in.json", "-o", tmp_path / "out.json")
+    assert (status, "Save it as UTF-8" in output, (tmp_path / "out.json").exists()) == (2, True, False)
 
 
 def test_a_png_keeps_its_picture_and_gets_both_workflows_converted(cli, tmp_path):

@@ -17,14 +17,14 @@ from rocm_ninodes.errors import BudgetError, NinodesError, NonFiniteError, Unsup
 from rocm_ninodes.policy import Policy, policy_for
 from rocm_ninodes.store import Store
 from rocm_ninodes.vae import networks
-from rocm_ninodes.vae.conv import heavy
 from rocm_ninodes.vae.conv.blocks import conv3x3
+from rocm_ninodes.vae.cpu import large_weights
+from rocm_ninodes.vae.cpu.onednn import has_onednn
 from rocm_ninodes.vae.engine import run_plan
 from rocm_ninodes.vae.families.record import Family, Network, Scales
 from rocm_ninodes.vae.layers import group_norm
 from rocm_ninodes.vae.networks import NETWORKS, find_network
 from rocm_ninodes.vae.plan import best_plan, make_plan
-from rocm_ninodes.vae.products import has_onednn
 from rocm_ninodes.vae.workspace import Tiling, Workspace
 
 ALGORITHMS = ["direct", "shifted", "winograd", "winograd-onednn", "winograd-grouped"]
@@ -249,7 +249,10 @@ def test_a_family_is_one_record(monkeypatch):
     [((2, 5, 7), "unfolded"), ((1, 3, 3), "unfolded"), ((3, 13, 20), "winograd-streamed"), ((9, 40, 31), "direct")],
 )
 def test_a_layer_with_more_weights_than_picture_reads_them_in_place(monkeypatch, shape, algorithm, library):
-    monkeypatch.setattr(heavy, "LEAST_WEIGHTS", 1), monkeypatch.setattr(torch.backends.mkldnn, "enabled", library)
+    (
+        monkeypatch.setattr(large_weights, "LEAST_WEIGHTS", 1),
+        monkeypatch.setattr(torch.backends.mkldnn, "enabled", library),
+    )
     weights = {"c.weight": noise(70, 136, 3, 3, 3) / 60, "c.bias": noise(70)}
     x, residual = noise(*shape, 136), noise(*shape, 70, seed=1)
     padded = torch.nn.functional.pad(x.movedim(3, 0), (1, 1, 1, 1, 2, 0))

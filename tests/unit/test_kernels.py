@@ -11,18 +11,19 @@ import torch
 from places import ROOT, lacks
 from plain_vaes import CPU, EAGER, PlainKL, hardware, noise, run_engine
 
+from rocm_ninodes.device.trials import WrongError
 from rocm_ninodes.doctor import findings
 from rocm_ninodes.doctor.findings import examine, kernel_gains
 from rocm_ninodes.errors import NinodesError
-from rocm_ninodes.kernels import cache, launch, toolchain, trial
+from rocm_ninodes.kernels import cache, launch, loading, toolchain, trial
 from rocm_ninodes.kernels.build import build_all
 from rocm_ninodes.kernels.launch import Kernels, kernels_for
-from rocm_ninodes.kernels.variants import VARIANTS, ranked
+from rocm_ninodes.kernels.ops import VARIANTS
 from rocm_ninodes.ledger.tracer import Tracer
-from rocm_ninodes.store import Store, kernel_dir
+from rocm_ninodes.store import Store, kernel_dir, store_for
 
 needs_triton = pytest.mark.skipif(lacks("Triton", importlib.util.find_spec("triton")), reason="Triton is optional")
-STRIX = hardware("gfx1151", "cuda")
+STRIX, ALL = hardware("gfx1151", "cuda"), list(VARIANTS.values())
 
 
 @pytest.fixture(scope="module")
@@ -34,7 +35,7 @@ def built(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def _nothing_ready(monkeypatch):
-    monkeypatch.setattr(launch, "_ready", {})
+    monkeypatch.setattr(launch, "_devices", {})
 
 
 @needs_triton
@@ -66,7 +67,7 @@ def test_on_a_gpu_kernels_match_and_replay_from_a_graph(dtype):
 @needs_triton
 def test_every_variant_compiles_cleanly_for_gfx1151(built):
     kernels = json.loads((built / "manifest.json").read_text())["kernels"]
-    assert [each["name"] for each in kernels] == [each.name for each in VARIANTS]
+    assert [each["name"] for each in kernels] == list(VARIANTS)
     for each in kernels:
         code = (built / each["file"]).read_bytes()
         assert code.startswith(b"\x7fELF")
@@ -87,34 +88,37 @@ def test_a_second_build_is_byte_identical(built, cli, tmp_path):
 @needs_triton
 def test_a_warm_cache_compiles_nothing_and_a_damaged_entry_is_rebuilt(built, tmp_path, monkeypatch):
     shutil.copytree(kernel_dir(), tmp_path, dirs_exist_ok=True)
-    asked, run_apart = [], cache.run_apart
-    monkeypatch.setattr(cache, "run_apart", lambda *arguments: asked.extend(arguments[1][2:]) or run_apart(*arguments))
-    first = cache.compiled(VARIANTS, "gfx1151", tmp_path)[0]
-    assert not asked
-    code = first.binary.read_bytes()
-    first.binary.write_bytes(code[:-1])
-    assert cache.compiled(VARIANTS, "gfx1151", tmp_path)[0].binary.read_bytes() == code
-    assert b"gfx1100" in cache.compiled(VARIANTS[:1], "gfx1100", tmp_path)[0].binary.read_bytes()
-    assert asked == [first.variant.name] * 2
+    asked, run_each = [], cache.run_each
+    monkeypatch.setattr(cache, "run_each", lambda *arguments: asked.extend(arguments[1]) or run_each(*arguments))
+    assert (cache.compile_missing(ALL, "gfx1151", tmp_path), asked) == ({}, [])
+    binary = cache.read(ALL[0], "gfx1151", tmp_path).binary
+    code = binary.read_bytes()
+    binary.write_bytes(code[:-1])
+    assert cache.read(ALL[0], "gfx1151", tmp_path) is None
+    cache.compile_missing(ALL, "gfx1151", tmp_path), cache.compile_missing(ALL[:1], "gfx1100", tmp_path)
+    assert (binary.read_bytes(), asked) == (code, [ALL[0].name] * 2)
+    assert b"gfx1100" in cache.read(ALL[0], "gfx1100", tmp_path).binary.read_bytes()
 
 
 @needs_triton
 def test_the_cached_files_are_what_tritons_launcher_opens(built, monkeypatch):
     from triton.compiler import CompiledKernel
 
-    monkeypatch.setattr(CompiledKernel, "_init_handles", lambda self: None)  # the one step that needs the device
-    for entry in cache.compiled(VARIANTS, "gfx1151", kernel_dir()):
-        kernel = launch._open(entry)
-        assert (kernel.name, kernel.kernel) == (entry.variant.kernel, entry.binary.read_bytes())
+    opened = []
+    monkeypatch.setattr(CompiledKernel, "_init_handles", lambda self: opened.append((self.name, self.kernel)))
+    for each in ALL:  # that is the one step which needs the device
+        loading.load(each, "gfx1151")
+        assert opened[-1] == (each.operation.name, cache.read(each, "gfx1151", kernel_dir()).binary.read_bytes())
 
 
 @pytest.mark.parametrize("fault", [{"vgpr_spill_count": 1}, {"uses_dynamic_stack": 1}, {"shared_bytes": 65537}])
 def test_a_wasteful_code_object_is_rejected(fault):
-    clean = cache.Compiled(VARIANTS[0], None, None, {"shared_bytes": 65536, "vgpr_spill_count": 0}, 0)
+    clean = cache.Compiled(ALL[0], None, None, {"shared_bytes": 65536, "vgpr_spill_count": 0}, 0)
     assert clean.fault is None
     assert dataclasses.replace(clean, resources={**clean.resources, **fault}).fault
 
 
+@needs_triton
 @pytest.mark.parametrize("failure", ["import os; os.abort()", "raise ImportError('no compiler')"])
 def test_a_crashing_compiler_means_the_eager_path_and_one_line(failure, tmp_path, monkeypatch, caplog):
     (tmp_path / "triton.py").write_text(failure)
@@ -122,7 +126,7 @@ def test_a_crashing_compiler_means_the_eager_path_and_one_line(failure, tmp_path
     monkeypatch.chdir(tmp_path)
     assert [kernels_for(STRIX, CPU, torch.float32) for _ in range(2)] == [None, None]
     assert len(caplog.records) == 1
-    assert "without its fused kernels" in caplog.text
+    assert "does not compile (its process ended" in caplog.text
 
 
 def test_no_triton_means_the_eager_path_and_one_line(monkeypatch, caplog):
@@ -157,33 +161,56 @@ def test_the_doctor_warns_of_builds_whose_fp32_products_are_slow(monkeypatch, ve
     assert sum("fp32 products" in each["text"] for each in examine()["advice"]) == slow
 
 
+@pytest.fixture
+def children(monkeypatch, tmp_path):
+    """Stands in for the child processes. Returns the jobs that they were given, and a place for their verdicts."""
+    jobs, verdicts = [], {}
+
+    def run_each(module, names, *others):
+        jobs.extend(names)
+        if isinstance(verdicts.get("all"), Exception):
+            raise verdicts.pop("all")
+        return {name: verdicts.get(name, {"status": "passed"}) for name in names}
+
+    monkeypatch.setenv("ROCM_NINODES_CACHE_DIR", str(tmp_path)), monkeypatch.setenv("TRITON_INTERPRET", "1")
+    monkeypatch.setattr(trial, "run_each", run_each), monkeypatch.setattr(launch, "load", lambda each, _: EAGER[each])
+    return jobs, verdicts
+
+
 @needs_triton
-def test_a_trial_that_hangs_is_tried_once(tmp_path, monkeypatch, caplog):
-    starts = tmp_path / "starts"
-    (tmp_path / "sitecustomize.py").write_text(f"import time; open({str(starts)!r}, 'a').write('x'); time.sleep(99)")
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path)), monkeypatch.setenv("ROCM_NINODES_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(cache, "_TIMEOUT_SECONDS", 2), monkeypatch.setattr(launch, "compiled", lambda *arguments: [])
+def test_a_kernel_that_crashes_its_trial_is_tried_once_and_leaves_the_others_on(children, caplog):
+    (jobs, verdicts), bad = children, "moments-fp32-32x64"
+    verdicts[bad] = {"status": "crashed", "reason": "it hung"}
     for _ in range(2):
-        launch._ready.clear()  # as at a new start
-        assert kernels_for(STRIX, CPU, torch.float32) is None
-    assert starts.read_text() == "x"
-    assert "did not end within 2 s. `python -m rocm_ninodes selftest` tries" in caplog.text
+        launch._devices.clear()  # as at a new start
+        kernels = kernels_for(STRIX, CPU, torch.float32)
+        assert {each.name for each in kernels.launches} == set(jobs) - {bad}
+    assert sorted(jobs) == sorted(each.name for each in ALL if each.dtype == "fp32")
+    assert f"{bad} failed its trial (it hung). `python -m rocm_ninodes selftest` tries" in caplog.text
+    assert bad in launch.why_off(STRIX, CPU)
+
+
+@needs_triton
+def test_ctrl_c_during_the_first_trial_is_not_held_against_the_kernels(children):
+    children[1]["all"] = InterruptedError("it was stopped")
+    assert (kernels_for(STRIX, CPU, torch.float32), store_for(STRIX).items()) == (None, [])
+    assert kernels_for(STRIX, CPU, torch.float32).launches
 
 
 @pytest.mark.parametrize("error", [subprocess.CalledProcessError(1, "gcc"), type("TritonError", (Exception,), {})()])
 @pytest.mark.parametrize("raced", [False, True], ids=["after the race", "in the race"])
-def test_a_launch_that_fails_means_the_eager_path_and_one_warning(error, raced, tmp_path, monkeypatch, caplog):
+def test_a_launch_that_fails_means_one_warning_and_the_right_result_from_the_others(error, raced, tmp_path, caplog):
     def fail(*arguments):
         raise error
 
-    broken = Kernels({each: fail if "output" in each.kernel else run for each, run in EAGER.items()}, "", not raced)
-    monkeypatch.setattr(launch, "_prepare", lambda *arguments: broken)
+    kernels = Kernels({each: fail if "output" in each.name else run for each, run in EAGER.items()}, "", not raced)
     plain, latent = PlainKL(), noise(1, 1, 24, 24, 4)
     expected = plain.decode(latent)
     for _ in range(2):
-        kernels = kernels_for(STRIX, CPU, torch.float32)
         outcome = run_engine("KL decode", plain.weights, latent, store=Store(tmp_path / "a"), kernels=kernels)
         assert (outcome.output - expected).abs().max() < 1e-4
+    assert {each.operation.name for each in kernels.off} == {"winograd_output"}
+    assert raced or "fused-split" in outcome.products
     (record,) = caplog.records
     assert f"failed to launch ({type(error).__name__}" in record.getMessage()
 
@@ -198,20 +225,28 @@ def test_the_switch_turns_kernels_off(monkeypatch, caplog):
 
 
 def test_bad_build_options_are_explained(cli, tmp_path):
-    assert "AMD architecture" in cli("kernels", "build", "--target", "../x", "--out", tmp_path)[1]
-    assert "--out DIR" in cli("kernels", "build")[1]
+    for options, words in ((["--target", "../x", "--out", tmp_path], "AMD architecture"), ([], "--out DIR")):
+        status, output = cli("kernels", "build", *options)
+        assert (status, words in output, list(tmp_path.iterdir())) == (2, True, [])
 
 
 def test_the_cost_model_avoids_idle_lanes():
-    assert [ranked("winograd_input", "fp32", channels)[0].blocks for channels in (32, 512)] == [(32,), (128,)]
+    ranked = Kernels(EAGER).ranked
+    assert [ranked("winograd_input", "fp32", channels)[0].setting.blocks for channels in (32, 512)] == [(32,), (128,)]
     assert [ranked("staged_conv", "bf16", n)[0].constants["OUTPUTS"] for n in (96, 192, 384)] == [32, 32, 128]
 
 
 def test_the_trial_rejects_a_wrong_kernel():
-    for variant in VARIANTS:
-        trial.check(variant, EAGER[variant], CPU)
-        with pytest.raises(ArithmeticError, match=variant.name):
-            trial.check(variant, lambda *arguments: None, CPU)
+    def a_little_off(grid, *arguments):
+        before = [each.clone() for each in arguments if isinstance(each, torch.Tensor)]
+        variant.reference(*arguments)
+        for each, old in zip((each for each in arguments if isinstance(each, torch.Tensor)), before, strict=True):
+            each.mul_(1 if each.equal(old) else 1.05)
+
+    for variant in ALL:
+        for wrong in (lambda *arguments: None, a_little_off):
+            with pytest.raises(WrongError, match=variant.name):
+                trial.check(variant, wrong, CPU)
 
 
 def test_a_kernel_runs_only_after_it_matched_and_won(tmp_path):
@@ -219,7 +254,7 @@ def test_a_kernel_runs_only_after_it_matched_and_won(tmp_path):
     plain.decode(latent)
 
     def used(launches, store):
-        launches = {each: run for each, run in launches.items() if each.kernel.startswith("winograd")}
+        launches = {each: run for each, run in launches.items() if each.name.startswith("winograd")}
         outcome = run_engine("KL decode", plain.weights, latent, store=store, kernels=Kernels(launches, "x"))
         return any(name.startswith("fused") for name in outcome.algorithms)
 
@@ -227,7 +262,7 @@ def test_a_kernel_runs_only_after_it_matched_and_won(tmp_path):
         arguments[3].fill_(1)
 
     assert not used(
-        {each: wrong if "output" in each.kernel else run for each, run in EAGER.items()}, Store(tmp_path / "a")
+        {each: wrong if "output" in each.name else run for each, run in EAGER.items()}, Store(tmp_path / "a")
     )
     assert kernel_gains(Store(tmp_path / "a").items()) is None
     store = Store(tmp_path / "b")

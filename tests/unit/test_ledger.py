@@ -9,10 +9,12 @@ from places import ROOT
 from plain_vaes import hardware
 
 from rocm_ninodes.doctor import findings
+from rocm_ninodes.ledger import arithmetic
 from rocm_ninodes.ledger.entries import read_ledger
 from rocm_ninodes.ledger.metrics import MACHINE, WORKLOAD
-from rocm_ninodes.ledger.sources import digest
 from rocm_ninodes.ledger.trace import read_trace, write_trace
+from rocm_ninodes.vae import layers
+from rocm_ninodes.vae.conv import winograd
 
 LEDGER = ROOT / "proven_optimizations.yaml"
 ENTRIES = read_ledger(LEDGER)
@@ -22,7 +24,7 @@ def test_every_entry_is_proven_or_claims_nothing(cli):
     status, output = cli("prove", "--no-tests")
     assert status == 0, output
     assert (output.count("proven  "), output.count("schema only")) == (12, len(ENTRIES) - 12)
-    assert "do not name their source" not in output
+    assert "not run again" not in output
 
 
 def test_every_cited_file_and_test_exists_and_every_metric_is_documented():
@@ -75,11 +77,7 @@ EMPTY_IN_FORMAT_1 = {
         (None, lambda each: {"runs": [(seconds, 2**33) for seconds, _ in each.runs]}, "gate 4"),
         ({"tests": ["t.py::test_other"]}, None, "gate 5"),
         ({"tests": [f"{__file__}::test_the_schema_is_checked"]}, None, "gate 5"),
-        (
-            None,
-            lambda each: {"metadata": {**each.metadata, "sources": {"vae/plan.py": "0"}}},
-            "stale, because vae/plan",
-        ),
+        (None, lambda each: {"operations": each.operations[:9]}, "stale, because today's code does another amount"),
         ({"captures": ["t.py"]}, None, "gate 5"),
     ],
 )
@@ -124,12 +122,20 @@ def test_the_named_tests_run_where_they_can(prove, body, status, words):
     assert (found, words in output) == (status, True), output
 
 
-def test_a_digest_follows_the_code_and_not_its_comments(tmp_path):
-    def of(text):
-        (tmp_path / "a.py").write_bytes(text.encode())
-        return digest(tmp_path / "a.py")
-
-    assert of('"""A."""\nx = 1\n') == of('"""B.\r\n"""\r\n\r\n# why\r\nx = 1  # so\r\n') != of("x = 2\n")
+@pytest.mark.parametrize("change", ["a move", "a constant", "a matrix"])
+def test_a_proof_is_tied_to_the_arithmetic_and_not_to_where_it_is_written(prove, monkeypatch, change):
+    monkeypatch.setattr(arithmetic, "_today", arithmetic._today.__wrapped__)
+    if change == "a move":
+        code = winograd.prepare_product.__code__.replace(co_filename="elsewhere.py", co_name="renamed")
+        monkeypatch.setattr(winograd.prepare_product, "__code__", code)
+    elif change == "a constant":
+        monkeypatch.setattr(layers, "GROUP_EPSILON", 1.001e-6)
+    else:
+        monkeypatch.setattr(
+            winograd, "filter_transform", lambda upsample, own=winograd.filter_transform: -own(upsample)
+        )
+    status, output = prove()
+    assert (status, "stale" in output) == ((0, False) if change == "a move" else (1, True))
 
 
 def test_the_doctor_needs_no_gpu_and_no_comfyui(cli, monkeypatch):
@@ -146,7 +152,7 @@ def test_the_doctor_needs_no_gpu_and_no_comfyui(cli, monkeypatch):
 def test_advice_follows_the_machine(monkeypatch):
     def advice(machine):
         monkeypatch.setattr(findings, "describe", lambda device: machine)
-        monkeypatch.setattr(findings, "missing_tool", lambda: None)
+        monkeypatch.setattr(findings, "why_off", lambda *device: None)
         found = findings.examine()
         text = findings.as_text(found)
         assert not re.search("ledger|is_gfx1151|\n4\\. ", text)

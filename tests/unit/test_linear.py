@@ -1,5 +1,3 @@
-from collections import Counter
-
 import pytest
 import torch
 from forcing import prefer
@@ -9,13 +7,10 @@ from plain_vaes import noise
 from torch.nn import functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from rocm_ninodes import candidates
-from rocm_ninodes.journal import journal
-from rocm_ninodes.race import NOISE, clear_winner, fastest
 from rocm_ninodes.sampling import linear
 from rocm_ninodes.sampling.linear import LinearForms
-from rocm_ninodes.sampling.referee import Referee
 from rocm_ninodes.store import Store
+from rocm_ninodes.tuning import tuner
 
 
 class Products(TorchDispatchMode):
@@ -38,7 +33,7 @@ def forms(monkeypatch, tmp_path):
         monkeypatch.setattr(linear, name, value)
     shapes = {(6, 512): 100, (6, 1024): 100, (6, 500): 100, (7, 512): 1}
     with torch.no_grad():
-        yield lambda device: LinearForms(Referee(Store(tmp_path / "races"), Counter()), shapes, device)
+        yield lambda device: LinearForms(tuner.Tuner(Store(tmp_path / "races"), device, cautious=True), shapes)
 
 
 @pytest.mark.parametrize(("dtype", "width"), [(torch.float32, 512), (torch.bfloat16, 1024)])
@@ -54,7 +49,7 @@ def forms(monkeypatch, tmp_path):
 def test_each_form_gives_the_plain_result_with_its_strides(
     forms, monkeypatch, device, dtype, width, has_bias, name, strides
 ):
-    prefer(monkeypatch, candidates, name)
+    prefer(monkeypatch, tuner, name)
     x, weight = noise(2, 19, width).to(device, dtype), noise(6, width).to(device, dtype)
     bias, mode = noise(6).to(device, dtype) if has_bias else None, forms(device)
     with mode:
@@ -64,8 +59,10 @@ def test_each_form_gives_the_plain_result_with_its_strides(
     expected = F.linear(x, weight, bias).float().cpu()
     assert (result.float().cpu() - expected).abs().max() <= 4 * torch.finfo(dtype).eps * expected.abs().max()
     assert (seen.strides, result.is_contiguous()) == (strides, True)
-    assert mode.referee.seconds_saved == (name != "plain linear")
-    assert sum(map(len, mode.scratch.buffers.values())) <= linear.scratch_bytes({(6, width): 1}, dtype.itemsize)
+    assert mode.tuner.seconds_saved == (0 if name == "plain linear" else 1)
+    used = sum(map(len, mode.scratch.buffers.values()))
+    assert (used > 0) == name.startswith("padded")
+    assert used <= linear.scratch_bytes({(6, width): 1}, dtype.itemsize)
 
 
 def test_what_is_small_rare_quantized_or_does_not_collide_is_left_alone(forms):
@@ -81,40 +78,13 @@ def test_what_is_small_rare_quantized_or_does_not_collide_is_left_alone(forms):
             assert F.linear(x, noise(6, 512)).dtype == torch.bfloat16
         with pytest.raises(RuntimeError, match="dtype"):
             F.linear(x.double(), noise(6, 512))
-        assert not mode.referee.store.items()
+        assert not mode.tuner.store.items()
         F.linear(x, noise(6, 512))
-    assert [key for key, _ in mode.referee.store.items()] == ["linear 512x6 fp32 on 8 rows"]
+    assert [key for key, _ in mode.tuner.store.items()] == ["linear 512x6 fp32 on 8 rows"]
 
 
 @given(rows=st.integers(1, 200_000), layers=st.integers(1, 500), entrants=st.integers(2, 9))
 def test_a_race_costs_a_small_share_of_its_layers(rows, layers, entrants):
     size = linear.sample_rows(rows, layers, entrants)
-    assert size <= rows
-    assert 5 * entrants * size <= 0.35 * layers * rows + 1e-6
-
-
-@pytest.mark.parametrize(
-    ("copy", "seconds", "spread", "winner"),
-    [(0, 0.9, 0, "new"), (0, 0.98, 0, "old"), (0, 0.9, 0.08, "old"), (0.3, 0.9, 0, "old"), (0, None, 0, "old")],
-    ids=["clear", "too little", "within the noise", "the copy counts", "failed"],
-)
-def test_a_winner_must_beat_the_noise(copy, seconds, spread, winner):
-    times = {"old": [0, 1], "new": seconds and [copy, seconds], NOISE: {"new": spread}}
-    with journal() as outer, journal() as inner:
-        assert clear_winner("key", ["old", "new"], times, 2) == (winner, pytest.approx(0.2 * (winner == "new")))
-    assert outer == inner
-    assert inner[0]["result"] == winner
-
-
-def test_a_second_comfyui_takes_the_firsts_results_even_from_during_its_own_race(tmp_path):
-    first, second, cpu = Store(tmp_path / "races"), Store(tmp_path / "races"), torch.device("cpu")
-    theirs = {"a": [0, 9], "b": [0, 1]}
-    first.put("early", theirs)
-    assert fastest(second, "early", {"a": None, "b": None}, 1, cpu) == "b"
-
-    def entrant():
-        first.put("late", theirs)
-        return lambda: torch.ones(1)
-
-    assert fastest(second, "late", {"a": entrant, "b": entrant}, 1, cpu) == "b"
-    assert dict(Store(tmp_path / "races").items()) == {"early": theirs, "late": theirs}
+    affordable = [each for each in linear.SAMPLE_ROWS if each <= rows and 5 * entrants * each <= 0.35 * layers * rows]
+    assert size == max(affordable, default=0)

@@ -1,5 +1,6 @@
 import subprocess
 import sys
+import threading
 from types import SimpleNamespace
 
 import pytest
@@ -7,23 +8,21 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from places import ROOT
-from plain_vaes import CPU, GB, hardware, noise
+from plain_vaes import CPU, GB, hardware
 
 from rocm_ninodes import hardware as detection
+from rocm_ninodes.device import meter
 from rocm_ninodes.errors import NinodesError, NonFiniteError
 from rocm_ninodes.latents import check_layout, check_values, diagnosed
-from rocm_ninodes.meter import measure
 from rocm_ninodes.policy import Policy, policy_for, requested_dtype
-from rocm_ninodes.race import fastest
 from rocm_ninodes.sampling.headroom import batch_factor
 from rocm_ninodes.sampling.watch import StepWatch
-from rocm_ninodes.store import Store
 from rocm_ninodes.vae.blending import blend_arguments, stock_tile
 
 TUNED = Policy("gfx1151", GB, GB, True)
 
 
-def detected(monkeypatch, arch, total, free, host, dedicated=None, tmp_path=None):
+def detected(monkeypatch, arch, total, free, host, dedicated=None):
     properties = SimpleNamespace(
         name="GPU", gcnArchName=arch, major=9, minor=0, pci_domain_id=0, pci_bus_id=1, pci_device_id=0
     )
@@ -34,6 +33,7 @@ def detected(monkeypatch, arch, total, free, host, dedicated=None, tmp_path=None
     monkeypatch.setattr(
         detection.psutil, "virtual_memory", lambda: SimpleNamespace(total=host * GB, available=(host - 2) * GB)
     )
+    monkeypatch.setattr(detection, "limited", lambda *sizes: sizes)
     if dedicated:
         monkeypatch.setattr(detection, "_dedicated_memory", lambda properties: dedicated * GB)
     return policy_for(detection.describe(torch.device("cuda", 0)), {})
@@ -77,7 +77,7 @@ def test_an_unknown_precision_lists_the_choices():
 
 FLAGS = """
 import contextlib, itertools, os, torch
-from rocm_ninodes.flags import strict_math
+from rocm_ninodes.device.flags import strict_math
 b = torch.backends
 SETUPS = ["pass", "b.cuda.matmul.allow_tf32 = True", "b.cudnn.allow_tf32 = False", "b.fp32_precision = 'tf32'",
     "b.cuda.matmul.fp32_precision = 'tf32'", "b.cudnn.conv.fp32_precision = 'ieee'",
@@ -143,63 +143,19 @@ def test_latent_errors_name_their_cause():
         raise IndexError
 
 
-def test_the_meter_sees_memory_that_is_gone_again():
-    with measure(CPU) as reading:
-        block = torch.ones(64 << 20, dtype=torch.uint8)
-        while reading.peak_bytes < 48 << 20:
-            block.add_(1)
-        del block
-    assert reading.peak_bytes >= 48 << 20
-    assert reading.seconds > 0
+def test_the_meter_sees_memory_that_is_gone_again(monkeypatch):
+    readings, polled = iter([100, 164, 120]), threading.Event()
 
+    def in_use():
+        if (now := next(readings, None)) is None:
+            polled.set()
+        return now or 100
 
-def entrant(result, work=0, fails=False):
-    def run():
-        if fails:
-            raise RuntimeError("no such kernel")
-        sum(range(work))
-        return result
-
-    return lambda: run
-
-
-def test_a_wrong_or_failing_entrant_never_wins(tmp_path, caplog):
-    entrants = {
-        "slow": entrant(noise(4), 10**6),
-        "wrong": entrant(noise(4) * 1.01),
-        "broken": entrant(None, fails=True),
-    }
-    assert fastest(Store(tmp_path / "a"), "key", entrants, 9, CPU) == "slow"
-    assert "will not use wrong" in caplog.text
-    assert "no such kernel" in caplog.text
-
-
-def test_stored_times_choose_by_size_without_racing(tmp_path):
-    Store(tmp_path / "a").put("key", {"plain": [0, 2], "prepared": [10, 1]})
-    entrants = dict.fromkeys(["plain", "prepared"], entrant(None, fails=True))
-    assert [fastest(Store(tmp_path / "a"), "key", entrants, n, CPU) for n in (5, 50)] == ["plain", "prepared"]
-
-
-def test_a_sample_of_nan_decides_nothing(tmp_path):
-    store = Store(tmp_path / "a")
-    assert fastest(store, "key", dict.fromkeys("ab", entrant(torch.tensor(torch.nan))), 1, CPU) == "a"
-    assert store.get("key") is None
-
-
-@pytest.mark.parametrize(
-    "content", ["", "[]", '{"format": 9, "entries": {}}', '{"format": 1, "entries": {"key": {"a": 3}}}']
-)
-def test_a_damaged_store_is_raced_again(tmp_path, content):
-    (tmp_path / "a").write_text(content)
-    assert fastest(Store(tmp_path / "a"), "key", {"a": entrant(noise(2))}, 1, CPU) == "a"
-    assert len(Store(tmp_path / "a").get("key")["a"]) == 2
-
-
-def test_an_unwritable_store_warns_once_and_still_remembers(tmp_path, caplog):
-    (tmp_path / "file").touch()
-    store = Store(tmp_path / "file" / "choices.json")
-    store.put("a", 1), store.put("b", 2)
-    assert (store.get("a"), len(caplog.records)) == (1, 1)
+    monkeypatch.setattr(meter, "_gauge", lambda device: in_use)
+    with meter.measure(CPU) as reading:
+        assert polled.wait(30)
+    assert reading.peak_bytes == 64
+    assert reading.seconds >= 2 * meter._POLL_SECONDS
 
 
 def test_a_gpu_verdict_is_read_only_once_it_has_arrived():
@@ -207,5 +163,6 @@ def test_a_gpu_verdict_is_read_only_once_it_has_arrived():
     event = SimpleNamespace(query=lambda: bool(arrived), synchronize=lambda: arrived.append(True))
     watch._pending.append(("step 1", torch.tensor(False), event))
     watch.note("step 2", torch.tensor(torch.nan))
+    assert not arrived
     with pytest.raises(NonFiniteError, match="step 1"):
         watch.note("the end", torch.zeros(1), wait=True)

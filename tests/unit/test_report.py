@@ -1,7 +1,8 @@
 import pytest
 
+from rocm_ninodes.accuracy import MIXED_WORDS
 from rocm_ninodes.doctor.report import NOTHING, Node, report
-from rocm_ninodes.outcome import RunOutcome
+from rocm_ninodes.records.outcome import RunOutcome
 
 
 def decode(**changes):
@@ -33,7 +34,8 @@ INNER = RunOutcome("NinodesTuneVAE.encode", work="exact encode", seconds=1)
     [
         ([Node("Decode", "VAEDecode")], ["No ROCm node ran", '1. Replace "Decode"']),
         ([decode(route="blended", reason="it is large")], ['not exact, because of "My decode"', "because it is large"]),
-        ([decode(precision="mixed")], ["not exact", "within 0.15%"]),
+        ([decode(precision="mixed")], ["not exact", MIXED_WORDS]),
+        ([decode(weights_in="bf16")], ["not exact", "loaded in bf16"]),
         ([sampler(FORECAST)], ["not exact", "1 of 1 nodes", "for 4.0 s", "Approximate."]),
         ([sampler(figures={"step caches": 1})], ["not exact"]),
         ([decode(), Node("Cache", "EasyCache")], ['not exact, because of "Cache"']),

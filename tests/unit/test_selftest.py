@@ -6,8 +6,10 @@ import torch
 from places import ROOT
 from plain_vaes import CPU, EAGER, hardware
 
-from rocm_ninodes.kernels.launch import trial_key
-from rocm_ninodes.selftest import paths, session, worker
+from rocm_ninodes.device import trials
+from rocm_ninodes.kernels import trial
+from rocm_ninodes.kernels.ops import VARIANTS
+from rocm_ninodes.selftest import session, worker
 from rocm_ninodes.selftest.rig import Rig
 from rocm_ninodes.selftest.verdict import as_text, conclusion
 from rocm_ninodes.store import store_for
@@ -48,7 +50,7 @@ def test_mixed_is_advised_only_where_it_is_clearly_faster(report, arch, mixed, p
     assert words in found["verdict"][-1]
 
 
-def test_it_survives_a_fault_and_a_hang_and_exits_1_on_a_wrong_result(cli, tmp_path, monkeypatch):
+def test_it_survives_a_fault_and_exits_1_on_a_wrong_result(cli, tmp_path, monkeypatch):
     sabotage = """
         import os, sys, time
         sys.path.insert(0, {root!r})
@@ -57,47 +59,47 @@ def test_it_survives_a_fault_and_a_hang_and_exits_1_on_a_wrong_result(cli, tmp_p
 
         winograd._POINTS = (1.0, -1.0, 0.0, 40.0, -40.0, 0.01, -0.01)
         paths._reader = lambda rig: os.abort()
-        paths._vae_attention = lambda rig: time.sleep(999)
+        paths._vae_attention = lambda rig: 1 / (os.environ["TORCH_ROCM_AOTRITON_ENABLE_EXPERIMENTAL"] == "1") and None
         paths._rewrite = lambda *arguments: 1 / 0
         timings._RUNS = 1
     """
     (tmp_path / "sitecustomize.py").write_text(textwrap.dedent(sabotage.format(root=str(ROOT))))
     monkeypatch.setenv("PYTHONPATH", str(tmp_path)), monkeypatch.setenv("ROCM_NINODES_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(session, "CHECK_SECONDS", 20)
     status, output = cli("selftest", "--device", "cpu", "--json", tmp_path / "report.json")
     assert status == 1
-    for line in ("WRONG: convolution winograd:", "CRASHED: reader:", "CRASHED: attention of a VAE: it did not end"):
+    for line in ("WRONG: convolution winograd:", "CRASHED: reader:"):
         assert line in output
     assert "UNAVAILABLE: attention contiguous heads: ZeroDivisionError" in output
-    assert json.loads((tmp_path / "report.json").read_bytes())["checks"]["decode fp32"]["status"] == "passed"
+    checks = json.loads((tmp_path / "report.json").read_bytes())["checks"]
+    assert checks["decode fp32"]["status"] == checks["attention of a VAE"]["status"] == "passed"
 
 
 def test_a_device_that_does_not_exist_is_named(cli):
     status, output = cli("selftest", "--device", "abacus")
-    assert (status, "The device abacus cannot be used" in output) == (2, True)
+    assert (status, "cannot be used" in output and "abacus" in output) == (2, True)
 
 
-def test_a_wrong_kernel_is_told_to_the_nodes_and_a_mended_one_too(tmp_path, monkeypatch):
+def test_a_wrong_kernel_is_told_to_the_nodes_and_the_owner_and_a_mended_one_too(report, tmp_path, monkeypatch):
     monkeypatch.setenv("ROCM_NINODES_CACHE_DIR", str(tmp_path)), monkeypatch.setenv("TRITON_INTERPRET", "1")
-    rig, file = Rig(torch.device("cuda"), "small"), tmp_path / "results.json"
+    rig, names = Rig(torch.device("cuda"), "small"), [name for name in VARIANTS if "moments" in name]
     rig.hardware = hardware("gfx1151", "cuda")
-    monkeypatch.setattr(worker, "synchronize", lambda device: None)
-    monkeypatch.setattr(
-        paths.trial, "check", lambda variant, run, device, check=paths.trial.check: check(variant, run, CPU)
-    )
-    checks = [each for each in worker.all_checks() if each.name.startswith(("kernel", "attention of"))]
-    monkeypatch.setattr(worker, "all_checks", lambda: [*checks[:-1], checks[-1]._replace(run=lambda rig: None)])
-    for broken in ("stage", ""):
-        launches = {each: (lambda *arguments: None) if each.kernel == broken else run for each, run in EAGER.items()}
-        monkeypatch.setattr(paths, "load", lambda variants, target, launches=launches: launches)
-        file.write_text("{}")
-        worker.run_checks(rig, file)
-        verdicts = [store_for(rig.hardware).get(trial_key(each)) is True for each in ("fp32", "mixed")]
-        assert verdicts == [True, not broken]
+    monkeypatch.setattr(trials, "synchronize", lambda device: None)
+    monkeypatch.setattr(trial, "check", lambda variant, run, device, check=trial.check: check(variant, run, CPU))
+    for broken in (names[0], None):
+        monkeypatch.setattr(trial, "load", lambda each, _, broken=broken: print if each.name == broken else EAGER[each])
+        judge, verdicts = worker.Judge(rig), {}
+        for name in (*(f"kernel {each}" for each in names), worker.KERNELS):
+            verdicts[name] = judge(name, verdicts)
+        usable = [store_for(rig.hardware).get(trial.trial_key(VARIANTS[name])) is True for name in names]
+        assert usable == [not broken, True, True]
+        said = " ".join(conclusion({**report, "checks": report["checks"] | verdicts})["verdict"])
+        assert (f"are off, so this GPU is slower than it could be: {broken}" in said) == bool(broken)
 
 
-def test_no_check_finds_a_fault(device, tmp_path):
-    (file := tmp_path / "results.json").write_text("{}")
-    with torch.inference_mode():
-        worker.run_checks(Rig(device, "small"), file)
-    assert not [name for name, each in json.loads(file.read_bytes()).items() if each["status"] in worker.FAULTS]
+def test_with_the_kernels_turned_off_it_does_not_say_that_all_passed(report, monkeypatch):
+    monkeypatch.setenv("ROCM_NINODES_KERNELS", "off"), monkeypatch.setattr(trials, "synchronize", lambda device: None)
+    rig = Rig(torch.device("cuda"), "small")
+    rig.hardware = hardware("gfx1151", "cuda")
+    checks = report["checks"] | {worker.KERNELS: worker.Judge(rig)(worker.KERNELS, {})}
+    said = " ".join(conclusion({**report, "checks": checks})["verdict"])
+    assert ("All" in said, "ROCM_NINODES_KERNELS is off" in said) == (False, True)

@@ -9,8 +9,8 @@ from itertools import product
 from torch import Tensor
 
 from ...errors import UnsupportedError
+from ..cpu import large_weights
 from ..workspace import Cost, Workspace
-from . import heavy
 from .choice import choose_convolution
 from .description import CAUSAL, STEP, Activation, Conv, Layer, Padding
 from .staged import REACH
@@ -48,7 +48,10 @@ def conv3x3(
     out = ws.spare(shape, x) if add_to is None else add_to
     if count:
         layer = Layer(conv, x, out, before, add_to is not None, history, future)
-        (heavy.convolve if heavy.is_heavy(ws, layer) else _in_slices)(ws, layer)
+        if large_weights.applies(ws, layer):
+            large_weights.convolve(ws, layer)
+        else:
+            _in_slices(ws, layer)
     return out
 
 
@@ -75,8 +78,9 @@ def _in_blocks(ws: Workspace, layer: Layer) -> None:
 
     def convolve() -> None:
         algorithm = choose_convolution(ws, conv, pixels)
-        ws.algorithms[algorithm.name] += 1
-        ws.coarse_work += algorithm.coarse * flops * pixels
+        ws.algorithms[algorithm.label] += 1
+        if algorithm.coarse:
+            ws.coarse_work += flops * pixels
         block, (rows, columns) = algorithm.run(ws, layer), blocks(algorithm.reach)
         for top, left in product(range(0, height, rows), range(0, width, columns)):
             block(top, left, rows, columns)
@@ -87,7 +91,7 @@ def _in_blocks(ws: Workspace, layer: Layer) -> None:
 
 def _weights(conv: Conv) -> int:
     """As a block's size counts them. The frames of a video share a block, which leaves each of them little."""
-    return conv.weight.numel() * 3 // 2 * (conv.taps > 1)
+    return conv.weight.numel() * 3 // 2 if conv.taps > 1 else 0
 
 
 def _load(ws: Workspace, name: str, x: Tensor, scale: float, padding: Padding, frames: int) -> Conv:
@@ -131,6 +135,6 @@ def _cost(ws: Workspace, conv: Conv, flops: float, frames: int, blocks: Callable
         filters, widest = filters * 64 // 9, widest * 64 / 36
         slots["filters"] = filters
     transformed = (1 + ws.halves) * (widest + filters) + 2 * weights
-    staged = (far * conv.inputs + 2 * weights) * bool(ws.halves or ws.dtype.itemsize == 2)
+    staged = far * conv.inputs + 2 * weights if ws.halves or ws.dtype.itemsize == 2 else 0
     slots |= dict.fromkeys(("ping", "pong"), math.ceil(widest))
     return Cost(flops, slots, max(unfolded + 6 * weights, transformed, staged))

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ...candidates import Candidate
-from ...halves import Peak
+from ...device.halves import Peak
+from ...tuning.candidates import Candidate
 from ..workspace import Workspace
 
 STEP = 6
@@ -67,7 +67,7 @@ class Padding:
         if not frames or (self.time == "zeros" and not self.ahead):  # a causal layer knows of its zeros
             return [*past], []
         start, end = (frames[0], frames[-1]) if self.time == "replicate" else (None, None)
-        return [*[start] * (2 - self.ahead), *past][-2:], [end] * self.ahead * last
+        return [*[start] * (2 - self.ahead), *past][-2:], [end] * self.ahead if last else []
 
 
 CAUSAL = Padding()
@@ -126,7 +126,8 @@ class Layer:
         history, future = (
             [None if each is None else each[None] for each in side] for side in (self.history, self.future)
         )
-        return [*[None] * self.blank, *history, *[self.x] * bool(len(self.x)), *future]
+        own = [self.x] if len(self.x) else []
+        return [*[None] * self.blank, *history, *own, *future]
 
 
 Block = Callable[[int, int, int, int], None]

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ...constants import on_device
-from ...libraries import in_each_library
+from ...device.constants import on_device
+from ...tuning.candidates import in_each_library
 from ..workspace import Workspace
 from .description import Conv, Convolution, Kernel, has_few_outputs
 from .gathering import gathered

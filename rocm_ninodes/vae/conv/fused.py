@@ -5,6 +5,7 @@ Norm and SiLU happen as a value is read, and bias and residual as it is written,
 
 import math
 from collections.abc import Iterator
+from functools import partial
 from itertools import product as pairs
 from typing import Any
 
@@ -12,26 +13,22 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...candidates import applicable
-from ...constants import on_device
-from ...halves import Peak
+from ...device.constants import on_device
+from ...device.halves import Peak
 from ...hardware import CACHE_BYTES
-from .. import racing
+from ...tuning.candidates import in_each_tiling
+from ..objections import no_kernels
 from ..workspace import Workspace
-from . import staged
 from .description import STEP, Block, Conv, Convolution, Layer
 from .reading import input_peak, sources, unreadable
-from .staged import fused_direct
 from .winograd import backend_for, no_winograd, prepare_product, transforms
-
-__all__ = ["CACHE_BYTES", "CANDIDATES", "fused_candidates", "fused_direct", "fused_winograd"]
 
 _GAP = 32
 """Values between tiles. Rows that lie a multiple of 2,048 bytes apart collide in that chip's caches."""
 
 
-def fused_winograd(ws: Workspace, layer: Layer) -> Block:
-    """Three launches for each block of a picture."""
+def fused_winograd(ws: Workspace, layer: Layer, rank: int = 0) -> Block:
+    """Three launches for each block of a picture, in the tile settings of that rank."""
     assert ws.kernels
     conv, run, upsample = layer.conv, ws.kernels.run, layer.conv.scale == 2
     matrix = transforms(upsample)[0]
@@ -40,13 +37,11 @@ def fused_winograd(ws: Workspace, layer: Layer) -> Block:
     product = prepare_product(backend_for(ws, conv, layer.out.numel() // conv.outputs), ws, conv)
     bound, growth = input_peak(layer)
     peak = Peak(bound, growth * float(np.abs(matrix).sum(1).max()) ** 2)
-    read, write = (
-        ws.kernels.best("winograd_input", ws.dtype, conv.inputs),
-        ws.kernels.best("winograd_output", ws.dtype, conv.outputs),
-    )
+    read = ws.kernels.ranked("winograd_input", "fp32", conv.inputs)[: rank + 1][-1]
+    write = ws.kernels.ranked("winograd_output", "fp32", conv.outputs)[rank]
     frames, (count, height, width, _) = list(_frames(layer)), layer.out.shape
     reading = {"b": b, "span": span, "step": STEP // scale}
-    writing = {"a": a, "biases": conv.bias.contiguous(), "gain": 1.0, "add": int(layer.add), "channels": conv.outputs}
+    writing = {"a": a, "biases": conv.bias.contiguous(), "add": int(layer.add), "channels": conv.outputs}
 
     def grouped(tiles: Tensor) -> Tensor:
         return torch.unflatten(tiles[..., :-_GAP], 2, (points**2, -1))
@@ -104,11 +99,6 @@ def cached_tiles(conv: Conv, frames: int) -> int:
     return room // ((frames + conv.taps - 1) * conv.inputs + frames * conv.outputs + frames + 1)
 
 
-def fused_candidates(ws: Workspace, conv: Conv) -> list[str]:
-    """The algorithms on our kernels that can run a layer."""
-    return [each.name for each in applicable([*CANDIDATES, *staged.CANDIDATES], ws, conv)]
-
-
 def _frames(layer: Layer) -> Iterator[dict[str, Any] | None]:
     for source in sources(layer):
         for index in range(len(source["x"]) if source else 1):
@@ -121,8 +111,8 @@ def _padded_transforms(upsample: bool) -> np.ndarray:
     return np.stack([np.pad(each, [(0, 8 - size) for size in each.shape]) for each in (b, a)])
 
 
-def _objection(ws: Workspace, conv: Conv) -> str | None:
-    kernels = racing.needs_kernels(ws, "fp32", "winograd_input", "winograd_output")
+def _objection(ws: Workspace, conv: Conv, rank: int = 0) -> str | None:
+    kernels = no_kernels(ws, "fp32", "winograd_input", "winograd_output", rank=rank)
     return no_winograd(ws, conv) or unreadable(conv) or kernels
 
 
@@ -131,7 +121,12 @@ def _no_cache(ws: Workspace, conv: Conv) -> str | None:
     return _objection(ws, conv) or (None if cached_tiles(conv, 1) >= 64 else "its filters alone fill the cache")
 
 
+def _tiled(rank: int) -> Convolution:
+    run, objection = partial(fused_winograd, rank=rank), partial(_objection, rank=rank)
+    return Convolution("fused-winograd", run, "direct", objection, kernel=True)
+
+
 CANDIDATES = [
-    Convolution("fused-winograd", fused_winograd, "direct", _objection, kernel=True),
+    *in_each_tiling(2, _tiled),
     Convolution("fused-winograd-cached", cached_winograd, "direct", _no_cache, kernel=True),
 ]

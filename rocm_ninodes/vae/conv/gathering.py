@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from ...halves import round_in_place
+from ..cpu.rounding import round_in_place
 from ..workspace import Workspace
 from .description import EDGES, Activation, Block, Conv, Kernel, Layer, too_narrow
 

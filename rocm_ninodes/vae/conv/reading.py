@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...halves import Peak, peak_of
-from ...kernels.variants import ALIGNMENT
+from ...device.halves import Peak, peak_of
+from ...kernels.operation import ALIGNMENT
 from .description import EDGES, Conv, Layer, too_narrow
 
 

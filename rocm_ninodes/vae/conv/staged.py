@@ -11,10 +11,11 @@ from functools import partial
 import numpy as np
 import torch
 
-from ...constants import on_device
-from ...halves import Peak, peak_of
-from ...kernels.variants import DEPTH
-from .. import racing
+from ...device.constants import on_device
+from ...device.halves import Peak, peak_of
+from ...kernels.pieces import DEPTH
+from ...tuning.candidates import in_each_tiling
+from ..objections import no_kernels, other_precision
 from ..workspace import Workspace
 from .description import Block, Conv, Convolution, Layer
 from .direct import folding
@@ -25,14 +26,12 @@ REACH = 3
 _PAIRING = np.array([[0.5, 0.5, 0.5], [0.5, -0.5, 0.5], [1, 0, 0], [0, 0, 1]])
 
 
-def fused_direct(ws: Workspace, layer: Layer, paired: bool = False) -> Block:
-    """Two launches for each block of a picture."""
+def fused_direct(ws: Workspace, layer: Layer, paired: bool = False, rank: int = 0) -> Block:
+    """Two launches for each block of a picture, in the tile settings of that rank."""
     assert ws.kernels
     conv, kernels, (count, height, breadth, _) = layer.conv, ws.kernels, layer.out.shape
-    stage, multiply = (
-        kernels.best(name, ws.precision, conv.outputs, PAIRED=paired) for name in ("stage", "staged_conv")
-    )
-    assert multiply
+    stage = kernels.ranked("stage", ws.precision, PAIRED=paired)[0]
+    multiply = kernels.ranked("staged_conv", ws.precision, conv.outputs, PAIRED=paired)[rank]
     zoom, stride = int(conv.scale == 2), 2 if conv.scale < 1 else 1
     depth, width = _rounded_up(conv.inputs, DEPTH), _rounded_up(conv.outputs, multiply.constants["OUTPUTS"])
     sizes = {"taps": conv.taps, "outputs": conv.outputs, "depth": depth, "width": width}
@@ -45,7 +44,7 @@ def fused_direct(ws: Workspace, layer: Layer, paired: bool = False) -> Block:
     new = partial(weight.new_empty, dtype=torch.float16 if ws.mixed else ws.dtype)
     filters = new((passes, conv.taps, positions, depth // DEPTH, width, DEPTH))
     packing = {"weight": weight, "matrix": matrix.flatten(0, 1), "peak": filter_peak.value, "packed": filters}
-    pack = kernels.best("pack_filters", ws.precision, conv.outputs)
+    pack = kernels.ranked("pack_filters", ws.precision)[0]
     kernels.run(pack, **packing, **sizes, channels=conv.inputs, passes=passes, positions=positions)
 
     clips, scaling = sources(layer), {"peak": peak.value, "growth": peak.growth}
@@ -87,24 +86,26 @@ def _rounded_up(count: int, step: int) -> int:
     return math.ceil(count / step) * step
 
 
-def _no_kernels(ws: Workspace, conv: Conv, paired: bool) -> str | None:
-    packing = racing.needs_kernels(ws, ws.precision, "pack_filters")
-    return unreadable(conv) or packing or racing.needs_kernels(ws, ws.precision, "stage", "staged_conv", PAIRED=paired)
-
-
-def _no_16_bits(ws: Workspace, conv: Conv) -> str | None:
-    return "it needs precision bf16 or fp16" if ws.dtype == torch.float32 else _no_kernels(ws, conv, False)
-
-
-def _no_mixed(paired: bool, ws: Workspace, conv: Conv) -> str | None:
+def _objection(mixed: bool, paired: bool, rank: int, ws: Workspace, conv: Conv) -> str | None:
     if paired and conv.scale != 1:
         return "it does not resample"
-    return racing.needs_precision(ws, mixed=True) or _no_kernels(ws, conv, paired)
+    if not mixed and ws.dtype == torch.float32:
+        return "it needs precision bf16 or fp16"
+    return (
+        (other_precision(ws, mixed=True) if mixed else None)
+        or unreadable(conv)
+        or no_kernels(ws, ws.precision, "pack_filters")
+        or no_kernels(ws, ws.precision, "stage", "staged_conv", rank=rank, PAIRED=paired)
+    )
 
 
-_staged = partial(Convolution, reference="direct", kernel=True, reach=REACH)
+def _tiled(name: str, rank: int, *, mixed: bool, paired: bool = False) -> Convolution:
+    run, objection = partial(fused_direct, paired=paired, rank=rank), partial(_objection, mixed, paired, rank)
+    return Convolution(name, run, "direct", objection, coarse=mixed, kernel=True, reach=REACH)
+
+
 CANDIDATES = [
-    _staged("fused-direct", fused_direct, objection=_no_16_bits),
-    _staged("fused-paired", partial(fused_direct, paired=True), objection=partial(_no_mixed, True), coarse=True),
-    _staged("fused-half", fused_direct, objection=partial(_no_mixed, False), coarse=True),
+    *in_each_tiling(2, partial(_tiled, "fused-direct", mixed=False)),
+    *in_each_tiling(2, partial(_tiled, "fused-paired", mixed=True, paired=True)),
+    *in_each_tiling(2, partial(_tiled, "fused-half", mixed=True)),
 ]

@@ -5,10 +5,10 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from ... import halves
-from ...halves import peak_of, unit_of
-from ...libraries import in_each_library
-from .. import racing
+from ...device import halves
+from ...device.halves import peak_of, unit_of
+from ...tuning.candidates import in_each_library
+from ..objections import no_matrix_units
 from ..workspace import Workspace
 from .description import Conv, Convolution, Kernel, too_narrow
 from .direct import folded, interleaved
@@ -37,11 +37,11 @@ def unfolded(split: bool, ws: Workspace, conv: Conv) -> Kernel:
 
 def _no_split(ws: Workspace, conv: Conv) -> str | None:
     needless = "Winograd needs fewer products" if conv.scale >= 1 else None
-    return racing.needs_matrix_units(ws, mixed=False) or too_narrow(conv) or needless
+    return no_matrix_units(ws, mixed=False) or too_narrow(conv) or needless
 
 
 def _no_half(ws: Workspace, conv: Conv) -> str | None:
-    return too_narrow(conv) or racing.needs_matrix_units(ws, mixed=True)
+    return too_narrow(conv) or no_matrix_units(ws, mixed=True)
 
 
 CANDIDATES = [

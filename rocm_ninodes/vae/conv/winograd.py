@@ -4,22 +4,22 @@ With d an 8x8 patch of inputs and g a 3x3 filter, the outputs are A [(G g G') * 
 a GEMM, one for the rows and one for the columns. The rounding error is small enough in fp32 only.
 """
 
-from functools import cache, partial
+from functools import cache
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ...constants import on_device
-from .. import racing
+from ...device.constants import on_device
+from ..cpu.onednn import has_onednn, is_wide
 from ..gemm import Shape, choose_backend
-from ..products import Backend, Product, blas, grouped, has_onednn, onednn
+from ..objections import other_precision
+from ..products import Backend, Product, blas
 from ..workspace import Workspace
 from .description import STEP, Block, Conv, Convolution, Kernel, Layer, too_narrow
 from .gathering import gathered
 
 _POINTS = (1.0, -1.0, 0.0, 2.0, -2.0, 0.5, -0.5)  # and infinity
-_PIECE, _MOST_PACKED = 8192, 1 << 22
 
 
 @cache
@@ -51,26 +51,19 @@ def backend_for(ws: Workspace, conv: Conv, pixels: int) -> Backend:
 
 def prepare_product(backend: Backend, ws: Workspace, conv: Conv) -> Product:
     """The products with the layer's transformed filters. Columns are outermost, as in the transformed input."""
-    both_ways = on_device(ws.device, _both_ways, conv.scale == 2).to(ws.dtype)
-    if backend is onednn:  # it wants a matrix for each tap, which these products give with no copy of the weights
-        taps = ws.buffer("filters", (conv.taps, len(both_ways), conv.outputs * conv.inputs))
-        for tap, out in zip(conv.weight.flatten(3).flatten(0, 1).unbind(1), taps, strict=True):
-            for piece, target in zip(tap.split(_PIECE), out.split(_PIECE, 1), strict=True):
-                torch.mm(both_ways, piece.T, out=target)
-        return backend(torch.unflatten(taps, 2, (conv.outputs, conv.inputs)).movedim(0, 3))
-    filters = conv.weight.flatten(3).permute(3, 0, 2, 1)  # as the others read them, which saves a copy
+    both_ways = on_device(ws.device, filter_transform, conv.scale == 2).to(ws.dtype)
+    filters = conv.weight.flatten(3).permute(3, 0, 2, 1)  # as the backends read them, which saves a copy
     transformed = ws.buffer("filters", (len(both_ways), *filters.shape[1:]))
     torch.mm(both_ways, filters.reshape(9, -1), out=transformed.view(len(both_ways), -1))
     return backend(transformed.mT)
 
 
-def winograd(backend: Backend, ws: Workspace, conv: Conv) -> Kernel:
+def winograd(product: Product, ws: Workspace, conv: Conv) -> Kernel:
     """The kernel for a plain or an upsampling convolution."""
     b, a = (on_device(ws.device, _transform, conv.scale == 2, index).to(ws.dtype) for index in (0, 2))
     points, span = b.shape
     stride = int(STEP / conv.scale)
     c, k = conv.inputs, conv.outputs
-    product = prepare_product(backend, ws, conv)
 
     def apply(matrix: Tensor, values: Tensor, slot: str) -> Tensor:
         """`[n, m] @ [batch, m, width]`"""
@@ -104,27 +97,16 @@ def no_winograd(ws: Workspace, conv: Conv) -> str | None:
     """Why it cannot run a layer."""
     if ws.tiling.lean:
         return "memory is short"
-    return "it has a stride" if conv.scale < 1 else too_narrow(conv) or racing.needs_precision(ws, mixed=False)
+    return "it has a stride" if conv.scale < 1 else too_narrow(conv) or other_precision(ws, mixed=False)
 
 
 def _on_best_backend(ws: Workspace, layer: Layer) -> Block:
     backend = backend_for(ws, layer.conv, layer.out.numel() // layer.conv.outputs)
-    return gathered(partial(winograd, backend), ws, layer)
-
-
-def _no_onednn(ws: Workspace, conv: Conv) -> str | None:
-    return no_winograd(ws, conv) or (None if has_onednn(ws.device, ws.dtype) else "it needs oneDNN")
-
-
-def _no_packing(ws: Workspace, conv: Conv) -> str | None:
-    """A race reuses warm memory, and so does not show what a fresh copy of that size costs."""
-    large = conv.weight.numel() >= _MOST_PACKED
-    return _no_onednn(ws, conv) or ("its packed filters would be a large second copy" if large else None)
+    return gathered(lambda ws, conv: winograd(prepare_product(backend, ws, conv), ws, conv), ws, layer)
 
 
 def _no_blas(ws: Workspace, conv: Conv) -> str | None:
-    """On a race's few rows the two are level, because oneDNN packs the filters for each product."""
-    wide = conv.weight.numel() >= _MOST_PACKED and ws.kernels is None and has_onednn(ws.device, ws.dtype)
+    wide = is_wide(conv.weight) and ws.kernels is None and has_onednn(ws.device, ws.dtype)
     return no_winograd(ws, conv) or ("oneDNN is faster on the blocks of so wide a layer" if wide else None)
 
 
@@ -132,13 +114,10 @@ def _transform(upsample: bool, index: int) -> np.ndarray:
     return transforms(upsample)[index]
 
 
-def _both_ways(upsample: bool) -> np.ndarray:
+def filter_transform(upsample: bool) -> np.ndarray:
+    """`[points**2, 9]`: G on both sides of a filter."""
     g = transforms(upsample)[1]
     return np.asarray(np.einsum("qx,py->qpyx", g, g)).reshape(-1, 9)
 
 
-CANDIDATES = [
-    Convolution("winograd-onednn", partial(gathered, partial(winograd, onednn)), "direct", _no_onednn),
-    Convolution("winograd-grouped", partial(gathered, partial(winograd, grouped)), "direct", _no_packing),
-    Convolution("winograd", _on_best_backend, "direct", _no_blas),
-]
+CANDIDATES = [Convolution("winograd", _on_best_backend, "direct", _no_blas)]

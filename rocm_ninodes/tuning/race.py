@@ -1,0 +1,141 @@
+"""Timing alternatives against each other, once."""
+
+import time
+from collections.abc import Callable, Collection, Mapping, Sequence
+from statistics import median
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from ..accuracy import is_close
+from ..errors import KernelError
+from ..hardware import synchronize
+from ..latents import is_finite
+from ..log import logger
+from ..records.journal import decision
+from ..store import Store
+
+Entrant = Callable[[], Callable[[], Tensor]]
+"""Does the preparation that every real use would do, and returns a function that computes one sample."""
+
+Times = dict[str, Any]
+"""By entrant: the seconds to prepare and for one sample, or None if it failed."""
+
+NOISE = "noise"
+"""In stored times, the key under which each entrant has the spread of its runs, as a share of its time."""
+LEAST_GAIN = 0.03
+_CONTENDING = 1.4
+_Result = TypeVar("_Result")
+
+
+def times_for(
+    store: Store,
+    key: str,
+    entrants: Mapping[str, Entrant],
+    samples: float,
+    device: torch.device,
+    checkpoint: Callable[[], None],
+    coarse: Collection[str],
+    thorough: bool,
+) -> Times | None:
+    """The stored times, after a race if there are none. None if the sample is not finite, and so can judge nothing.
+
+    The first entrant is the reference: another that fails or disagrees with it is never chosen. Times are
+    stored, not winners, so one race serves every size. `checkpoint` may raise to cancel. The entrants in
+    `coarse` round their operands to fp16. A `thorough` race times the reference again even if it is far behind.
+    """
+    if _is_complete(stored := store.get(key), entrants):
+        return dict(stored)
+    times = _race(key, entrants, samples, device, checkpoint, coarse, thorough)
+    if _is_complete(theirs := store.get(key), entrants):  # another ComfyUI has raced meanwhile
+        return dict(theirs)
+    if times is not None:
+        store.put(key, times)
+    return times
+
+
+def quickest(times: Times, samples: float) -> str:
+    """The entrant that is first to finish a job the size of `samples` samples, preparation included."""
+    totals = _totals(times, samples)
+    return min(totals, key=totals.__getitem__)
+
+
+@decision("race", lambda result: result[0], outward=True)
+def clear_winner(key: str, names: Sequence[str], times: Mapping[str, Any], samples: float) -> tuple[str, float]:
+    """The first of `names`, unless another beats it by more than their runs' noise. Also the seconds that that saves.
+
+    `times` is what the store holds under `key`. A capture keeps both, so that a replay makes the same choice.
+    """
+    totals, noise = _totals({name: times[name] for name in names}, samples), times.get(NOISE, {})
+    usual = totals[names[0]]
+    margins = {name: LEAST_GAIN + noise.get(names[0], 0) + noise.get(name, 0) for name in totals}
+    clear = [name for name in totals if totals[name] < usual * (1 - margins[name])]
+    winner = min(clear, key=totals.__getitem__, default=names[0])
+    return winner, usual - totals[winner]
+
+
+def _race(
+    key: str,
+    entrants: Mapping[str, Entrant],
+    samples: float,
+    device: torch.device,
+    checkpoint: Callable[[], None],
+    coarse: Collection[str],
+    thorough: bool,
+) -> Times | None:
+    def timed(action: Callable[[], _Result]) -> tuple[_Result, float]:
+        checkpoint()
+        synchronize(device)
+        started = time.perf_counter()
+        result = action()
+        synchronize(device)
+        return result, time.perf_counter() - started
+
+    def heat(name: str, runs: int) -> tuple[Tensor, list[float]]:
+        run, preparation = timed(entrants[name])
+        result, first = timed(run)
+        result = result.clone()
+        laps[name] += [timed(run)[1] for _ in range(runs)]
+        seconds = min(laps[name][-runs:])
+        return result, [preparation + max(first - seconds, 0.0), seconds]
+
+    first, *others = entrants
+    times: Times = {}
+    laps: dict[str, list[float]] = {name: [] for name in entrants}
+    reference, times[first] = heat(first, 1)
+    if not is_finite(reference):
+        return None
+    for name in others:
+        try:
+            result, times[name] = heat(name, 1)
+            if not is_close(result, reference, torch.float16 if name in coarse else result.dtype):
+                raise ArithmeticError("its result differs from the reference")
+        except (torch.cuda.OutOfMemoryError, KernelError):
+            raise  # says nothing about this entrant alone, so it must not be stored
+        except (RuntimeError, AttributeError, ArithmeticError, TypeError, ValueError) as error:
+            logger.warning("ROCm Ninodes will not use %s for %s on this device: %s", name, key, error)
+            times[name] = None
+
+    # A first heat also pays for loading kernels, so those that might win at some size run again.
+    finishers = {name: pair for name, pair in times.items() if pair is not None}
+    best = min(seconds for _, seconds in finishers.values())
+    for name, pair in finishers.items():
+        if pair[1] <= _CONTENDING * best or name == quickest(times, samples) or (thorough and name == first):
+            times[name] = list(map(min, pair, heat(name, 2)[1]))
+    return {**times, NOISE: {name: median(laps[name]) / max(min(laps[name]), 1e-9) - 1 for name in finishers}}
+
+
+def _totals(times: Times, samples: float) -> dict[str, float]:
+    return {name: pair[0] + samples * pair[1] for name, pair in times.items() if pair is not None}
+
+
+def _is_complete(times: Any, entrants: Mapping[str, Entrant]) -> bool:
+    def is_pair(value: Any) -> bool:
+        return isinstance(value, list) and len(value) == 2 and all(isinstance(item, int | float) for item in value)
+
+    return (
+        isinstance(times, dict)
+        and all(name in times and (times[name] is None or is_pair(times[name])) for name in entrants)
+        and is_pair(times[next(iter(entrants))])
+    )

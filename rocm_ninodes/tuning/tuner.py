@@ -1,0 +1,98 @@
+"""The choices of one run, be it a decode or a sampling."""
+
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+from ..store import Store
+from .candidates import Candidate
+from .race import Times, clear_winner, quickest, times_for
+
+_Candidate = TypeVar("_Candidate", bound=Candidate[Any])
+
+
+class Race(NamedTuple):
+    """How candidates are timed for one case."""
+
+    key: str
+    """Its name in the store."""
+    prepare: Callable[[Any], Callable[[], Tensor]]
+    """Given a candidate's `run`, it does what every real use would do first, and returns a function for one sample."""
+    samples: float
+    """The size of the real work."""
+    calls: int = 1
+    """How many such pieces of work one preparation serves."""
+
+
+@dataclass
+class Tuner:
+    """Without a store nothing races."""
+
+    store: Store | None
+    device: torch.device
+    checkpoint: Callable[[], None] = lambda: None
+    """May raise to cancel."""
+    cautious: bool = False
+    """Whether the reference is stock's own way, which stays unless it loses by more than the noise."""
+    counts: Counter[str] = field(default_factory=Counter)
+    """How often each winner other than the reference ran."""
+    seconds_saved: float = 0.0
+    """By the times of cautious races."""
+    aside: dict[str, Mapping[str, str]] = field(default_factory=dict)
+    """By the kind of work: why each other candidate did not do it."""
+    _decided: dict[tuple[object, ...], tuple[str, float, Times]] = field(default_factory=dict)
+
+    def choose(
+        self,
+        work: str,
+        candidates: Sequence[_Candidate],
+        case: Sequence[object],
+        race: Race | None,
+        wanted: str | None = None,
+    ) -> _Candidate:
+        """The `wanted` candidate, or else the race's winner. Without either, or if it does not apply: the reference."""
+        aside = {each.name: reason for each in candidates if (reason := each.objection(*case))}
+        field = {each.name: each for each in candidates if each.name not in aside}
+        (reference,) = {each.reference for each in field.values()}
+        times: Times = {}
+        if wanted is not None:
+            name, reason = wanted if wanted in field else reference, f"{wanted} was asked for"
+        elif race is None or self.store is None or len(field) == 1:
+            name, reason = reference, "the work is too small to race"
+        else:
+            name, saved, times = self._decide(self.store, {reference: field[reference], **field}, race)
+            reason = "it lost the race"
+            self.seconds_saved += saved
+        for other in field.keys() - {name}:
+            aside[other] = "it failed its check" if other in times and times[other] is None else reason
+        self.aside[work] = aside
+        if name != reference:
+            self.counts[field[name].label] += 1
+        return field[name]
+
+    def _decide(self, store: Store, field: Mapping[str, Candidate[Any]], race: Race) -> tuple[str, float, Times]:
+        """The winner, the seconds that it saves on one call, and the times."""
+        names, size = list(field), race.samples * race.calls
+        if (key := (race.key, size, *names)) not in self._decided:
+            entrants = {name: partial(race.prepare, each.run) for name, each in field.items()}
+            coarse = [name for name, each in field.items() if each.coarse]
+            times = times_for(store, race.key, entrants, size, self.device, self.checkpoint, coarse, self.cautious)
+            if times is None:
+                self._decided[key] = names[0], 0.0, {}
+            elif self.cautious:
+                winner, saved = clear_winner(race.key, names, times, size)
+                self._decided[key] = winner, saved / race.calls, times
+            else:
+                self._decided[key] = quickest({name: times[name] for name in names}, size), 0.0, times
+        return self._decided[key]
+
+
+def forced_kernel(candidates: Sequence[Candidate[Any]], *case: object) -> str | None:
+    """What ROCM_NINODES_KERNELS=force asks for: the first kernel that applies, or the first coarse one."""
+    kernels = [each for each in candidates if each.kernel and each.objection(*case) is None]
+    return max(kernels, key=lambda each: each.coarse).name if kernels else None
