@@ -26,12 +26,14 @@ def is_foreign(function: object) -> bool:
     return home_of(function).partition(".")[0] not in _OWN
 
 
-def swapped_in_torch(names: Iterable[str]) -> str | None:
-    """What another pack has done, for now, that changes one of these torch functions or every layer."""
+def swapped_in_torch(names: Iterable[str], *, alone: bool = False) -> str | None:
+    """What another pack has done, for now, to one of these torch functions or, unless `alone`, to every layer."""
     for name in names:
         for owner in (functional, torch):
             if hasattr(owner, name) and is_foreign(getattr(owner, name)):
                 return f"another pack has replaced {owner.__name__}.{name}"
+    if alone:
+        return None
     hooks = [*modules._global_forward_hooks.values(), *modules._global_forward_pre_hooks.values()]
     modes = [type(mode).__torch_function__ for mode in _get_current_function_mode_stack()]
     return "another pack intercepts every layer" if any(map(is_foreign, (*hooks, *modes))) else None

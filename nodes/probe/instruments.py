@@ -6,6 +6,7 @@ import json
 import os
 import sys
 import time
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict
@@ -32,7 +33,9 @@ from ...rocm_ninodes.sampling import attention, linear
 from ...rocm_ninodes.store import store_for
 from ...rocm_ninodes.vae.conv import choice
 from ..host import compute_dtype
+from ..layers import router_for
 from ..recording import host_version, weight_sample
+from ..run import Run
 from .trained import trained_model
 
 _LINKS = 12
@@ -196,6 +199,28 @@ class Sheet(_Instrument):
         return (rows.flatten(2, 3).flatten(0, 1).repeat_interleave(4, 0).repeat_interleave(4, 1)[None],)
 
 
+class Heads(_Instrument):
+    """Seeded q, k and v on the device, `[3, 1, tokens, heads * 128]`, in fp16 on a GPU."""
+
+    def work(self, tokens: int, heads: int) -> tuple[Any, ...]:
+        device = management.get_torch_device()
+        noise = torch.randn(3, 1, tokens, heads * 128, generator=torch.Generator().manual_seed(0))
+        return (noise.to(device, torch.float32 if device.type == "cpu" else torch.float16),)
+
+
+class Attention(_Instrument):
+    """One attention call as WAN makes it, by ComfyUI alone or as in `ours` samplers. It gives a few of the rows."""
+
+    def work(self, qkv: Tensor, ours: bool) -> tuple[Any, ...]:
+        from comfy.ldm.modules.attention import optimized_attention
+
+        run = Run("NinodesProbeAttention", qkv.device)
+        run.refresh()
+        options = {"optimized_attention_override": router_for(run, Counter()).override()} if ours else {}
+        result = optimized_attention(qkv[0], qkv[1], qkv[2], qkv.shape[3] // 128, transformer_options=options)
+        return (result[:, :: max(1, result.shape[1] // 256)],)
+
+
 class PlainRead(_Instrument):
     """Reads a model file into fresh memory and does nothing else: the floor for a loader."""
 
@@ -244,6 +269,7 @@ def _precisions(inputs: dict[str, Any], outputs: Sequence[Any]) -> list[str]:
     """Those that a node's models compute in, or that the VAEs which it loads are stored in."""
     model = getattr(inputs.get("guider"), "model_patcher", inputs.get("model"))
     vaes = [each.vae_dtype for each in (inputs.get("vae"), *outputs) if hasattr(each, "vae_dtype")]  # type: ignore[union-attr]
+    vaes += [each.dtype for each in outputs[:1] if isinstance(each, Tensor) and each.itemsize == 2]
     return list(map(dtype_name, [*vaes, *([compute_dtype(model)] if hasattr(model, "get_model_object") else [])]))
 
 
@@ -288,6 +314,6 @@ NODE_CLASS_MAPPINGS: dict[str, Any] = {
     "NinodesProbe": Probe,
     **{
         f"NinodesProbe{kind.__name__}": kind
-        for kind in (Facts, Races, Noise, Prompt, Captured, PlainRead, Trained, Sheet)
+        for kind in (Facts, Races, Noise, Prompt, Captured, Heads, Attention, PlainRead, Trained, Sheet)
     },
 }

@@ -180,6 +180,7 @@ FILES: dict[str, Callable[[], Weights]] = {
     "diffusion_models/seeded_flux_deep.safetensors": partial(flux, 24, 4, dtype=torch.bfloat16),
     "diffusion_models/seeded_flux_fp32.safetensors": partial(flux, 24, 1, dtype=torch.float32),
     "diffusion_models/seeded_wan.safetensors": wan,
+    "diffusion_models/seeded_wan_14b.safetensors": partial(wan, 40, 2, 13824),
     "diffusion_models/seeded_wan_i2v.safetensors": partial(wan, kind="i2v"),
     "diffusion_models/seeded_wan_wide.safetensors": partial(wan, 12, 1, 8960),
     "diffusion_models/seeded_wan_wide2.safetensors": partial(wan, 12, 2, 8960),

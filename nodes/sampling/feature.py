@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
+from ..layers import note_savings
 from ..run import Run
 
 
@@ -19,8 +20,8 @@ class Feature(ABC):
         self.run, self.guider = run, guider
         self.counts: Counter[str] = Counter()
         """What it has saved, by name."""
-        self.seconds_saved = 0.0
-        """By the times of its races."""
+        self.saved: dict[str, float] = {}
+        """The seconds that each of those has saved, by the times of its races."""
 
     @property
     def denoiser(self) -> Any:
@@ -52,6 +53,10 @@ class Feature(ABC):
     def reset(self) -> None:
         """Forget an attempt that failed."""
         self.counts.clear()
+        self.saved = {}
+
+    def conclude(self) -> None:  # noqa: B027
+        """Add to the run's outcome, after an attempt that has ended well."""
 
 
 @contextmanager
@@ -67,6 +72,6 @@ def attached(run: Run, features: Sequence[Feature]) -> Iterator[None]:
         run.outcome.choices.update(feature.counts)
         if objection is not None:
             run.outcome.aside[feature.absence] = objection
-    if saved := sum(feature.seconds_saved for feature in objections):
-        run.outcome.figures["seconds saved"] = saved
-        run.outcome.details.append(f"about {saved:.3g} s saved by faster layers")
+        else:
+            feature.conclude()
+    note_savings(run.outcome, {name: seconds for each in objections for name, seconds in each.saved.items()})

@@ -1,24 +1,22 @@
 """The exact work savings. Each stands aside where something else in the graph makes it unsafe."""
 
-from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
-import comfy.model_management as management
 import torch
 from comfy.ldm.wan import model as wan
 from comfy.patcher_extension import WrappersMP
 from torch import nn
+from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
-from ...rocm_ninodes.sampling.attention import AttentionOverride
 from ...rocm_ninodes.sampling.linear import LinearForms, scratch_bytes
 from ...rocm_ninodes.sampling.prompt import PromptMemo, shared_pass
-from ...rocm_ninodes.store import store_for
-from ...rocm_ninodes.tuning.tuner import Tuner
+from ...rocm_ninodes.sampling.routing import DirectCalls
 from .. import host
 from ..foreign import is_foreign, swapped_in_class, swapped_in_torch
+from ..layers import attention_scratch, linear_shapes, note_attention, races_linear_layers, router_for, tuner_for
 from ..run import Run
 from .feature import Feature
 
@@ -74,8 +72,31 @@ class SharedPass(Feature):
         return shared_pass(self.denoiser.blocks[0].self_attn, self.counts)
 
 
-class AttentionRewrites(Feature):
-    """The raced forms of an attention call, behind any override that is there already."""
+class Intercepting(Feature):
+    """One that watches every torch function. A call of the model in which that gained nothing then runs without it."""
+
+    @contextmanager
+    def intercepting(
+        self, mode: TorchFunctionMode, uses: Callable[[], int], on_idle: Callable[[], None] = lambda: None
+    ) -> Iterator[None]:
+        """`uses` counts the calls in which the mode has been of use so far."""
+        idle = set()
+
+        def apply(executor: Any, *args: Any, **kwargs: Any) -> Any:
+            shapes = tuple(each.shape for each in args if isinstance(each, torch.Tensor))
+            with nullcontext() if shapes in idle else mode:
+                result = executor(*args, **kwargs)
+            if not uses():
+                on_idle()
+                idle.add(shapes)
+            return result
+
+        with self.wrapping(WrappersMP.APPLY_MODEL, apply):
+            yield
+
+
+class AttentionRewrites(Intercepting):
+    """The raced ways to do an attention call, behind any override that is there already."""
 
     absence = "attention is left as it is"
 
@@ -84,26 +105,37 @@ class AttentionRewrites(Feature):
         self._memo = memo
 
     def objection(self) -> str | None:
-        if any(getattr(getattr(part, "comfy_attention", None), "function", None) for part in _modules(self.denoiser)):
-            return "the checkpoint chooses its own"  # an override would bypass it
         return _untouchable(self.guider)
 
     @contextmanager
     def attached(self) -> Iterator[None]:
-        options = self.guider.model_options["transformer_options"]  # the run's own copy
-        previous, tuner = options.get(_OVERRIDE), _tuner(self)
-        options[_OVERRIDE] = AttentionOverride(tuner, previous, self._memo)
+        router = self._router = router_for(self.run, self.counts, self._memo)
+        options, direct = self.guider.model_options["transformer_options"], DirectCalls(router)  # the run's own copy
+        previous = options.get(_OVERRIDE)
+        # An override would bypass a checkpoint's own choice. Its dense calls still reach us through torch.
+        if not any(
+            getattr(getattr(each, "comfy_attention", None), "function", None) for each in _modules(self.denoiser)
+        ):
+            options[_OVERRIDE] = router.override(previous)
         try:
-            yield
-            self.seconds_saved = tuner.seconds_saved
+            with (
+                self.intercepting(direct, lambda: direct.calls)
+                if router.fused and router.fused.wanted
+                else nullcontext()
+            ):
+                yield
+            self.saved = router.tuner.saved
         finally:
-            options.pop(_OVERRIDE)
+            options.pop(_OVERRIDE, None)
             if previous is not None:
                 options[_OVERRIDE] = previous
 
+    def conclude(self) -> None:
+        note_attention(self.run.outcome, self._router)
 
-class LinearLayers(Feature):
-    """The raced forms of large linear layers. A call of the model in which none won runs as stock's from then on."""
+
+class LinearLayers(Intercepting):
+    """The raced forms of large linear layers."""
 
     absence = "linear layers are left as they are"
 
@@ -117,22 +149,11 @@ class LinearLayers(Feature):
 
     @contextmanager
     def attached(self) -> Iterator[None]:
-        tuner = _tuner(self)
-        forms, idle = LinearForms(tuner, _linear_shapes(self.denoiser)), set()
-
-        def apply(executor: Any, *args: Any, **kwargs: Any) -> Any:
-            shapes = tuple(each.shape for each in args if isinstance(each, torch.Tensor))
-            with nullcontext() if shapes in idle else forms:
-                result = executor(*args, **kwargs)
-            if not self.counts:
-                forms.scratch.buffers.clear()
-                idle.add(shapes)
-            return result
-
+        forms = LinearForms(tuner_for(self.run, self.counts), linear_shapes(self.denoiser))
         try:
-            with self.wrapping(WrappersMP.APPLY_MODEL, apply):
+            with self.intercepting(forms, self.counts.total, forms.scratch.buffers.clear):
                 yield
-            self.seconds_saved = tuner.seconds_saved
+            self.saved = forms.tuner.saved
         finally:
             forms.scratch.buffers.clear()
 
@@ -162,24 +183,14 @@ class OwnInput(Feature):
 
 def scratch_for(run: Run, model: Any) -> int:
     """The most memory that the savings take besides the model's own."""
-    return linear_scratch(run, model)
+    return linear_scratch(run, model) + attention_scratch(run, host.compute_dtype(model))
 
 
 def linear_scratch(run: Run, model: Any) -> int:
-    """The memory that a model's linear layers may need for their races and copies. They race on AMD GPUs only."""
-    if not (run.policy.tuned or (torch.version.hip and run.device.type == "cuda")):
+    """The memory that a model's linear layers may need for their races and copies."""
+    if not races_linear_layers(run):
         return 0
-    return scratch_bytes(_linear_shapes(model.model.diffusion_model), host.compute_dtype(model).itemsize)
-
-
-def _tuner(feature: Feature) -> Tuner:
-    run, checkpoint = feature.run, management.throw_exception_if_processing_interrupted
-    return Tuner(store_for(run.hardware), run.device, checkpoint, cautious=True, counts=feature.counts)
-
-
-def _linear_shapes(denoiser: object) -> Counter[tuple[int, int]]:
-    layers = (each for each in _modules(denoiser) if hasattr(each, "in_features") and hasattr(each, "out_features"))
-    return Counter((each.out_features, each.in_features) for each in layers)  # type: ignore[misc]
+    return scratch_bytes(linear_shapes(model.model.diffusion_model), host.compute_dtype(model).itemsize)
 
 
 def _untouchable(guider: Any) -> str | None:

@@ -12,10 +12,8 @@ from ...rocm_ninodes.vae.networks import NETWORKS
 
 
 def stored_precision(vae: Any) -> str:
-    """That of the weights as the loader has left them. A VAE that shows none is taken at its word."""
-    model = getattr(vae, "first_stage_model", None)
-    matrices = (each for each in model.parameters() if each.ndim > 1) if isinstance(model, torch.nn.Module) else ()
-    return dtype_name(next((each.dtype for each in matrices), getattr(vae, "vae_dtype", torch.float32)))
+    """What a VAE's loader has rounded its weights to."""
+    return dtype_name(getattr(vae, "vae_dtype", torch.float32))
 
 
 class BorrowedWeights(Mapping[str, Tensor]):

@@ -13,6 +13,8 @@ from .forecasting import FEWER, FORECAST, with_fewer_steps, with_forecast
 STOCK, OURS = "stock", "ours"
 SIZES = ("full", "small", "tiny")
 """Small suits a CPU. Tiny only shows that a case runs."""
+ATTENTION_TOKENS, ATTENTION_HEADS = 33_600, 40
+"""Of WAN 2.2 14B at 640x640x81."""
 _UNFOLDING = ("stock, unfolding", "ours, unfolding")
 _Choice = TypeVar("_Choice")
 
@@ -242,6 +244,26 @@ def _wan_sampling(setup: Setup) -> Case:
     )
 
 
+def _attention(setup: Setup) -> Case:
+    tokens, heads = setup.pick((ATTENTION_TOKENS, ATTENTION_HEADS), (2048, 2), (64, 1))
+    given = {"heads": instrument("Heads", tokens=tokens, heads=heads)}
+    variants = {
+        label: Variant({**given, "attend": node("NinodesProbeAttention", qkv=["heads", 0], ours=label == OURS)})
+        for label in (STOCK, OURS)
+    }
+    return Case(f"Attention, {heads} heads of 128 on {tokens:,} tokens", "none: seeded noise", variants, ["attend"])
+
+
+def _wan_step(setup: Setup) -> Case:
+    edge, frames = setup.pick((640, 81), (160, 9), (32, 5))
+    tiny = "seeded_wan.safetensors", "a tiny WAN"
+    seeded, size = setup.pick(("seeded_wan_14b.safetensors", "2 layers of WAN 14B's width"), tiny, tiny)
+    stock = video_workflow(setup.wan_model or seeded, "", edge, frames, 1)
+    del stock["load vae"], stock["decode"]
+    variants = {STOCK: Variant(stock), OURS: Variant(with_ours(stock, ["sample"]))}
+    return Case(f"One WAN step, {edge}x{edge}x{frames}", setup.wan_model or f"seeded: {size}", variants, ["sample"])
+
+
 def forecasting(case: Case, speed: float) -> Case:
     """A case as the full run, the forecast one and one with fewer steps. One that does not sample stays as it is."""
     stock, ours = (case.variants[label].workflow for label in (STOCK, OURS))
@@ -306,6 +328,8 @@ CASES: dict[str, Callable[[Setup], Case]] = {
     "flux": _flux,
     "wan": _wan,
     "wan-sampling": _wan_sampling,
+    "attention": _attention,
+    "wan-step": _wan_step,
     "forecast": _forecast,
     TRAINED: _trained,
 }

@@ -9,7 +9,7 @@ from typing import Any
 
 from ..accuracy import EXACT
 from ..policy import MEMORY_SHARE
-from .cases import OURS, STOCK
+from .cases import ATTENTION_HEADS, ATTENTION_TOKENS, OURS, STOCK
 from .results import NO_DIFFERENCE, differs, fallbacks, faults
 
 Cases = Mapping[str, Any]
@@ -91,6 +91,12 @@ def _length_memory(cases: Cases) -> float:
     return (long - short) / _OUTPUT_GROWTH
 
 
+def _attention_rate(cases: Cases) -> float:
+    return (
+        4 * ATTENTION_TOKENS**2 * ATTENTION_HEADS * 128 / 1e12 / _figure("attention", OURS, "seconds", "attend")(cases)
+    )
+
+
 def _memory_share(cases: Cases) -> float:
     return 100 * max(_figure(case, OURS, "memory_share")(cases) for case in ("flux", "wan") if case in cases)
 
@@ -113,6 +119,12 @@ TARGETS = (
     ),
     Target(
         "gfx1151, decode 320x320x17: seconds", _figure("video-decode", OURS, "seconds", "decode"), "<=", 10, None, _GPU
+    ),
+    Target("gfx1151, attention at 33,600 tokens, packing included: TFLOPS", _attention_rate, ">=", 26, 35, _GPU),
+    Target(
+        "gfx1151, one step of WAN 14B at 640x640x81: speed against stock",
+        _ratio("wan-step", STOCK, OURS, "seconds", "sample"),
+        *(">=", 3, 4, _GPU, _clear("wan-step", STOCK, "sample")),
     ),
     Target("gfx1151, workflows: % of RAM in use", _memory_share, "<=", 100 * MEMORY_SHARE, None, _GPU),
     _less_time("forecast at speed 5: % less sampling time", "forecast", 78, (), "sample"),

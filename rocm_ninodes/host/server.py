@@ -83,7 +83,7 @@ class Server:
         """All that it has printed."""
         return (self.folder / "server.log").read_text(encoding="utf-8", errors="replace")
 
-    def call(self, path: str, body: object = None) -> Any:
+    def call(self, path: str, body: Any = None) -> Any:
         """GET a path, or POST a body to it."""
         try:
             response = self._session.request("GET" if body is None else "POST", self.url + path, json=body, timeout=600)

@@ -29,7 +29,8 @@ def build_all(target: str, out: Path | None, warm: bool) -> str:
         if len(failed) == len(VARIANTS):
             raise NinodesError(f"No kernel compiles for {target}: {next(iter(failed.values()))['reason']}")
         for name, variant in VARIANTS.items():
-            facts = {"name": name, "symbol": variant.operation.name, "warps": variant.setting.warps}
+            facts: dict[str, object] = {"name": name, "symbol": variant.operation.name, "warps": variant.setting.warps}
+            facts["constants"] = dict(variant.constants)
             if (each := read(variant, target, folder)) is None:
                 kernels.append({**facts, "rejected": "does not compile"})
                 rows.append([name, "", "", "", "", "", failed[variant]["reason"]])

@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import re
 import time
 from collections.abc import Callable
@@ -38,6 +39,7 @@ _TYPES = {
 def jitted(function: Callable[..., Any]) -> Any:
     """A source as Triton takes it. It sees `tl` and the sources that it calls, and nothing else of its module."""
     scope = {"__name__": function.__module__, "tl": tl, **_TYPES}
+    scope["INTERPRETED"] = tl.constexpr(os.environ.get("TRITON_INTERPRET") == "1")
     scope |= {name: jitted(each) for name, each in callees(function).items()}
     copy = FunctionType(function.__code__, scope, function.__name__)
     copy.__annotations__ = {name: tl.constexpr for name, each in function.__annotations__.items() if each == constexpr}
@@ -64,7 +66,11 @@ def compile_for(variant: Variant, target: str) -> Any:
         gpu = GPUTarget("cuda", int(target[3:]), 32)
     else:
         gpu = GPUTarget("hip", target, 32 if int(target[3:-2]) >= 10 else 64)
-    options = {"num_warps": variant.setting.warps, "num_stages": variant.setting.stages}
+    options = {
+        "num_warps": variant.setting.warps,
+        "num_stages": variant.setting.stages,
+        **dict(variant.setting.options),
+    }
     return triton.compile(_source(variant), target=gpu, options=options)
 
 

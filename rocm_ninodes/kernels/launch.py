@@ -114,6 +114,12 @@ def why_off(hardware: Hardware, device: torch.device) -> str | None:
     return _first(list(dict.fromkeys(reasons))) if reasons else None
 
 
+def reason_for(variants: Iterable[Variant], hardware: Hardware, device: torch.device) -> str:
+    """Why `prepared` has left out some of these variants."""
+    off = _devices.get(_key(hardware, device), Kernels()).off
+    return next((off[each] for each in variants if each in off), "our kernels are not ready")
+
+
 def kernel_mode() -> str:
     """ROCM_NINODES_KERNELS, which is one of MODES."""
     mode = os.environ.get("ROCM_NINODES_KERNELS", "").strip().lower() or "auto"

@@ -18,6 +18,8 @@ from ..policy import MIXED
 
 ALIGNMENT = 16
 """An aligned integer is a multiple of this, and an aligned tensor starts on as many bytes."""
+INTERPRETED = False
+"""Within a source, whether Triton's interpreter runs it."""
 Grid = tuple[int, int, int]
 Draw = Callable[..., dict[str, Tensor]]
 """Takes shapes by argument name, and gives noise in each argument's dtype."""
@@ -84,6 +86,8 @@ class Setting(NamedTuple):
     warps: int
     stages: int = 1
     """With 2, a loop loads its next operands while it multiplies."""
+    options: tuple[tuple[str, object], ...] = ()
+    """Further ones for Triton's compiler, each as its name and value."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -34,7 +34,8 @@ def check(variant: Variant, launch: Launch, device: torch.device) -> None:
         variant.reference(*expected)
         launch(variant.grid(named), *arguments)
         for result, right in zip(arguments, expected, strict=True):
-            if isinstance(result, Tensor) and KERNEL[right.dtype].breach(error_of(result, right, 0)):
+            changed = isinstance(result, Tensor) and not torch.equal(result, right)  # an input may hold infinities
+            if changed and KERNEL[right.dtype].breach(error_of(result, right, 0)):
                 raise WrongError(f"{variant.name} differs from its reference")
 
 

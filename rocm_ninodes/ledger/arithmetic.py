@@ -40,7 +40,9 @@ def change_since(entry: str, trace: Trace) -> str | None:
         tracer.digest(),
     ):
         return "today's code runs other operations"
-    if len(output) == len(trace.output) and RESULT["fp32"].breach(error_of(*map(torch.tensor, (output, trace.output)))):
+    if len(output) == len(trace.output) and RESULT["fp32"].breach(
+        error_of(torch.tensor(output), torch.tensor(trace.output))
+    ):
         return "today's code gives another result"
     return None
 

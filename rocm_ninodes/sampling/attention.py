@@ -1,4 +1,4 @@
-"""Exact rewrites of an attention call. Each is used only where it has won a race on the user's device.
+"""The exact ways to do an attention call. Each is used only where it has won a race on the user's device.
 
 An attention function takes `(q, k, v, heads, **options)`, with tensors `[B, L, heads * D]`, or `[B, heads, L, D]`
 under the option `skip_reshape`.
@@ -15,19 +15,28 @@ import torch
 from torch import Tensor
 
 from ..hardware import CACHE_BYTES
-from ..policy import dtype_name
-from ..tuning.candidates import Candidate
-from ..tuning.tuner import Race, Tuner
-from .prompt import PromptMemo
+from ..kernels.ops.attention import TILINGS
+from ..tuning.candidates import Candidate, in_each_tiling
+from .fused import FusedAttention
 
 Attention = Callable[..., Tensor]
 
 LAYOUT_TOKENS = 5000
 """Owners of gfx1151 report that contiguous heads lose below about this length."""
-_OPTIONS = ("mask", "attn_precision", "skip_reshape", "skip_output_reshape")
+FUSED = "fused attention"
+_UNDERSTOOD = {"mask", "scale", "enable_gqa", "skip_reshape", "skip_output_reshape", "attn_precision"}
+_UNDERSTOOD |= {"transformer_options", "low_precision_attention", "_inside_attn_wrapper"}
 _WITHOUT_BIAS = ("attention_flash", "attention_sage", "attention3_sage")
 """These hand a call with a mask on to torch, some with a warning each time."""
-_CALLS_PER_RUN, _LEAST_SAMPLE = 1000, 2048
+SAMPLE_QUERIES = (2048, 4096)
+"""A race takes a quarter of the queries, within these."""
+
+
+def in_torch(q: Tensor, k: Tensor, v: Tensor, heads: int, mask: Tensor | None = None, **options: Any) -> Tensor:
+    """Torch's own attention, `[B, heads, L, D]` in and out."""
+    own = {name: options[name] for name in ("scale", "enable_gqa") if name in options}
+    result: Tensor = torch._C._nn.scaled_dot_product_attention(q, k, v, mask, **own)
+    return result
 
 
 def contiguous_heads(attention: Attention, q: Tensor, k: Tensor, v: Tensor, heads: int, **options: Any) -> Tensor:
@@ -86,14 +95,27 @@ class Call(NamedTuple):
     options: dict[str, Any]
     distinct: int | None = None
     """The keys up to the first of a prompt's padding, if the rest is known to repeat that one."""
+    fused: FusedAttention | None = None
+    dense: bool = False
+    """Whether `attention` is plain attention, and nobody's special choice."""
+
+    def by_head(self) -> list[Tensor]:
+        """Views of q, k and v as `[B, heads, L, D]`."""
+        tensors = [self.q, self.k, self.v]
+        return tensors if self.options.get("skip_reshape") else _by_head(self.q, self.k, self.v, self.heads)
+
+    def mask_by_head(self) -> Any:
+        """ComfyUI gives a mask of three axes by batch item."""
+        mask = self.options.get("mask")
+        return mask[:, None] if isinstance(mask, Tensor) and mask.ndim == 3 else mask
 
     def through(self, rewrite: Attention) -> Tensor:
         """Its result by a function that takes the attention function first."""
         return rewrite(self.attention, self.q, self.k, self.v, self.heads, **self.options)
 
     def sample(self) -> "Call":
-        """For a race: a quarter of a long sequence's queries, against all the keys."""
-        count, mask = max(_LEAST_SAMPLE, self.q.shape[-2] // 4), self.options.get("mask")
+        """For a race: some of a long sequence's queries, against all the keys."""
+        count, mask = min(max(SAMPLE_QUERIES[0], self.q.shape[-2] // 4), SAMPLE_QUERIES[1]), self.options.get("mask")
         has_rows = isinstance(mask, Tensor) and mask.ndim > 1
         options = {**self.options, "mask": mask[..., :count, :]} if mask is not None and has_rows else self.options
         return self._replace(q=self.q[..., :count, :], options=options)
@@ -103,7 +125,7 @@ class Call(NamedTuple):
 class Rewrite(Candidate[Callable[[Call], Tensor]]):
     """A candidate for an attention call."""
 
-    keys: Callable[[Call], str] = lambda call: str(_bucket(call.k.shape[-2]))
+    keys: Callable[[Call], str] = lambda call: str(bucket(call.k.shape[-2]))
     """The keys that it sees, for the name of its race."""
 
 
@@ -117,7 +139,7 @@ def _no_padding(call: Call) -> str | None:
 
 
 def _no_scatter(call: Call) -> str | None:
-    _, q, k, v, heads, options, _ = call
+    _, q, k, v, heads, options = call[:6]
     if min(q.shape[-2], k.shape[-2]) < LAYOUT_TOKENS:
         return f"it has under {LAYOUT_TOKENS} tokens"
     if options.get("skip_reshape"):
@@ -128,12 +150,42 @@ def _no_scatter(call: Call) -> str | None:
 
 
 def _no_groups(call: Call) -> str | None:
-    _, q, k, v, heads, options, _ = call
+    _, q, k, v, heads, options = call[:6]
     if k.nbytes + v.nbytes <= CACHE_BYTES:
         return "its keys and values fit the cache as they are"
     apart = options.get("skip_reshape") or k.shape[2] == v.shape[2]
     usual = len(q) == len(k) and isinstance(options.get("mask"), Tensor | None)
     return None if heads > 1 and apart and usual else "its heads cannot be told apart"
+
+
+def _no_kernel(tiling: int, call: Call) -> str | None:
+    options = call.options
+    if call.fused is None or not call.dense:
+        return "another kind of attention has been chosen"
+    if unknown := options.keys() - _UNDERSTOOD:
+        return f"the model passes {min(unknown)}, which it does not know"
+    if options.get("attn_precision") == torch.float32:
+        return "attention in fp32 has been asked for"
+    size = call.q.shape[-1] // call.heads
+    if not options.get("skip_reshape") and any(each.ndim != 3 or each.shape[2] % max(size, 1) for each in call[1:4]):
+        return "its queries, keys and values are not shaped alike"
+    q, k, v = call.by_head()
+    return call.fused.objection(q, k, v, call.mask_by_head(), tiling)
+
+
+def _in_kernel(tiling: int, call: Call) -> Tensor:
+    assert call.fused
+    q, k, v = call.by_head()
+    joined = not call.options.get("skip_output_reshape")
+    out = (
+        q.new_empty(q.transpose(1, 2).shape).transpose(1, 2) if joined or not q.is_contiguous() else torch.empty_like(q)
+    )
+    call.fused(q, k, v, out, call.mask_by_head(), call.options.get("scale"), tiling)
+    return out.transpose(1, 2).flatten(2) if joined else out
+
+
+def _fused(tiling: int) -> Rewrite:
+    return Rewrite(FUSED, partial(_in_kernel, tiling), "stock", partial(_no_kernel, tiling), kernel=True)
 
 
 STOCK = Rewrite("stock", lambda call: call.attention(call.q, call.k, call.v, call.heads, **call.options), "stock")
@@ -143,47 +195,14 @@ REWRITES = [
         lambda call: call.through(partial(collapsed_padding, call.distinct or 0)),
         "stock",
         _no_padding,
-        keys=lambda call: f"{_bucket(call.distinct or 1)} of {_bucket(call.k.shape[1])}",
+        keys=lambda call: f"{bucket(call.distinct or 1)} of {bucket(call.k.shape[1])}",
     ),
     Rewrite("contiguous heads", lambda call: call.through(contiguous_heads), "stock", _no_scatter),
     Rewrite("grouped heads", lambda call: call.through(grouped_heads), "stock", _no_groups),
+    *in_each_tiling(TILINGS, _fused),
 ]
 
 
-@dataclass
-class AttentionOverride:
-    """A value for ComfyUI's `optimized_attention_override`."""
-
-    tuner: Tuner
-    previous: Callable[..., Tensor] | None = None
-    """The override that was there. It still sees the model's own arguments, and may call on to us."""
-    memo: PromptMemo | None = None
-
-    def __call__(self, attention: Attention, *args: Any, **options: Any) -> Tensor:
-        if self.previous is not None:
-            return self.previous(partial(self._attend, attention), *args, **options)
-        return self._attend(attention, *args, **options)
-
-    def _attend(self, attention: Attention, *args: Any, **options: Any) -> Tensor:
-        options.update(zip(("q", "k", "v", "heads", *_OPTIONS), args, strict=False))
-        q, k, v, heads = (options.pop(name) for name in ("q", "k", "v", "heads"))
-        count = self.memo.distinct_rows(v) if self.memo and self.previous is None else None
-        call = Call(attention, q, k, v, heads, options, count)
-        rewrites = [each for each in REWRITES if isinstance(q, Tensor) and each.objection(call) is None]
-        if not rewrites:
-            return STOCK.run(call)
-
-        first, mask, names = rewrites[0], options.get("mask"), " or ".join(each.name for each in rewrites)
-        key = (
-            f"{names}, {getattr(attention, '__name__', 'attention')} {dtype_name(q.dtype)}, {heads} heads, "
-            f"widths {q.shape[-1]} {k.shape[-1]} {v.shape[-1]}, key heads {k.shape[1] if k.ndim == 4 else 'joined'}, "
-            f"{_bucket(q.shape[-2])} x {first.keys(call)} tokens, mask {getattr(mask, 'ndim', 'none')}"
-        )
-        samples = max(1.0, min(4.0, q.shape[-2] / _LEAST_SAMPLE))
-        race = Race(key, lambda run: partial(run, call.sample()), samples, _CALLS_PER_RUN)
-        return self.tuner.choose(key, [STOCK, *rewrites], [call], race).run(call)
-
-
-def _bucket(tokens: int) -> int:
+def bucket(tokens: int) -> int:
     """Lengths within a factor of about 1.4 share one race."""
     return round(2 ** (math.ceil(2 * math.log2(tokens)) / 2))

@@ -8,29 +8,32 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from ..device.trials import WrongError
 from ..sampling import attention, linear
+from ..sampling.fused import FusedAttention
 from ..store import Store
 from ..tuning.candidates import Candidate, applicable
 from ..tuning.tuner import Race, Tuner
 from .rig import Check, Rig
 
 MODELS = {
-    "Flux": (4608, 24, ((3072, 9216), (3072, 12288), (12288, 3072), (3072, 21504), (15360, 3072))),
-    "WAN 14B": (18_600, 40, ((5120, 5120), (5120, 13824), (13824, 5120))),
-    "LTX-2": (14_080, 32, ((4096, 4096), (4096, 16384), (16384, 4096))),
+    "Flux": (4608, ((3072, 9216), (3072, 12288), (12288, 3072), (3072, 21504), (15360, 3072))),
+    "WAN 14B": (18_600, ((5120, 5120), (5120, 13824), (13824, 5120))),
+    "LTX-2": (14_080, ((4096, 4096), (4096, 16384), (16384, 4096))),
 }
-"""The tokens of a usual picture or clip, the heads of 128, and the inputs and outputs of the large linear layers."""
+"""The tokens of a usual picture or clip, and the inputs and outputs of the large linear layers."""
+TOKENS, CLIP_TFLOP = (4096, 16_000, 33_600), 925
+"""A picture, a short clip, and WAN 2.2 14B at 640x640x81, whose attention takes this much in one pass of the model."""
+_HEADS = 40
 
 
 def checks() -> Iterator[Check]:
     """Each returns every candidate's "milliseconds" for one call, the "winner" and the "share saved"."""
-    for model, (tokens, heads, layers) in MODELS.items():
+    for model, (tokens, layers) in MODELS.items():
         for inputs, outputs in layers:
             yield Check(f"{model} linear {inputs}x{outputs}", partial(_linear, tokens, inputs, outputs), True)
-        yield Check(f"{model} attention", partial(_attention, tokens, heads), True)
+    yield from (Check(f"attention at {each:,} tokens", partial(_attention, each), True) for each in TOKENS)
 
 
 def _noise(rig: Rig, *shape: int) -> Tensor:
@@ -45,16 +48,24 @@ def _linear(rows: int, inputs: int, outputs: int, rig: Rig) -> dict[str, Any]:
     return _race(rig, applicable(linear.CANDIDATES, layer), layer, prepare, rows / size if rig.full else 1)
 
 
-def _attention(tokens: int, heads: int, rig: Rig) -> dict[str, Any]:
-    def attend(q: Tensor, k: Tensor, v: Tensor, heads: int, **options: Any) -> Tensor:
-        return functional.scaled_dot_product_attention(q, k, v)
-
-    tensors = _noise(rig, 3, 1, tokens if rig.full else 16, heads, 128).transpose(2, 3)
-    options = {"skip_reshape": True, "skip_output_reshape": True}
-    call = attention.Call(attend, tensors[0], tensors[1], tensors[2], heads, options)
-    sample = call.sample()
-    field = [Candidate(each.name, each.run, each.reference) for each in (attention.STOCK, *attention.REWRITES[1:])]
-    return _race(rig, field, call, lambda run: partial(run, sample), call.q.shape[2] / sample.q.shape[2])
+def _attention(tokens: int, rig: Rig) -> dict[str, Any]:
+    """With heads strided as models pass them. It also returns "rates", in TFLOPS with every copy included."""
+    q, k, v = _noise(rig, 3, 1, tokens if rig.full else 16, _HEADS if rig.full else 2, 128).transpose(2, 3)
+    options, fused = {"skip_reshape": True, "skip_output_reshape": True}, FusedAttention(rig.hardware, rig.device)
+    call = attention.Call(attention.in_torch, q, k, v, q.shape[1], options, None, fused, True)
+    sample, usable = (
+        call.sample(),
+        [each for each in attention.REWRITES[1:] if not (each.kernel and each.objection(call))],
+    )
+    field = [
+        Candidate(each.name, each.run, each.reference, tiling_of=each.tiling_of) for each in (attention.STOCK, *usable)
+    ]
+    found = _race(rig, field, call, lambda run: partial(run, sample), q.shape[2] / sample.q.shape[2])
+    rates: dict[str, float] = {}
+    for each in field:
+        rate = 4 * q.numel() * k.shape[2] / max(found["milliseconds"][each.name], 1e-9) / 1e9
+        rates[each.label] = max(rate, rates.get(each.label, 0))
+    return {**found, "rates": rates}
 
 
 def _race(
@@ -75,6 +86,6 @@ def _race(
     seconds = {each.name: times[each.name][0] + samples * times[each.name][1] for each in field}
     return {
         "milliseconds": {name: 1000 * each for name, each in seconds.items()},
-        "winner": winner.name,
+        "winner": winner.label,
         "share saved": tuner.seconds_saved / max(seconds[field[0].name], 1e-9),
     }

@@ -24,6 +24,7 @@ from ..loading.header import read_header
 from ..loading.reader import IN_FLIGHT, PIECE_BYTES, Reader
 from ..policy import DTYPES, MIXED
 from ..sampling import attention
+from ..sampling.fused import FusedAttention
 from ..tuning.candidates import Candidate
 from ..vae import gemm, layers, statistics
 from ..vae.conv import choice
@@ -161,12 +162,15 @@ def _heads(
 
 
 def _rewrite(candidate: Candidate[Any], rig: Rig) -> None:
-    q, k, v = seeded("qkv", 3, 2, 200, 512).half().float()
+    q, k, v = seeded("qkv", 3, 2, 200, 512).bfloat16().half().float()
     k, v = (each[:, torch.arange(200).clamp_max(39)] for each in (k, v))  # a prompt of 39 tokens, and its padding
-    for dtype in (torch.float32, torch.float16):
-        call = attention.Call(
-            _heads, q.to(rig.device, dtype), k.to(rig.device, dtype), v.to(rig.device, dtype), 4, {}, 40
-        )
+    fused = FusedAttention(rig.hardware, rig.device)
+    fused.forced = True  # at this length too
+    for dtype in (torch.bfloat16 if candidate.kernel else torch.float32, torch.float16):
+        a, b, c = (each.to(rig.device, dtype) for each in (q, k, v))
+        call = attention.Call(_heads, a, b, c, 4, {}, 40, fused, True)
+        if candidate.kernel and (objection := candidate.objection(call)):
+            raise SkippedError(objection)
         expect_close(f"four heads in {dtype}", candidate.run(call), _heads(q, k, v, 4), dtype)
 
 

@@ -6,7 +6,9 @@ from typing import Any
 from ..accuracy import MIXED_WORDS
 from ..device.subprocess import PASSED, SKIPPED
 from ..policy import MIXED
+from ..sampling.attention import FUSED
 from ..text import printable, table
+from .layers import CLIP_TFLOP, TOKENS
 from .timings import BANDWIDTH, PLAIN, decode_size
 from .worker import FAULTS, KERNELS, UNAVAILABLE
 
@@ -90,4 +92,26 @@ def as_text(report: Report) -> str:
             "The samplers' faster layers, for one call:",
             table(("", "stock", "fastest", "time saved"), races),
         ]
+        tables += _attention(checks)
     return "\n".join([*lines, "", *tables, "", *report["verdict"]])
+
+
+def _attention(checks: dict[str, Any]) -> list[str]:
+    """Each way's rate, and what the longest means for a clip."""
+    ways, found = (
+        ("stock", "contiguous heads", FUSED),
+        {name: each["rates"] for name, each in checks.items() if "rates" in each},
+    )
+    rows = [
+        [name, *(f"{rates[way]:.1f}" if way in rates else "not run" for way in ways)] for name, rates in found.items()
+    ]
+    lines = ["", table(("TFLOPS", *ways), rows)] if rows else []
+    if rates := found.get(f"attention at {TOKENS[-1]:,} tokens"):
+        best = checks[f"attention at {TOKENS[-1]:,} tokens"]["winner"]
+        stock, ours = (CLIP_TFLOP / rates[way] for way in ("stock", best))
+        gain = "and none of our ways is clearly faster" if best == "stock" else f"and {ours:.0f} s with our {best}"
+        lines.append(
+            f"At these rates, the attention in one pass of WAN 2.2 14B at 640x640x81 takes {stock:.0f} s in stock, "
+            f"{gain}. A clip takes from 4 passes to 40."
+        )
+    return lines

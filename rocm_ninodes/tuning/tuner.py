@@ -41,11 +41,23 @@ class Tuner:
     """Whether the reference is stock's own way, which stays unless it loses by more than the noise."""
     counts: Counter[str] = field(default_factory=Counter)
     """How often each winner other than the reference ran."""
-    seconds_saved: float = 0.0
-    """By the times of cautious races."""
+    saved: dict[str, float] = field(default_factory=dict)
+    """The seconds that each of those has saved, by the times of cautious races."""
     aside: dict[str, Mapping[str, str]] = field(default_factory=dict)
     """By the kind of work: why each other candidate did not do it."""
+    _last_saving: float = 0.0
     _decided: dict[tuple[object, ...], tuple[str, float, Times]] = field(default_factory=dict)
+
+    @property
+    def seconds_saved(self) -> float:
+        """By all winners."""
+        return sum(self.saved.values())
+
+    def forget(self, label: str) -> None:
+        """Take back the last win of a candidate that has then failed."""
+        self.counts -= Counter([label])
+        if label in self.saved:
+            self.saved[label] -= self._last_saving
 
     def choose(
         self,
@@ -60,6 +72,7 @@ class Tuner:
         field = {each.name: each for each in candidates if each.name not in aside}
         (reference,) = {each.reference for each in field.values()}
         times: Times = {}
+        saved = 0.0
         if wanted is not None:
             name, reason = wanted if wanted in field else reference, f"{wanted} was asked for"
         elif race is None or self.store is None or len(field) == 1:
@@ -67,12 +80,14 @@ class Tuner:
         else:
             name, saved, times = self._decide(self.store, {reference: field[reference], **field}, race)
             reason = "it lost the race"
-            self.seconds_saved += saved
         for other in field.keys() - {name}:
             aside[other] = "it failed its check" if other in times and times[other] is None else reason
         self.aside[work] = aside
         if name != reference:
-            self.counts[field[name].label] += 1
+            label, self._last_saving = field[name].label, saved
+            self.counts[label] += 1
+            if saved:
+                self.saved[label] = self.saved.get(label, 0) + saved
         return field[name]
 
     def _decide(self, store: Store, field: Mapping[str, Candidate[Any]], race: Race) -> tuple[str, float, Times]:

@@ -82,7 +82,7 @@ def test_the_newer_families_reach_both_attention_layouts(monkeypatch, family, re
         seen.add(q.ndim == 4 and all(each.is_contiguous() for each in (q, k, v)) and rewrite == "contiguous heads")
         return own(attention, q, k, v, *others)
 
-    monkeypatch.setattr(rewrites, "Call", noted)
+    monkeypatch.setattr(pack("rocm_ninodes.sampling.routing"), "Call", noted)
     ours, stock = (flat(call(node, **inputs)) for node in ("NinodesKSampler", "KSampler"))
     assert error_between(ours, stock) < 1e-4
     assert last().choices.get(rewrite, 0) >= 2 or seen == {True}, "Qwen-Image's heads are contiguous as they come"

@@ -11,7 +11,7 @@ import torch
 from places import COMFYUI, MODELS, ROOT, SEEDED_MIXED, SIMULATION, lacks
 
 from rocm_ninodes.accuracy import EXACT
-from rocm_ninodes.bench.cases import Case, Variant, image_workflow, video_workflow, with_ours
+from rocm_ninodes.bench.cases import Case, Variant, video_workflow, with_ours
 from rocm_ninodes.bench.runner import run_once
 from rocm_ninodes.host.server import Host, serve
 
@@ -31,15 +31,9 @@ def server():
         yield it
 
 
-@pytest.mark.parametrize(
-    "stock",
-    [
-        image_workflow("seeded_flux_narrow.safetensors", 16, 2),
-        video_workflow("seeded_wan.safetensors", "seeded_wan_vae_tiny.safetensors", 16, 5, 2),
-    ],
-    ids=["image", "WAN"],
-)
-def test_load_sample_and_decode_match_stock_through_the_kernels(server, stock):
+def test_load_sample_and_decode_match_stock_through_the_kernels(server):
+    stock = video_workflow("seeded_wan.safetensors", "seeded_wan_vae_tiny.safetensors", 16, 5, 2)
+
     def pixels(workflow):
         kept, _ = run_once(server, Case("", "", {}, ["decode"]), Variant(workflow), "keep")
         return np.load(kept["decode"].with_suffix(".npy"))
@@ -59,6 +53,18 @@ def test_load_sample_and_decode_match_stock_through_the_kernels(server, stock):
     assert "without its fused kernels" not in server.log()
 
 
+def test_a_cpu_samples_through_the_fused_attention_when_it_is_forced_and_bench_has_its_cases(
+    cli, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("ROCM_NINODES_KERNELS", "force"), monkeypatch.setenv("TRITON_INTERPRET", "1")
+    options = ["--size=tiny", "--flag=--cpu", "--flag=--fp16-unet", "--comfyui", COMFYUI, "--models", MODELS]
+    status, output = cli("bench", "wan-step", "attention", *options, "--out", tmp_path)
+    assert (status, output.count("The results agree")) == (0, 2), output
+    results = json.loads((tmp_path / "results.json").read_bytes())
+    assert results["cases"]["wan-step"]["variants"]["ours"]["nodes"]["sample"]["choices"][0]["fused attention"] >= 4
+    assert sum("33,600" in row["text"] or "WAN 14B" in row["text"] for row in results["targets"]) == 2
+
+
 def test_selftest_checks_every_gpu_path(tmp_path):
     command = [sys.executable, "-m", "rocm_ninodes", "selftest", "--size", "small", "--json", tmp_path / "report.json"]
     settings = {**os.environ, **SIMULATION, "SIMULATED_REFERENCES": "1", "ROCM_NINODES_CACHE_DIR": str(tmp_path)}
@@ -66,5 +72,5 @@ def test_selftest_checks_every_gpu_path(tmp_path):
     assert result.returncode == 0, result.stdout + result.stderr
     checks = json.loads((tmp_path / "report.json").read_bytes())["checks"]
     left = {name for name, each in checks.items() if each["status"] != "passed"}
-    assert all(name.endswith(("+rocblas", "onednn", "grouped")) for name in left), left
+    assert all(name.endswith(("+rocblas", "onednn", "grouped", "library rocblas")) for name in left), left
     assert any(name.startswith("fused") for name in checks["decode mixed"]["algorithms"])

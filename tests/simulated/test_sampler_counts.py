@@ -13,7 +13,7 @@ from torch.nn import functional as F
 
 pytestmark = pytest.mark.gpu
 
-linear, attention = pack("rocm_ninodes.sampling.linear"), pack("rocm_ninodes.sampling.attention")
+linear, routing = pack("rocm_ninodes.sampling.linear"), pack("rocm_ninodes.sampling.routing")
 STEPS = {
     "Flux": (
         [(rows, 3072, n, 19) for rows in (4096, 512) for n in (9216, 3072, 12288)]
@@ -40,7 +40,7 @@ def test_all_races_cost_less_than_a_step_and_stay_within_their_memory(model, tmp
 
     step = races = 0
     tuner = pack("rocm_ninodes.tuning.tuner").Tuner(store, GPU, cautious=True)
-    forms, override = linear.LinearForms(tuner, shapes), attention.AttentionOverride(tuner)
+    forms, override = linear.LinearForms(tuner, shapes), routing.Router(tuner).override()
     with simulated_gpu.switched(shapes_only=True):
         for rows, inputs, outputs, count in layers:
             x, weight = (torch.empty(n, inputs, device=GPU, dtype=torch.bfloat16) for n in (rows, outputs))

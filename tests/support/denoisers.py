@@ -14,6 +14,11 @@ LTX |= dict(cross_attention_dim=256, audio_cross_attention_dim=128, connector_nu
 LTX |= dict(connector_num_attention_heads=1, connector_attention_head_dim=16)
 H3 = dict(hidden_size=256, num_layers=1, token_refiner_num_layers=1, num_attention_heads=2, ffn_hidden_size=64)
 H3 |= dict(text_dim=32, time_embed_hidden_size=32, time_embed_dim=32)
+SDXL = dict(
+    model_channels=64, channel_mult=[1], num_res_blocks=[1], transformer_depth=[1], in_channels=4, out_channels=4
+)
+SDXL |= dict(transformer_depth_output=[0, 0], transformer_depth_middle=-2, context_dim=32, image_size=32, legacy=False)
+SDXL |= dict(use_spatial_transformer=True, num_classes="sequential", adm_in_channels=2304)
 FAMILIES = {
     "MiniMaxH3": (H3, [(1, 24, 2, 4, 4), (1, 32, 2, 6)]),
     "LTXAV": (LTX, [(1, 128, 2, 3, 3), (1, 8, 5, 16)]),
@@ -36,14 +41,14 @@ def patcher_of(family, settings, dtype=torch.float32, drawn=True):
     return comfy.model_patcher.ModelPatcher(model, management.get_torch_device(), torch.device("cpu"))
 
 
-def sampling_inputs(family):
+def sampling_inputs(family, dtype=torch.float32):
     from comfy.nested_tensor import NestedTensor
 
-    settings, shapes = FAMILIES[family]
+    settings, shapes = (SDXL, [(1, 4, 4, 6)]) if family == "SDXL" else FAMILIES[family]
     parts = [latent(*shape)["samples"] for shape in shapes]
     conds = {"positive": prompt(32), "negative": prompt(32, seed=2), "steps": 2, "cfg": 2.0}
     samples = NestedTensor(parts) if len(parts) > 1 else parts[0]
-    return {"model": patcher_of(family, settings), **conds, "latent_image": {"samples": samples}}
+    return {"model": patcher_of(family, settings, dtype), **conds, "latent_image": {"samples": samples}}
 
 
 def flat(result):

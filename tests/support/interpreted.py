@@ -16,8 +16,12 @@ from rocm_ninodes.vae.conv.description import Conv, Layer
 from rocm_ninodes.vae.conv.staged import fused_direct
 from rocm_ninodes.vae.workspace import Tiling, Workspace
 
-# The interpreter has no bf16 arithmetic. Those variants share their source and blocks with the fp16 ones.
-LAUNCHES = {variant: load(variant, "") for variant in VARIANTS.values() if variant.dtype != "bf16"}
+# The interpreter has no bf16 arithmetic. The VAE's variants in it share their source and blocks with the fp16 ones.
+LAUNCHES = {
+    variant: load(variant, "")
+    for variant in VARIANTS.values()
+    if variant.dtype != "bf16" or "HEAD" in variant.constants
+}
 
 
 def references():

@@ -23,7 +23,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 sys.path.append(str(ROOT))
 from benchmarks import paper
 from rocm_ninodes.kernels.operation import ALIGNMENT
-from rocm_ninodes.kernels.ops import VARIANTS
+from rocm_ninodes.kernels.ops import ATTENTION_OPERATIONS, VARIANTS
 
 GPU, GB = torch.device("cuda", 0), 2**30
 _READS = ("_local_scalar_dense", "equal", "nonzero")
@@ -226,10 +226,15 @@ def _launch(interpret, executor, *arguments):
         _note([paper.kernel_step(variant, given)])
         if state.shapes_only:
             return
-        if state.references or variant.dtype == "bf16":  # the interpreter has no bf16 arithmetic
+        if state.references or not is_interpretable(variant):
             variant.reference(*given.values())
         else:
             interpret(executor, *plain.values())
+
+
+def is_interpretable(variant):
+    """The interpreter has no bf16 arithmetic. Only the attention's sources do without."""
+    return variant.dtype != "bf16" or variant.operation in ATTENTION_OPERATIONS
 
 
 _TYPES = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16"}

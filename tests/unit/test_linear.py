@@ -61,8 +61,7 @@ def test_each_form_gives_the_plain_result_with_its_strides(
     assert (seen.strides, result.is_contiguous()) == (strides, True)
     assert mode.tuner.seconds_saved == (0 if name == "plain linear" else 1)
     used = sum(map(len, mode.scratch.buffers.values()))
-    assert (used > 0) == name.startswith("padded")
-    assert used <= linear.scratch_bytes({(6, width): 1}, dtype.itemsize)
+    assert 0 < used <= linear.scratch_bytes({(6, width): 1}, dtype.itemsize)
 
 
 def test_what_is_small_rare_quantized_or_does_not_collide_is_left_alone(forms):

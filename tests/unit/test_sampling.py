@@ -8,8 +8,8 @@ from plain_vaes import CPU, noise
 from torch.nn import functional as F
 
 from rocm_ninodes.sampling import attention as rewrites
-from rocm_ninodes.sampling.attention import AttentionOverride
 from rocm_ninodes.sampling.prompt import PromptMemo, shared_pass
+from rocm_ninodes.sampling.routing import Router
 from rocm_ninodes.store import Store
 from rocm_ninodes.tuning.tuner import Tuner
 
@@ -23,6 +23,10 @@ class Attention:
         self.saw = {"contiguous": all(each.is_contiguous() for each in (q, k, v)), "keys": k.shape[2], **others}
         out = F.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True)
         return out if skip_output_reshape else out.transpose(1, 2).flatten(2)
+
+
+def override_for(tuner, previous=None, memo=None):
+    return Router(tuner, memo=memo).override(previous)
 
 
 def decided(winner):
@@ -51,7 +55,7 @@ def test_heads_are_made_contiguous_only_where_that_won(monkeypatch, winner, skip
     tensors = [each.transpose(1, 2) if skip_reshape else each.flatten(2) for each in tensors]
     attention, options = Attention(), {"skip_reshape": skip_reshape, "skip_output_reshape": key_heads == 2, "extra": 1}
     expected = attention(*tensors, 4, mask, **options)
-    result = AttentionOverride(decided(winner))(attention, *tensors, 4, mask, **options)
+    result = override_for(decided(winner))(attention, *tensors, 4, mask, **options)
     assert torch.allclose(result, expected, atol=1e-6)
     assert attention.saw == {"contiguous": winner != "stock", "keys": 12, "extra": 1}
 
@@ -71,7 +75,7 @@ def test_heads_go_in_contiguous_groups_that_fit_the_cache(monkeypatch, device, s
         return attention(q, k, v, heads, **others)
 
     expected = attention(*tensors, 6, **options)
-    result = AttentionOverride(tuner)(watched, *tensors, 6, **options)
+    result = override_for(tuner)(watched, *tensors, 6, **options)
     assert torch.allclose(result.cpu(), expected.cpu(), atol=1e-5)
     assert (attention.saw["contiguous"], max(sizes), tuner.counts) == (True, 1536, {"grouped heads": 1})
 
@@ -80,7 +84,7 @@ def test_only_long_sequences_race_and_only_once(tmp_path):
     store, attention = Store(tmp_path / "choices"), Attention()
     for tokens, races in ((4999, 0), (5000, 1), (5100, 1)):
         q = noise(1, tokens, 8)
-        AttentionOverride(Tuner(store, CPU, cautious=True))(attention, q, q, q, heads=2)
+        override_for(Tuner(store, CPU, cautious=True))(attention, q, q, q, heads=2)
         assert len(store.items()) == races
 
 
@@ -92,7 +96,7 @@ def test_an_earlier_override_is_chained_and_sees_the_models_own_arguments(monkey
         assert args[0] is q
         return 2 * function(*args, **kwargs)
 
-    result = AttentionOverride(decided("contiguous heads"), earlier)(attention, q, q, q, heads=2)
+    result = override_for(decided("contiguous heads"), earlier)(attention, q, q, q, heads=2)
     assert attention.saw["contiguous"]
     assert torch.allclose(result, 2 * attention(q, q, q, 2))
 
@@ -110,7 +114,7 @@ def test_padding_is_collapsed_only_where_accurate_and_faster(dtype, winner, keys
     memo, layer, attention = PromptMemo(1 << 20, Counter()), torch.nn.Linear(8, 8, dtype=dtype), Attention()
     with memo.attached([layer]):
         q, v = noise(2, 5, 8).to(dtype), layer(padded(3, 512).to(dtype))
-        result = AttentionOverride(decided(winner), memo=memo)(attention, q, 3 * v, v, 2)
+        result = override_for(decided(winner), memo=memo)(attention, q, 3 * v, v, 2)
     assert attention.saw["keys"] == keys
     exact = torch.float64 if keys < 512 else dtype  # fp32's own sum over 512 keys is up to 6e-5 off
     assert torch.allclose(result, attention(*(each.to(exact) for each in (q, 3 * v, v)), 2).to(dtype), atol=1e-5)
@@ -122,7 +126,7 @@ def test_padding_is_not_collapsed_for_an_attention_that_takes_no_bias():
     attention.__name__ = "attention_flash"
     with memo.attached([layer]):
         v = layer(padded(3, 512))
-        AttentionOverride(decided("collapsed padding"), memo=memo)(attention, noise(2, 5, 8), v, v, 2)
+        override_for(decided("collapsed padding"), memo=memo)(attention, noise(2, 5, 8), v, v, 2)
     assert attention.saw["keys"] == 512
 
 

@@ -1,10 +1,22 @@
 """One file for each operation. To add one, write its file and list it under its caller."""
 
-from . import matmul, moments, norm_terms, pack_filters, stage, staged_conv, winograd_input, winograd_output
+from . import (
+    attention,
+    matmul,
+    moments,
+    norm_terms,
+    pack_filters,
+    pack_keys,
+    stage,
+    staged_conv,
+    winograd_input,
+    winograd_output,
+)
 
 VAE_OPERATIONS = tuple(
     each.OPERATION
     for each in (winograd_input, winograd_output, matmul, moments, norm_terms, pack_filters, stage, staged_conv)
 )
-OPERATIONS = (*VAE_OPERATIONS,)
+ATTENTION_OPERATIONS = (pack_keys.OPERATION, attention.OPERATION)
+OPERATIONS = (*VAE_OPERATIONS, *ATTENTION_OPERATIONS)
 VARIANTS = {each.name: each for operation in OPERATIONS for each in operation.variants}

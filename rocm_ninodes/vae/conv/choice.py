@@ -9,7 +9,9 @@ from ..workspace import Workspace
 from . import direct, fused, staged, unfolded, winograd
 from .description import Activation, Algorithm, Conv, Convolution, Layer
 
-CANDIDATES = [each for kind in (direct, cpu, winograd, unfolded, fused, staged) for each in kind.CANDIDATES]
+CANDIDATES: list[Convolution] = [
+    each for kind in (direct, cpu, winograd, unfolded, fused, staged) for each in kind.CANDIDATES
+]
 
 
 def choose_convolution(ws: Workspace, conv: Conv, pixels: int) -> Convolution:

@@ -1,0 +1,79 @@
+"""The raced attention and linear layers, as a sampler or a VAE in ComfyUI gets them."""
+
+from collections import Counter
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import comfy.model_management as management
+import torch
+from torch import nn
+
+from ..rocm_ninodes.kernels.launch import are_wanted
+from ..rocm_ninodes.records.outcome import RunOutcome
+from ..rocm_ninodes.sampling.attention import FUSED
+from ..rocm_ninodes.sampling.fused import LEAST_SCORES, SCRATCH_BYTES, FusedAttention
+from ..rocm_ninodes.sampling.prompt import PromptMemo
+from ..rocm_ninodes.sampling.routing import Router
+from ..rocm_ninodes.store import store_for
+from ..rocm_ninodes.tuning.tuner import Tuner
+from .foreign import home_of, swapped_in_torch
+from .run import Run
+
+_DENSE = ("attention_pytorch", "attention_sub_quad", "attention_split", "attention_basic")
+
+
+def tuner_for(run: Run, counts: Counter[str]) -> Tuner:
+    """Stock's way stays unless it clearly loses."""
+    checkpoint = management.throw_exception_if_processing_interrupted
+    return Tuner(store_for(run.hardware), run.device, checkpoint, cautious=True, counts=counts)
+
+
+def router_for(run: Run, counts: Counter[str], memo: PromptMemo | None = None) -> Router:
+    """For the attention calls of one run."""
+    tuner, replaced = tuner_for(run, counts), swapped_in_torch(["scaled_dot_product_attention"], alone=True)
+
+    def is_dense(attention: Callable[..., Any]) -> bool:
+        own = home_of(attention) == "comfy.ldm.modules.attention" and attention.__name__ in _DENSE
+        return own and not replaced
+
+    return Router(tuner, FusedAttention(run.hardware, run.device, tuner.checkpoint), is_dense, memo)
+
+
+def attention_scratch(run: Run, dtype: torch.dtype) -> int:
+    """The most that the fused attention takes besides its result."""
+    return SCRATCH_BYTES if dtype.itemsize == 2 and are_wanted(run.hardware) else 0
+
+
+def races_linear_layers(run: Run) -> bool:
+    """Their forms are for AMD's GPUs."""
+    return run.policy.tuned or bool(torch.version.hip and run.device.type == "cuda")
+
+
+def linear_shapes(model: object) -> Counter[tuple[int, int]]:
+    """How many linear layers a model has of each shape."""
+    layers: list[Any] = (
+        [each for each in model.modules() if hasattr(each, "in_features")] if isinstance(model, nn.Module) else []
+    )
+    return Counter((each.out_features, each.in_features) for each in layers if hasattr(each, "out_features"))
+
+
+def note_attention(outcome: RunOutcome, router: Router) -> None:
+    """Say why the fused attention stood aside, if it did so everywhere or on a long call."""
+    outcome.candidates |= {key: dict(reasons) for key, reasons in router.tuner.aside.items()}
+    scores, reason = router.declined
+    if router.fused and router.fused.wanted:
+        if FUSED not in router.tuner.counts:
+            outcome.aside[f"{FUSED} is not used"] = reason
+        elif scores >= LEAST_SCORES:
+            outcome.aside[f"{FUSED} is not used everywhere"] = reason
+
+
+def note_savings(outcome: RunOutcome, saved: Mapping[str, float]) -> None:
+    """The seconds that the winners of races have saved, by name."""
+    if total := sum(saved.values()):
+        outcome.figures["seconds saved"] = total
+        if fused := saved.get(FUSED, 0):
+            outcome.figures[f"seconds saved by {FUSED}"] = fused
+            outcome.details.append(f"about {fused:.3g} s saved by {FUSED}")
+        if total > fused:
+            outcome.details.append(f"about {total - fused:.3g} s saved by faster layers")

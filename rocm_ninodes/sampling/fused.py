@@ -1,0 +1,176 @@
+"""Attention by our own kernel. Tensors are `[B, heads, L, D]`, with any strides but the last."""
+
+import math
+from collections.abc import Callable, Iterator
+from itertools import product
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from ..device.pace import Pace
+from ..hardware import Hardware
+from ..kernels.launch import Kernels, are_wanted, kernel_mode, prepared, reason_for
+from ..kernels.operation import ALIGNMENT, Variant, over, padded
+from ..kernels.ops import ATTENTION_OPERATIONS
+from ..kernels.ops.attention import MARKED, in_lanes
+from ..kernels.ops.pack_keys import BLOCK, HEAD_SIZES, PRECISIONS, strides
+from ..policy import dtype_name
+
+SCRATCH_BYTES = 256 << 20
+"""The most that the packed keys and values take. They are packed a few heads at a time."""
+LAUNCH_FLOPS = 5e12
+"""A fifth of a second at 25 TFLOPS, so that Cancel is quick and no driver's watchdog fires."""
+LEAST_SCORES = 1 << 20
+"""Queries times keys. Below this, three launches cost more than any kernel saves."""
+_MOST_PROGRAMS, _ROWS = 1 << 14, 256
+_LOG2_E = math.log2(math.e)
+
+
+class FusedAttention:
+    """For one run. It compiles only the dtype and head size that a model turns out to use."""
+
+    def __init__(self, hardware: Hardware, device: torch.device, checkpoint: Callable[[], None] = lambda: None) -> None:
+        self._hardware, self._device, self._checkpoint = hardware, device, checkpoint
+        self.wanted, self.forced = are_wanted(hardware), kernel_mode() == "force"
+        self._kernels: dict[tuple[torch.dtype, int], Kernels | None] = {}
+        self._pace, self._queued = Pace(device), 0.0
+
+    def objection(self, q: Tensor, k: Tensor, v: Tensor, mask: object = None, tiling: int = 0) -> str | None:
+        """Why it cannot do a call, in the tile setting of that rank."""
+        if not self.wanted:
+            return "our kernels are off here"
+        if objection := _unfit(q, k, v, self._device) or _unfit_mask(mask, q, k):
+            return objection
+        if q.shape[2] * k.shape[2] < LEAST_SCORES and not self.forced:
+            return "the picture is too small for it to gain"
+        kernels, (precision, size) = self._kernels_for(q), (dtype_name(q.dtype), q.shape[3])
+        quick = kernels.ranked("attention", precision, HEAD=size, CAREFUL=0) if kernels else []
+        if not (kernels and quick and all(self._others(kernels, q))):
+            return reason_for(_variants(q), self._hardware, self._device)
+        return None if tiling < (len(quick) if mask is None else 1) else "it has no such tiles"
+
+    def identity(self, q: Tensor) -> str:
+        """For the name of a race."""
+        kernels = self._kernels_for(q)
+        return kernels.identity(ATTENTION_OPERATIONS) if kernels else ""
+
+    def __call__(
+        self, q: Tensor, k: Tensor, v: Tensor, out: Tensor, mask: Tensor | None, scale: float | None, tiling: int = 0
+    ) -> Tensor:
+        """Fill `out`, where there is no objection. May raise KernelError."""
+        kernels = self._kernels_for(q)
+        assert kernels
+        (pack,), (careful,) = self._others(kernels, q)
+        quick = kernels.ranked("attention", dtype_name(q.dtype), HEAD=q.shape[3], CAREFUL=0)[tiling]
+        length, share, size = k.shape[2], q.shape[1] // k.shape[1], q.shape[3]
+        scale = size**-0.5 if scale is None else scale
+        masked = mask is not None or not scale > 0  # the quick form takes the largest score before it scales them
+        bias = _bias(mask, length, q).expand(*q.shape[:2], -1)
+        fixed = {"scale": scale * _LOG2_E, "length": length, "share": share, "masked": int(masked)}
+        for items, heads in _groups(q, k):
+            own = items, slice(heads.start * share, heads.stop * share)
+            keys, values = q.new_empty(2, *k[items, heads].shape[:2], padded(length, BLOCK), size)
+            packed = {"keys": keys, "values": values}
+            given = {**strides("k", k[items, heads]), **strides("v", v[items, heads]), **packed}
+            kernels.run(pack, **given, heads=keys.shape[1], length=length)
+            each_row = 4 * keys.numel() * share
+            for part, target in zip(*(each[own].split(_rows(each_row), 2) for each in (q, out)), strict=True):
+                redo = part.new_zeros(*part.shape[:2], over(part.shape[2], MARKED), dtype=torch.float32)
+                given = {**strides("q", part), **strides("out", target), **strides("bias", bias[own]), **packed}
+                for variant in (careful,) if masked else (quick, careful):
+                    kernels.run(variant, **given, **fixed, redo=redo, heads=part.shape[1], queries=part.shape[2])
+                self._queued += each_row * part.shape[2]
+                self._pace.queued(self._queued)
+                self._checkpoint()
+            del keys, values, packed, given  # before the next are made
+        return out
+
+    def _kernels_for(self, q: Tensor) -> Kernels | None:
+        if (key := (q.dtype, q.shape[3])) not in self._kernels:
+            self._kernels[key] = prepared(_variants(q), self._hardware, self._device, self._checkpoint)
+        return self._kernels[key]
+
+    @staticmethod
+    def _others(kernels: Kernels, q: Tensor) -> tuple[list[Variant], list[Variant]]:
+        """The packing and the careful form, each of which has one variant."""
+        precision, size = dtype_name(q.dtype), q.shape[3]
+        careful = kernels.ranked("attention", precision, HEAD=size, CAREFUL=1)
+        return kernels.ranked("pack_keys", precision, HEAD=size), careful
+
+
+def _variants(q: Tensor) -> list[Variant]:
+    listed = (each for operation in ATTENTION_OPERATIONS for each in operation.variants)
+    return [each for each in listed if (each.dtype, each.constants["HEAD"]) == (dtype_name(q.dtype), q.shape[3])]
+
+
+def _unfit(q: Tensor, k: Tensor, v: Tensor, device: torch.device) -> str | None:
+    if not q.dtype == k.dtype == v.dtype or dtype_name(q.dtype) not in PRECISIONS:
+        return f"it needs fp16 or bf16, and the model's attention is in {dtype_name(q.dtype)}"
+    if not q.ndim == k.ndim == 4 or k.shape != v.shape or q.shape[::3] != k.shape[::3] or not q.numel() * k.numel():
+        return "its queries, keys and values are not shaped alike"
+    if q.shape[3] not in HEAD_SIZES or q.shape[1] % k.shape[1]:
+        return f"it takes heads of {' or '.join(map(str, HEAD_SIZES))} channels, and the model's have {q.shape[3]}"
+    if _packed_bytes(k) > SCRATCH_BYTES or q.shape[1] > _MOST_PROGRAMS:
+        return "it has too many keys or heads"
+    if torch.is_autocast_enabled(device.type) or any(
+        each.requires_grad and torch.is_grad_enabled() for each in (q, k, v)
+    ):
+        return "autocast or gradients are on"
+    for each in (q, k, v):
+        steps = [step for size, step in zip(each.shape[:3], each.stride(), strict=False) if size > 1]
+        aligned = not any(step % ALIGNMENT for step in (*steps, each.storage_offset() * each.itemsize))
+        if not _is_plain(each, device) or each.stride(3) != 1 or not aligned:
+            return "its tensors are of a special kind, or lie oddly in memory"
+    return None
+
+
+def _is_plain(tensor: Tensor, device: torch.device) -> bool:
+    """A quantized tensor is a subclass."""
+    here = tensor.device.type == device.type and (tensor.device.index or 0) == (device.index or 0)
+    return here and not tensor.is_nested and type(tensor) is type(torch.empty(0, device=device))
+
+
+def _unfit_mask(mask: object, q: Tensor, k: Tensor) -> str | None:
+    if mask is None:
+        return None
+    if not (isinstance(mask, Tensor) and _is_plain(mask, q.device) and 0 < mask.ndim <= 4):
+        return "its mask is of a special kind"
+    if mask.dtype != torch.bool and not mask.is_floating_point():
+        return "its mask is of a special kind"
+    items, heads, rows, keys = (1,) * (4 - mask.ndim) + tuple(mask.shape)
+    if rows > 1 and mask.stride(-2):
+        return "its mask differs from query to query"
+    fits = items in (1, len(q)) and heads in (1, q.shape[1]) and rows in (1, q.shape[2]) and keys == k.shape[2]
+    return None if fits else "its mask does not fit its keys"
+
+
+def _bias(mask: Tensor | None, length: int, like: Tensor) -> Tensor:
+    """`[B or 1, heads or 1, padded length]`, as the kernel takes it."""
+    if mask is None:
+        bias = like.new_zeros(1, 1, length, dtype=torch.float32)
+    elif (row := mask[(None,) * (4 - mask.ndim)][:, :, 0]).dtype == torch.bool:
+        bias = torch.where(row, 0.0, -math.inf).float()
+    else:  # the lowest finite value stays finite, as with it a row of such keys weighs them alike
+        bias = torch.where(row.isinf(), row.float(), (row.float() * _LOG2_E).clamp(-3e38, 3e38))
+    return in_lanes(functional.pad(bias, (0, padded(length, BLOCK) - length), value=-math.inf))
+
+
+def _packed_bytes(k: Tensor) -> int:
+    """Of one head's keys and values."""
+    return 2 * padded(k.shape[2], BLOCK) * k.shape[3] * k.itemsize
+
+
+def _groups(q: Tensor, k: Tensor) -> Iterator[tuple[slice, slice]]:
+    """Batch items and heads of keys that go together: as many as a launch and the scratch memory allow."""
+    items, heads = k.shape[:2]
+    flops = _packed_bytes(k) * padded(q.shape[2], _ROWS) * (q.shape[1] // heads)
+    most = max(1, min(int(LAUNCH_FLOPS // flops), SCRATCH_BYTES // _packed_bytes(k), _MOST_PROGRAMS))
+    together, size = max(1, most // heads), over(heads, over(heads, most))
+    for item, head in product(range(0, items, together), range(0, heads, size)):
+        yield slice(item, item + together), slice(head, head + size)
+
+
+def _rows(flops_each: float) -> int:
+    """The queries of one launch."""
+    return max(1, int(LAUNCH_FLOPS / flops_each) // _ROWS) * _ROWS

@@ -1,0 +1,42 @@
+"""Run each kernel's compiled gfx1151 code on an emulator, against its reference: `python -m tools.emulate [NAME...]`.
+
+A NAME is the start of a variant's. Run it in the development venv.
+"""
+
+import importlib
+import os
+import sys
+from typing import Any
+
+import torch
+
+from rocm_ninodes.kernels import trial
+from rocm_ninodes.kernels.operation import Variant
+from rocm_ninodes.kernels.ops import VARIANTS
+
+from .environment import ROOT
+
+
+def emulated(variant: Variant) -> Any:
+    """A launch, whose `count` holds how often each instruction ran and met a bank conflict."""
+    from rocm_ninodes.kernels.compiler import compile_for
+
+    compiled, kinds = compile_for(variant, "gfx1151"), list(map(variant.argument_type, variant.operation.parameters))
+    rdna = importlib.import_module("rdna")
+    return rdna.launcher(compiled.asm["amdgcn"], variant.setting.warps, compiled.metadata.shared, kinds)
+
+
+def main() -> None:
+    """It stops at the first that is wrong."""
+    sys.path.append(str(ROOT / "tests" / "support"))
+    os.environ["TRITON_DISABLE_LINE_INFO"] = "1"  # as the cache and `kernels build` have it
+    for name in (each for each in VARIANTS if each.startswith(tuple(sys.argv[1:]) or "")):
+        launch = emulated(VARIANTS[name])
+        trial.check(VARIANTS[name], launch, torch.device("cpu"))
+        conflicts = sum(count for key, count in launch.count.items() if isinstance(key, tuple))
+        steps = launch.count.total() - conflicts
+        print(f"{name}: right, in {steps:,} instructions, with {conflicts} bank conflicts in wide accesses", flush=True)
+
+
+if __name__ == "__main__":
+    main()
