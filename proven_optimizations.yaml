@@ -313,8 +313,8 @@ optimizations:
     technique: Triton kernels that fuse norm, SiLU, transforms and the residual
     description: >-
       Winograd transforms and statistics for fp32, and an implicit GEMM on WMMA for 16 bits.
-    advice: Triton is here, so fused VAE kernels take part in the race. ROCM_NINODES_KERNELS=off keeps them out.
-    source_citation: rocm_ninodes/kernels/sources; python -m benchmarks.counts
+    advice: Fused VAE kernels take part in the race. ROCM_NINODES_KERNELS=off keeps them out.
+    source_citation: rocm_ninodes/kernels/ops; python -m benchmarks.counts
     preconditions:
       - {metric: has_kernels, op: "==", threshold: 1}
     failure_modes:
@@ -322,17 +322,34 @@ optimizations:
     tests:
       - tests/unit/test_kernels.py::test_in_the_interpreter
 
+  - id: fused-attention
+    status: needs_gpu
+    bottleneck_type: compute
+    technique: Exact attention in one pass on the matrix units
+    description: >-
+      Keys and values are packed once in the order that WMMA reads them. Scores, softmax and sums stay in registers, in
+      fp32.
+    advice: The ROCm samplers race a fused attention against ComfyUI's. `python -m rocm_ninodes selftest` times both.
+    source_citation: rocm_ninodes/kernels/ops/attention.py; python -m rocm_ninodes bench attention wan-step
+    preconditions:
+      - {metric: has_kernels, op: "==", threshold: 1}
+    failure_modes:
+      - In fp32, with other head sizes than 64 and 128, or with a mask that differs by query, it stands aside.
+      - A wrong result or a lost race leaves ComfyUI's attention.
+    tests:
+      - tests/simulated/test_attention.py::test_small_models_match_stock_through_the_interpreted_kernel
+
   - id: split-products
     status: needs_gpu
     bottleneck_type: compute
     technique: fp32 products as three fp16 ones
     description: Each operand becomes two fp16 halves, and the matrix units sum three products in fp32.
     advice: On this chip the exact decode can use the 16-bit matrix units. `python -m rocm_ninodes selftest` times it.
-    source_citation: rocm_ninodes/halves.py; python -m benchmarks.counts
+    source_citation: rocm_ninodes/device/halves.py; python -m benchmarks.counts
     preconditions:
       - {metric: is_gfx1151, op: "==", threshold: 1}
     failure_modes:
-      - Without Triton the halves go through memory, which costs most of the gain.
+      - Without our kernels the halves go through memory, which costs most of the gain.
       - A torch or a library that lacks 16-bit products with fp32 results fails its check, and is left out.
     tests:
       - tests/unit/test_candidates.py::test_a_product_gives_the_plain_result

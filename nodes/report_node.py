@@ -9,7 +9,7 @@ import nodes as stock
 from comfy_api.latest import io
 
 from ..rocm_ninodes.doctor.report import Node, report
-from ..rocm_ninodes.kernels.launch import why_off
+from ..rocm_ninodes.kernels.standing import why_off
 from ..rocm_ninodes.workflows.building import sources_of
 from ..rocm_ninodes.workflows.samplers import foreign_samplers
 from . import history

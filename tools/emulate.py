@@ -13,6 +13,7 @@ import torch
 from rocm_ninodes.kernels import trial
 from rocm_ninodes.kernels.operation import Variant
 from rocm_ninodes.kernels.ops import VARIANTS
+from rocm_ninodes.kernels.shipped import FOLDER
 
 from .environment import ROOT
 
@@ -22,6 +23,8 @@ def emulated(variant: Variant) -> Any:
     from rocm_ninodes.kernels.compiler import compile_for
 
     compiled, kinds = compile_for(variant, "gfx1151"), list(map(variant.argument_type, variant.operation.parameters))
+    if compiled.kernel != (FOLDER / f"{variant.name}.hsaco").read_bytes():
+        raise SystemExit(f"{variant.name} is not the shipped one: run `kernels build` first.")
     rdna = importlib.import_module("rdna")
     return rdna.launcher(compiled.asm["amdgcn"], variant.setting.warps, compiled.metadata.shared, kinds)
 

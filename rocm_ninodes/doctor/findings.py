@@ -19,7 +19,7 @@ from ..device.flags import without_miopen
 from ..errors import NinodesError
 from ..hardware import Hardware, describe
 from ..host.install import version_in
-from ..kernels.launch import why_off
+from ..kernels.standing import standing
 from ..layout import copies_in
 from ..ledger.entries import MEASURED, condition_text, holds, own_entries
 from ..ledger.metrics import MACHINE
@@ -54,10 +54,10 @@ def examine(
     except NinodesError as error:
         policy = policy_for(hardware, {})
         advice.append(_advice(f"Every node will fail: {error}", "docs/policy.md"))
-    races, captured, off = [], [], None
+    races, captured, running, off = [], [], "unknown", None
     try:
         with without_miopen(hardware):  # the store that ComfyUI has written
-            races, off = store_for(hardware).items(), why_off(hardware, device)
+            races, (running, off) = store_for(hardware).items(), standing(hardware, device)
         captured = list(_captured()) if recent is None else list(recent)
     except NinodesError as error:
         advice.append(_advice(str(error), "docs/policy.md"))
@@ -74,6 +74,7 @@ def examine(
         },
         "dynamic_vram": dynamic_vram,
         "kernels": kernel_gains(races),
+        "kernels_running": without_home(running),
         "recent": captured,
     }
     if off:
@@ -139,6 +140,7 @@ def as_text(findings: Findings) -> str:
         f"Memory: {pools}",
         f"Policy: {policy['profile']}; {rules}, tiles of {min(AUTO_TILES)} to {max(AUTO_TILES)}, "
         f"{policy['attention_margin']:g}x attention memory, budget {size_text(policy['budget'])}",
+        f"Kernels: {findings.get('kernels_running', 'unknown')}",
         *(f"Set: {key}={value}" for key, value in findings["environment"].items()),
     ]
     if kernels:

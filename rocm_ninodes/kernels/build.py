@@ -4,13 +4,15 @@ import hashlib
 import json
 import re
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 
 from ..errors import NinodesError
 from ..store import kernel_dir
 from ..text import table, write_atomically
 from .cache import FORMAT, compile_missing, compiler_version, read
-from .ops import OPERATIONS, VARIANTS
+from .ops import VARIANTS
+from .shipped import MANIFEST, source_digest
 
 
 def build_all(target: str, out: Path | None, warm: bool) -> str:
@@ -19,8 +21,8 @@ def build_all(target: str, out: Path | None, warm: bool) -> str:
         raise NinodesError(f"--target is {target!r}. Name an AMD architecture, such as gfx1151.")
     if out is None and not warm:
         raise NinodesError("Give --out DIR to write the code objects, --warm to fill the nodes' cache, or both.")
-    digest = hashlib.sha256("".join(each.digest for each in OPERATIONS).encode()).hexdigest()
-    manifest = {"format": FORMAT, "target": target, "triton": compiler_version(), "source_sha256": digest}
+
+    manifest = {"format": FORMAT, "target": target, "triton": compiler_version(), "source_sha256": source_digest()}
     kernels: list[dict[str, object]] = []
     rows = []
     with tempfile.TemporaryDirectory(prefix="rocm-ninodes-") as scratch:
@@ -47,7 +49,17 @@ def build_all(target: str, out: Path | None, warm: bool) -> str:
             loop = f"{length / 100:.1f}" if length else ""
             rows.append([name, f"{each.seconds:.2f} s", *map(str, counts), loop, each.fault or "ok"])
     if out is not None:
-        write_atomically(
-            out / "manifest.json", (json.dumps({**manifest, "kernels": kernels}, indent=1) + "\n").encode()
-        )
+        _remove_outdated(out, {each.get("file") for each in kernels})
+        write_atomically(out / MANIFEST, (json.dumps({**manifest, "kernels": kernels}, indent=1) + "\n").encode())
     return table(("variant", "compiled in", "registers", "shared bytes", "WMMA", "loop per WMMA", "verdict"), rows)
+
+
+def _remove_outdated(out: Path, current: set[object]) -> None:
+    """The code objects that an earlier build has written there, by its manifest, and this one has not."""
+    with suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
+        earlier = {
+            (each.get("file"), each.get("sha256")) for each in json.loads((out / MANIFEST).read_bytes())["kernels"]
+        }
+        for path in out.glob("*.hsaco"):
+            if path.name not in current and (path.name, hashlib.sha256(path.read_bytes()).hexdigest()) in earlier:
+                path.unlink()

@@ -12,12 +12,10 @@ from ..hardware import Hardware
 from ..log import logger
 from ..policy import MIXED, dtype_name
 from ..store import kernel_dir
-from .cache import compiler_version
-from .loading import Launch, is_interpreted, load
-from .operation import Operation, Variant
-from .ops import VAE_OPERATIONS, VARIANTS
-from .toolchain import missing_tool
-from .trial import earlier_failure, failures
+from .operation import Launch, Operation, Variant
+from .ops import VAE_OPERATIONS
+from .supplies import Supply, is_interpreted, supplies_for
+from .trial import failures, title
 
 MODES = ("auto", "off", "force")
 _devices: dict[tuple[object, ...], "Kernels"] = {}
@@ -33,6 +31,8 @@ class Kernels:
     """Whether they are to be used without a race."""
     off: dict[Variant, str] = field(default_factory=dict)
     """Why each of the others is not used."""
+    refused: dict[tuple[Supply, Variant], str] = field(default_factory=dict)
+    """Why a variant does not come from a supply that was asked for it."""
 
     def ranked(self, operation: str, precision: str, channels: int = 1, **constants: int) -> list[Variant]:
         """An operation's usable variants with these constants, from the cheapest on paper for a layer's channels."""
@@ -64,7 +64,9 @@ class Kernels:
         for variant in reasons:
             self.launches.pop(variant, None)
         if news:
-            logger.warning("ROCm Ninodes runs without its fused kernels where they are off, because %s.", _first(news))
+            logger.warning(
+                "ROCm Ninodes runs without its fused kernels where they are off, because %s.", first_of(news)
+            )
 
 
 def kernels_for(
@@ -101,23 +103,21 @@ def are_wanted(hardware: Hardware) -> bool:
     return mode != "off" and (hardware.kind == "cuda" or (mode == "force" and is_interpreted()))
 
 
-def why_off(hardware: Hardware, device: torch.device) -> str | None:
-    """Why some or all of a GPU's kernels are known to be off, with what to do. It compiles and tries nothing."""
-    if hardware.kind != "cuda":
-        return None
-    if kernel_mode() == "off":
-        return "ROCM_NINODES_KERNELS is off: unset it"
-    if missing := lack():
-        return missing
-    reasons = list(_devices.get(_key(hardware, device), Kernels()).off.values())
-    reasons = reasons or [reason for each in VARIANTS.values() if (reason := earlier_failure(each, hardware))]
-    return _first(list(dict.fromkeys(reasons))) if reasons else None
+def known(hardware: Hardware, device: torch.device) -> Kernels:
+    """A device's kernels, as far as this process has asked for them."""
+    return _devices.get(_key(hardware, device), Kernels())
 
 
 def reason_for(variants: Iterable[Variant], hardware: Hardware, device: torch.device) -> str:
     """Why `prepared` has left out some of these variants."""
-    off = _devices.get(_key(hardware, device), Kernels()).off
+    off = known(hardware, device).off
     return next((off[each] for each in variants if each in off), "our kernels are not ready")
+
+
+def first_of(reasons: Iterable[str]) -> str:
+    """One of many reasons, and their number."""
+    first, *others = dict.fromkeys(reasons)
+    return f"{first}; and {len(others)} more like it" if others else first
 
 
 def kernel_mode() -> str:
@@ -132,11 +132,6 @@ def _key(hardware: Hardware, device: torch.device) -> tuple[object, ...]:
     return kernel_mode(), hardware.arch, device.type, device.index or 0, kernel_dir()
 
 
-def lack() -> str | None:
-    """What this machine lacks for any kernel to run."""
-    return None if is_interpreted() else missing_tool()
-
-
 def _add(
     kernels: Kernels,
     variants: Sequence[Variant],
@@ -144,23 +139,44 @@ def _add(
     device: torch.device,
     checkpoint: Callable[[], None],
 ) -> dict[Variant, str]:
-    """Returns the reason for each that was not added."""
-    if missing := lack():
-        return dict.fromkeys(variants, missing)
+    """Each from the first supply that can serve it. Returns the reason for each that was not added."""
+    left: dict[Variant, list[str]] = {each: [] for each in variants}
+    for supply in supplies_for(hardware.arch):
+        if not left:
+            break
+        launches, refused = _from(supply, list(left), hardware, device, checkpoint)
+        passed_over = [reason for each in launches for reason in left.pop(each)]
+        if passed_over and not any(each in kernels.launches for _, each in kernels.refused):
+            logger.warning("ROCm Ninodes compiles kernels with Triton, because %s.", first_of(passed_over))
+        if launches and supply.compiler() not in kernels.compiler.split(" and "):
+            kernels.compiler = " and ".join(filter(None, (kernels.compiler, supply.compiler())))
+        kernels.launches |= launches
+        for variant, reason in refused.items():
+            kernels.refused[supply, variant] = reason
+            left[variant].append(reason)
+    return {variant: ", and ".join(reasons) for variant, reasons in left.items()}
+
+
+def _from(
+    supply: Supply,
+    variants: Sequence[Variant],
+    hardware: Hardware,
+    device: torch.device,
+    checkpoint: Callable[[], None],
+) -> tuple[dict[Variant, Launch], dict[Variant, str]]:
+    """The launches, and the reason for each of the other variants."""
+    if missing := supply.lack():
+        return {}, dict.fromkeys(variants, missing)
     try:
-        kernels.compiler, failed = f"Triton {compiler_version()}", failures(variants, hardware, device, checkpoint)
+        launches, failed = {}, failures(variants, supply, hardware, device, checkpoint)
     except InterruptedError:
         raise
     except (NinodesError, OSError) as error:
-        return dict.fromkeys(variants, str(error))
+        return {}, dict.fromkeys(variants, str(error))
     for variant in variants:
         if variant not in failed:
             try:
-                kernels.launches[variant] = load(variant, hardware.arch)
+                launches[variant] = supply.load(variant, hardware.arch, device)
             except Exception as error:  # as for a launch
-                failed[variant] = f"{variant.name} does not load ({type(error).__name__}: {error})"
-    return failed
-
-
-def _first(reasons: Sequence[str]) -> str:
-    return reasons[0] if len(reasons) == 1 else f"{reasons[0]}; and {len(reasons) - 1} more are off"
+                failed[variant] = f"{title(variant, supply)} does not load ({type(error).__name__}: {error})"
+    return launches, failed

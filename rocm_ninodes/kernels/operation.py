@@ -21,6 +21,8 @@ ALIGNMENT = 16
 INTERPRETED = False
 """Within a source, whether Triton's interpreter runs it."""
 Grid = tuple[int, int, int]
+Launch = Callable[..., None]
+"""Takes a grid, then the kernel's arguments. It neither allocates nor waits, so a graph can hold it."""
 Draw = Callable[..., dict[str, Tensor]]
 """Takes shapes by argument name, and gives noise in each argument's dtype."""
 Calls = Iterator[dict[str, Any]]

@@ -12,10 +12,9 @@ from ..device.trials import WrongError, is_alive, on_trial, remember, verdict_of
 from ..hardware import Hardware
 from ..policy import DTYPES
 from ..store import store_for
-from .cache import compiler_version
-from .loading import Launch, is_interpreted, load, precompile
-from .operation import Variant
+from .operation import Launch, Variant
 from .ops import VARIANTS
+from .supplies import SHIPPED, SUPPLIES, Supply
 
 
 def check(variant: Variant, launch: Launch, device: torch.device) -> None:
@@ -39,47 +38,65 @@ def check(variant: Variant, launch: Launch, device: torch.device) -> None:
                 raise WrongError(f"{variant.name} differs from its reference")
 
 
-def trial_key(variant: Variant) -> str:
+def trial_key(variant: Variant, supply: Supply) -> str:
     """Where the store keeps a trial's verdict."""
-    compiler = "interpreted by" if is_interpreted() else "on"
-    return f"kernel trial {variant.name} {variant.operation.digest[:8]} {compiler} Triton {compiler_version()}"
+    return f"kernel trial {variant.name} {variant.operation.digest[:8]} on {supply.compiler()}"
 
 
-def earlier_failure(variant: Variant, hardware: Hardware) -> str | None:
-    """How a variant failed in a trial whose verdict is stored."""
-    if not isinstance(reason := store_for(hardware).get(trial_key(variant)), str):
+def title(variant: Variant, supply: Supply) -> str:
+    """For a sentence."""
+    return f"the shipped {variant.name}" if supply is SHIPPED else variant.name
+
+
+def earlier_failure(variant: Variant, supply: Supply, hardware: Hardware) -> str | None:
+    """How a variant's file is damaged, or how it failed in a trial whose verdict is stored."""
+    if damage := supply.damage(variant):
+        return damage
+    if not isinstance(reason := store_for(hardware).get(trial_key(variant, supply)), str):
         return None
-    return f"{variant.name} failed its trial ({reason}). `python -m rocm_ninodes selftest` tries it again"
+    return f"{title(variant, supply)} failed its trial ({reason}; `python -m rocm_ninodes selftest` tries it again)"
+
+
+def forget_failures(variant: Variant, hardware: Hardware) -> None:
+    """So that each supply's code for it is tried again, when it is next needed."""
+    store = store_for(hardware)
+    for key, verdict in store.items():
+        if key.startswith(f"kernel trial {variant.name} ") and isinstance(verdict, str):
+            store.put(key, None)
 
 
 def failures(
-    variants: Sequence[Variant], hardware: Hardware, device: torch.device, checkpoint: Callable[[], None]
+    variants: Sequence[Variant],
+    supply: Supply,
+    hardware: Hardware,
+    device: torch.device,
+    checkpoint: Callable[[], None],
 ) -> dict[Variant, str]:
     """Why each of these variants must not be used, for those that must not. Each is compiled and tried by itself."""
-    store = store_for(hardware)
-    failed = {each: reason for each in variants if (reason := earlier_failure(each, hardware))}
-    for variant, verdict in precompile(
-        [each for each in variants if each not in failed], hardware.arch, checkpoint
-    ).items():
-        remember(store, trial_key(variant), verdict)  # a crash or a hang would come again at every start
+    store, keys = store_for(hardware), {each: trial_key(each, supply) for each in variants}
+    failed = {each: reason for each in variants if (reason := earlier_failure(each, supply, hardware))}
+    fresh = [each for each in variants if each not in failed]
+    for variant, verdict in supply.prepare(fresh, hardware.arch, checkpoint).items():
+        remember(store, keys[variant], verdict)  # a crash or a hang would come again at every start
         failed[variant] = f"{variant.name} does not compile ({verdict['reason']})"
-    untried = [each.name for each in variants if each not in failed and store.get(trial_key(each)) is None]
-    for name, verdict in run_each("kernels.trial", untried, [hardware.arch, str(device)], {}, checkpoint).items():
-        remember(store, trial_key(VARIANTS[name]), verdict)
+    untried = [each.name for each in fresh if each not in failed and store.get(keys[each]) is None]
+    arguments = [supply.name, hardware.arch, str(device)]
+    for name, verdict in run_each("kernels.trial", untried, arguments, {}, checkpoint).items():
+        remember(store, keys[VARIANTS[name]], verdict)
         if verdict["status"] != PASSED:
-            failed[VARIANTS[name]] = f"{name} failed its trial ({verdict['reason']})"
+            failed[VARIANTS[name]] = f"{title(VARIANTS[name], supply)} failed its trial ({verdict['reason']})"
     return failed
 
 
-def try_on(variant: Variant, target: str, device: torch.device) -> None:
+def try_on(variant: Variant, supply: Supply, target: str, device: torch.device) -> None:
     """Load a variant and check it. A kernel that faults takes its process's GPU context with it."""
-    check(variant, load(variant, target), device)
+    check(variant, supply.load(variant, target, device), device)
 
 
-def main(target: str, name: str) -> None:
+def main(supply: str, target: str, name: str) -> None:
     """In a child process: try each variant on the named device."""
     with on_trial(name) as device:
         work_through(
-            lambda job, _: verdict_of(partial(try_on, VARIANTS[job], target, device), device),
+            lambda job, _: verdict_of(partial(try_on, VARIANTS[job], SUPPLIES[supply], target, device), device),
             partial(is_alive, device),
         )

@@ -5,7 +5,7 @@ MACHINE = {
     "shares_host_memory": "1 where the device and the system use one pool",
     "convolution_unfolds": "1 where torch unfolds convolutions: with MIOpen or oneDNN off",
     "vae_in_fp32": "1 where our decode computes in fp32 by default",
-    "has_kernels": "1 with a GPU and Triton",
+    "has_kernels": "1 with a GPU on which our kernels can run",
 }
 """Recorded in a trace, and read by `doctor` from the machine that it runs on."""
 

@@ -16,10 +16,10 @@ from ..device import blas
 from ..device.subprocess import SKIPPED, Verdict
 from ..device.trials import SkippedError, WrongError
 from ..kernels import trial
-from ..kernels.launch import kernel_mode, lack
-from ..kernels.loading import precompile
+from ..kernels.launch import kernel_mode
 from ..kernels.operation import Variant
 from ..kernels.ops import VARIANTS
+from ..kernels.supplies import Supply, supplies_for
 from ..loading.header import read_header
 from ..loading.reader import IN_FLIGHT, PIECE_BYTES, Reader
 from ..policy import DTYPES, MIXED
@@ -41,9 +41,9 @@ _LAYERS |= {"a video layer": (32, 3, 1), "a last layer": (3, 1, 1)}
 def checks() -> Iterator[Check]:
     """The kernels and libraries come first, because the candidates that use them go by their verdict."""
     for name, variant in VARIANTS.items():
-        yield Check(f"kernel {name}", partial(_kernel, variant), True, partial(trial.trial_key, variant))
+        yield Check(f"kernel {name}", partial(_kernel, variant), True, partial(_trial_key, variant))
     for library in blas.LIBRARIES:
-        yield Check(f"library {library}", partial(_library, library), True, partial(blas.trial_key, library))
+        yield Check(f"library {library}", partial(_library, library), True, partial(_library_key, library))
     for kind, candidates, run in (
         ("convolution", choice.CANDIDATES, _convolution),
         ("product", gemm.CANDIDATES, _product),
@@ -59,16 +59,34 @@ def checks() -> Iterator[Check]:
 def _kernel(variant: Variant, rig: Rig) -> None:
     if rig.device.type != "cuda" or kernel_mode() == "off":
         raise SkippedError("it needs a GPU" if rig.device.type != "cuda" else "ROCM_NINODES_KERNELS is off")
-    if missing := lack():
-        raise SkippedError(missing)
-    if failure := _not_compiled(rig.hardware.arch).get(variant):
+    supply = _supply(variant, rig.hardware.arch)
+    if failure := _not_prepared(supply, rig.hardware.arch).get(variant):
         raise (SkippedError if failure["status"] == SKIPPED else RuntimeError)(failure["reason"])
-    trial.try_on(variant, rig.hardware.arch, rig.device)
+    trial.forget_failures(variant, rig.hardware)
+    trial.try_on(variant, supply, rig.hardware.arch, rig.device)
+
+
+def _supply(variant: Variant, target: str) -> Supply:
+    """The first that has the variant."""
+    reasons = []
+    for supply in supplies_for(target):
+        if not (reason := supply.lack() or supply.damage(variant)):
+            return supply
+        reasons.append(reason)
+    raise SkippedError(", and ".join(reasons))
+
+
+def _trial_key(variant: Variant, rig: Rig) -> str:
+    return trial.trial_key(variant, _supply(variant, rig.hardware.arch))
 
 
 @cache
-def _not_compiled(target: str) -> dict[Variant, Verdict]:
-    return precompile(list(VARIANTS.values()), target, lambda: None)
+def _not_prepared(supply: Supply, target: str) -> dict[Variant, Verdict]:
+    return supply.prepare(list(VARIANTS.values()), target, lambda: None)
+
+
+def _library_key(library: str, rig: Rig) -> str:
+    return blas.trial_key(library)
 
 
 def _library(library: str, rig: Rig) -> None:

@@ -52,7 +52,7 @@ class Check(NamedTuple):
     run: Callable[[Rig], dict[str, Any] | None]
     optional: bool = False
     """Whether it is of a candidate, which a race leaves out if this torch cannot run it."""
-    trial_key: Callable[[], str] | None = None
+    trial_key: Callable[["Rig"], str] | None = None
     """Where the nodes look for its verdict."""
 
 

@@ -31,7 +31,7 @@ def selftest(device: str, size: str, json_file: Path | None) -> int:
         "selftest.worker", [each.name for each in all_checks()], [device, size], _AS_COMFYUI, on_verdict=_show
     )
     for result in results.values():
-        result |= {key: without_home(result[key]) for key in ("reason", "off") if result.get(key)}
+        result |= {key: without_home(result[key]) for key in ("reason", "off", "running") if result.get(key)}
     versions = {"pack": __version__, "torch": torch.__version__, "rocm": torch.version.hip or ""}
     report: dict[str, Any] = {
         "format": FORMAT,

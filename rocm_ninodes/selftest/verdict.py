@@ -35,6 +35,8 @@ def conclusion(report: Report) -> dict[str, Any]:
             sentences.append("Until it is mended, start ComfyUI with ROCM_NINODES_KERNELS=off.")
     if off:
         sentences.append(printable(f"Fused kernels are off, so this GPU is slower than it could be: {off}."))
+    if (running := checks.get(KERNELS, {}).get("running")) and not (off and off in running):
+        sentences.append(printable(f"Kernels: {running}."))
     exact, mixed, plain = (
         checks[name] if checks[name]["status"] == PASSED else None for name in ("decode fp32", "decode mixed", PLAIN)
     )

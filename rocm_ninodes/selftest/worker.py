@@ -8,7 +8,7 @@ import torch
 
 from ..device.subprocess import CRASHED, FAILED, SKIPPED, WRONG, Verdict, work_through
 from ..device.trials import is_alive, on_trial, remember, verdict_of
-from ..kernels.launch import why_off
+from ..kernels.standing import standing
 from ..store import store_for
 from . import layers, paths, timings
 from .rig import Check, Rig
@@ -26,7 +26,7 @@ def all_checks() -> list[Check]:
         *paths.checks(),
         *timings.checks(),
         *layers.checks(),
-        Check(KERNELS, lambda rig: {"off": why_off(rig.hardware, rig.device)}),
+        Check(KERNELS, lambda rig: standing(rig.hardware, rig.device)._asdict()),
     ]
 
 
@@ -40,7 +40,7 @@ class Judge:
         for done in earlier.keys() - self._told:  # with any that crashed the process before this one
             self._told.add(done)
             if (key := self._checks[done].trial_key) and earlier[done]["status"] != SKIPPED:
-                remember(store_for(self._rig.hardware), key(), earlier[done])
+                remember(store_for(self._rig.hardware), key(self._rig), earlier[done])
         check, device = self._checks[name], self._rig.device
         verdict = verdict_of(partial(check.run, self._rig), device)
         if verdict["status"] == FAILED and check.optional and is_alive(device):

@@ -1,4 +1,4 @@
-"""The main job in a real ComfyUI on the simulated gfx1151, with every launch run by Triton's interpreter."""
+"""The main job in a real ComfyUI on the simulated gfx1151, through the shipped kernels, with no Triton or compiler."""
 
 import json
 import os
@@ -18,39 +18,30 @@ from rocm_ninodes.host.server import Host, serve
 pytestmark = pytest.mark.skipif(lacks("torch's CUDA build", bool(torch.version.cuda)), reason="the simulation needs it")
 
 
-@pytest.fixture(scope="module")
-def server():
-    flags = [
-        "--fp32-unet",
-        "--fp32-vae",
-        "--disable-async-offload",
-        "--disable-pinned-memory",
-        "--disable-dynamic-vram",
-    ]
-    with serve(Host(COMFYUI, flags=flags, environment={**SIMULATION, "ROCM_NINODES_KERNELS": "force"}), [MODELS]) as it:
-        yield it
+BARE = {**SIMULATION, "SIMULATED_HIP": "1", "PATH": ""}
 
 
-def test_load_sample_and_decode_match_stock_through_the_kernels(server):
+def test_load_sample_and_decode_match_stock_through_the_shipped_kernels(tmp_path):
+    flags = ["--fp16-unet", "--fp32-vae", "--disable-async-offload", "--disable-pinned-memory"]
+    settings = {**BARE, "ROCM_NINODES_KERNELS": "force", "ROCM_NINODES_CACHE_DIR": str(tmp_path)}
     stock = video_workflow("seeded_wan.safetensors", "seeded_wan_vae_tiny.safetensors", 16, 5, 2)
+    with serve(Host(COMFYUI, flags=[*flags, "--disable-dynamic-vram"], environment=settings), [MODELS]) as server:
 
-    def pixels(workflow):
-        kept, _ = run_once(server, Case("", "", {}, ["decode"]), Variant(workflow), "keep")
-        return np.load(kept["decode"].with_suffix(".npy"))
+        def result(workflow, key):
+            kept, _ = run_once(server, Case("", "", {}, [key]), Variant(workflow), "keep")
+            return np.load(kept[key].with_suffix(".npy"))
 
-    expected, ours = pixels(stock), with_ours(stock)
-    for precision, algorithm, bound in (
-        ("auto", "fused-winograd", EXACT),
-        ("mixed", "fused-paired", SEEDED_MIXED),
-    ):
-        decode, start = (
-            {**ours["decode"], "inputs": {**ours["decode"]["inputs"], "precision": precision}},
-            len(server.log()),
-        )
-        assert np.abs(pixels({**ours, "decode": decode}) - expected).max() < bound
-        assert f"{algorithm} x" in server.log()[start:], server.log()[start:]
-    assert "AMD arch: gfx1151" in server.log()
-    assert "without its fused kernels" not in server.log()
+        expected = result(stock, "sample")
+        assert np.abs(result(with_ours(stock), "sample") - expected).max() < 4e-3 * np.abs(expected).max()
+        assert "fused attention x" in server.log(), server.log()
+        expected, ours = result(stock, "decode"), with_ours(stock, ["load vae", "decode"])
+        for precision, algorithm, bound in (("auto", "fused-winograd", EXACT), ("mixed", "fused-paired", SEEDED_MIXED)):
+            decode = {**ours["decode"], "inputs": {**ours["decode"]["inputs"], "precision": precision}}
+            start = len(server.log())
+            assert np.abs(result({**ours, "decode": decode}, "decode") - expected).max() < bound
+            assert f"{algorithm} x" in server.log()[start:], server.log()[start:]
+        assert "AMD arch: gfx1151" in server.log()
+        assert "without its fused kernels" not in server.log()
 
 
 def test_a_cpu_samples_through_the_fused_attention_when_it_is_forced_and_bench_has_its_cases(
@@ -67,9 +58,10 @@ def test_a_cpu_samples_through_the_fused_attention_when_it_is_forced_and_bench_h
 
 def test_selftest_checks_every_gpu_path(tmp_path):
     command = [sys.executable, "-m", "rocm_ninodes", "selftest", "--size", "small", "--json", tmp_path / "report.json"]
-    settings = {**os.environ, **SIMULATION, "SIMULATED_REFERENCES": "1", "ROCM_NINODES_CACHE_DIR": str(tmp_path)}
+    settings = {**os.environ, **BARE, "ROCM_NINODES_CACHE_DIR": str(tmp_path)}
     result = subprocess.run(command, cwd=ROOT, env=settings, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
+    assert ("Kernels: shipped." in result.stdout, "Triton" in result.stdout) == (True, False)
     checks = json.loads((tmp_path / "report.json").read_bytes())["checks"]
     left = {name for name, each in checks.items() if each["status"] != "passed"}
     assert all(name.endswith(("+rocblas", "onednn", "grouped", "library rocblas")) for name in left), left

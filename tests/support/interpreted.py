@@ -8,8 +8,8 @@ from places import ROOT
 sys.path.append(str(ROOT))
 from plain_vaes import CPU, noise
 
+from rocm_ninodes.kernels.compiler import launcher
 from rocm_ninodes.kernels.launch import Kernels
-from rocm_ninodes.kernels.loading import load
 from rocm_ninodes.kernels.ops import VARIANTS
 from rocm_ninodes.kernels.trial import check
 from rocm_ninodes.vae.conv.description import Conv, Layer
@@ -18,7 +18,7 @@ from rocm_ninodes.vae.workspace import Tiling, Workspace
 
 # The interpreter has no bf16 arithmetic. The VAE's variants in it share their source and blocks with the fp16 ones.
 LAUNCHES = {
-    variant: load(variant, "")
+    variant: launcher(variant)
     for variant in VARIANTS.values()
     if variant.dtype != "bf16" or "HEAD" in variant.constants
 }

@@ -11,8 +11,8 @@ from plain_vaes import CPU, hardware, noise
 from torch.nn import functional as F
 
 from rocm_ninodes.accuracy import error_of
+from rocm_ninodes.kernels.compiler import launcher
 from rocm_ninodes.kernels.launch import Kernels
-from rocm_ninodes.kernels.loading import load
 from rocm_ninodes.kernels.ops import ATTENTION_OPERATIONS
 from rocm_ninodes.sampling import fused
 
@@ -22,7 +22,7 @@ VARIANTS = [each for operation in ATTENTION_OPERATIONS for each in operation.var
 
 @pytest.fixture(autouse=True, scope="module")
 def _kernels():
-    kernels = Kernels({each: load(each, "") for each in VARIANTS}, forced=True)
+    kernels = Kernels({each: launcher(each) for each in VARIANTS}, forced=True)
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("ROCM_NINODES_KERNELS", "force"), patch.setattr(fused, "prepared", lambda *arguments: kernels)
         yield

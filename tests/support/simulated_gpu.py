@@ -7,6 +7,7 @@ the CUDA build of torch 2.14, whose private hooks it uses, and a process of its 
 
 import collections
 import contextlib
+import ctypes
 import functools
 import importlib
 import os
@@ -32,6 +33,9 @@ _ANY_DEVICE = ("index", "index_put_", "_has_compatible_shallow_copy_type")
 state = types.SimpleNamespace(
     clock=0.0, allocated=0, counts=[], shapes_only=False, references="SIMULATED_REFERENCES" in os.environ
 )
+
+
+_addressed = collections.deque(maxlen=32)
 
 
 class Count:
@@ -103,6 +107,10 @@ class OnGpu(torch.Tensor):
 
     def tolist(self):  # torch refuses this for any subclass
         return self.cpu().tolist()
+
+    def data_ptr(self):
+        _addressed.append(weakref.ref(self))
+        return super().data_ptr()
 
 
 @functools.cache
@@ -199,8 +207,7 @@ def _run(func, args, kwargs):
     return _mapped(placed, result)
 
 
-def _launch(interpret, executor, *arguments):
-    """Every kernel launch comes by here. It must meet what the compiled kernel takes for granted."""
+def _from_triton(interpret, executor, *arguments):
     kernel, named = executor.fn.__name__, dict(zip(executor.arg_names, arguments, strict=True))
     constants = {name: value for name, value in named.items() if name.isupper()}
     types = {name: f"*{_TYPES[value.dtype]}" for name, value in named.items() if isinstance(value, torch.Tensor)}
@@ -210,26 +217,41 @@ def _launch(interpret, executor, *arguments):
         if (each.operation.name, each.constants) == (kernel, constants)
         and all(each.argument_type(name) == kind for name, kind in types.items())
     )
-    for name, value in named.items():
-        assert isinstance(value, OnGpu) == (name in types) == variant.argument_type(name).startswith("*"), name
-        size = value.storage_offset() * value.itemsize if name in types else value
-        declared = variant.operation.arguments[name]
-        assert not declared.aligned or size % ALIGNMENT == 0, f"{name} of {kernel} is not aligned"
-        assert variant.argument_type(name) != "i32" or (isinstance(value, int) and abs(value) < 2**31), name
-        assert name not in types or value.is_contiguous() or (not declared.contiguous and value.stride(-1) == 1), name
-    assert min(executor.grid) > 0
-    assert max(executor.grid[1:]) < 2**16
+    given = {name: named[name] for name in variant.operation.parameters}
+    _launch(variant, executor.grid, given, lambda *plain: interpret(executor, *plain, *constants.values()))
+
+
+def _from_hip(variant, grid, values):
+    """A pointer stands for the tensor whose address was asked for in its turn."""
+    given = dict(zip(variant.operation.parameters, values, strict=True))
+    pointers = [name for name in given if variant.argument_type(name).startswith("*")]
+    for name, tensor in zip(pointers, list(_addressed)[-len(pointers) :], strict=True):
+        assert given[name] == torch.Tensor.data_ptr(tensor()), name
+        given[name] = tensor()
+    assert grid == variant.grid(given)
+    _launch(variant, grid, given, None)
+
+
+def _launch(variant, grid, given, interpret):
+    """Every kernel launch comes by here. It must meet what the compiled kernel takes for granted."""
+    for name, value in given.items():
+        kind, declared = variant.argument_type(name), variant.operation.arguments[name]
+        is_tensor = kind.startswith("*")
+        assert isinstance(value, OnGpu) == is_tensor, name
+        size = value.storage_offset() * value.itemsize if is_tensor else value
+        assert not declared.aligned or size % ALIGNMENT == 0, f"{name} of {variant.name} is not aligned"
+        assert kind != "i32" or (isinstance(value, int) and abs(value) < 2**31), name
+        assert not is_tensor or kind == f"*{_TYPES[value.dtype]}", name
+        assert not is_tensor or value.is_contiguous() or (not declared.contiguous and value.stride(-1) == 1), name
+    assert min(grid) > 0
+    assert max(grid[1:]) < 2**16
 
     with _disable_current_modes():
-        plain = {name: _unwrap(value) for name, value in named.items()}
-        given = {name: plain[name] for name in variant.operation.parameters}
-        _note([paper.kernel_step(variant, given)])
-        if state.shapes_only:
-            return
-        if state.references or not is_interpretable(variant):
-            variant.reference(*given.values())
-        else:
-            interpret(executor, *plain.values())
+        plain = {name: _unwrap(value) for name, value in given.items()}
+        _note([paper.kernel_step(variant, plain)])
+        if not state.shapes_only:
+            interpreted = interpret and not state.references and is_interpretable(variant)
+            (interpret if interpreted else variant.reference)(*plain.values())
 
 
 def is_interpretable(variant):
@@ -254,6 +276,23 @@ class _Event:
 
     def synchronize(self):
         _wait("event")
+
+
+def _install_hip():
+    import stand_in_hip
+
+    state.hip = stand_in_hip.StandIn(_from_hip)
+    ctypes.CDLL = state.hip.opener()
+    torch.cuda.current_stream = lambda device=None: types.SimpleNamespace(cuda_stream=stand_in_hip.STREAM)
+
+
+def _install_interpreter():
+    interpreter = importlib.import_module("triton.runtime.interpreter")
+    # Without `debug`, Triton tests each integer operation for overflow and then drops the answer.
+    interpreter.interpreter_builder.options = interpreter.InterpreterOptions(sanitize_overflow=False)
+    executor = interpreter.GridExecutor
+    interpret = executor.__call__
+    executor.__call__ = lambda *arguments: _from_triton(interpret, *arguments)
 
 
 def install():
@@ -291,12 +330,7 @@ def install():
     torch.Generator = type("Generator", (real,), {"__new__": lambda cls, device="cpu": real()})
     time.perf_counter = lambda: state.clock
 
-    interpreter = importlib.import_module("triton.runtime.interpreter")
-    # Without `debug`, Triton tests each integer operation for overflow and then drops the answer.
-    interpreter.interpreter_builder.options = interpreter.InterpreterOptions(sanitize_overflow=False)
-    executor = interpreter.GridExecutor
-    interpret = executor.__call__
-    executor.__call__ = lambda *arguments: _launch(interpret, *arguments)
+    _install_hip() if "SIMULATED_HIP" in os.environ else _install_interpreter()
 
     def start(thread, run=threading.Thread._bootstrap_inner):
         with Mode():

@@ -1,4 +1,5 @@
 import dataclasses
+import hashlib
 import importlib.util
 import json
 import os
@@ -15,10 +16,11 @@ from rocm_ninodes.device.trials import WrongError
 from rocm_ninodes.doctor import findings
 from rocm_ninodes.doctor.findings import examine, kernel_gains
 from rocm_ninodes.errors import NinodesError
-from rocm_ninodes.kernels import cache, launch, loading, toolchain, trial
+from rocm_ninodes.kernels import cache, launch, shipped, supplies, toolchain, trial
 from rocm_ninodes.kernels.build import build_all
 from rocm_ninodes.kernels.launch import Kernels, kernels_for
 from rocm_ninodes.kernels.ops import VARIANTS
+from rocm_ninodes.kernels.standing import why_off
 from rocm_ninodes.ledger.tracer import Tracer
 from rocm_ninodes.store import Store, kernel_dir, store_for
 
@@ -29,6 +31,9 @@ STRIX, ALL = hardware("gfx1151", "cuda"), list(VARIANTS.values())
 @pytest.fixture(scope="module")
 def built(tmp_path_factory):
     out = tmp_path_factory.mktemp("built")
+    (out / "old.hsaco").write_bytes(b"")  # of an earlier build
+    earlier = {"kernels": [{"file": "old.hsaco", "sha256": hashlib.sha256().hexdigest()}]}
+    (out / "manifest.json").write_text(json.dumps(earlier))
     build_all("gfx1151", out, warm=True)
     return out
 
@@ -89,11 +94,13 @@ def test_compiled_code_is_right_on_the_emulator(names):
 
 
 @needs_triton
-def test_a_second_build_is_byte_identical(built, cli, tmp_path):
-    assert cli("kernels", "build", "--target", "gfx1151", "--out", tmp_path)[0] == 0
-    assert {path.name: path.read_bytes() for path in tmp_path.iterdir()} == {
-        path.name: path.read_bytes() for path in built.iterdir()
-    }
+def test_the_shipped_files_are_a_fresh_build_to_the_byte(built):
+    if lacks("the pinned Triton", shipped.compiler().endswith(f" {cache.compiler_version()}")):
+        pytest.skip("another Triton gives other code")
+    ours, fresh = ({path.name: path.read_bytes() for path in folder.iterdir()} for folder in (shipped.FOLDER, built))
+    stale = sorted(name for name in ours.keys() | fresh.keys() if ours.get(name) != fresh.get(name))
+    assert not stale, "run `python -m rocm_ninodes kernels build --target gfx1151 --out rocm_ninodes/kernels/gfx1151`"
+    assert sum(map(len, ours.values())) <= 2_000_000
 
 
 @needs_triton
@@ -118,7 +125,7 @@ def test_the_cached_files_are_what_tritons_launcher_opens(built, monkeypatch):
     opened = []
     monkeypatch.setattr(CompiledKernel, "_init_handles", lambda self: opened.append((self.name, self.kernel)))
     for each in ALL:  # that is the one step which needs the device
-        loading.load(each, "gfx1151")
+        supplies.COMPILED.load(each, "gfx1151", CPU)
         assert opened[-1] == (each.operation.name, cache.read(each, "gfx1151", kernel_dir()).binary.read_bytes())
 
 
@@ -163,7 +170,7 @@ def test_the_doctor_and_the_log_say_what_triton_lacks(monkeypatch, caplog, owner
     assert words in caplog.text
     advice = " ".join(each["text"] for each in examine()["advice"])
     assert words in advice
-    assert "Triton is here" not in advice
+    assert "Fused VAE kernels take part" not in advice
 
 
 @pytest.mark.parametrize(("version", "slow"), [("6.4.1", True), ("7.2.26015-abc", True), ("7.12.0", False)])
@@ -184,7 +191,8 @@ def children(monkeypatch, tmp_path):
         return {name: verdicts.get(name, {"status": "passed"}) for name in names}
 
     monkeypatch.setenv("ROCM_NINODES_CACHE_DIR", str(tmp_path)), monkeypatch.setenv("TRITON_INTERPRET", "1")
-    monkeypatch.setattr(trial, "run_each", run_each), monkeypatch.setattr(launch, "load", lambda each, _: EAGER[each])
+    monkeypatch.setattr(trial, "run_each", run_each)
+    monkeypatch.setattr(supplies.INTERPRETED, "load", lambda each, *where: EAGER[each])
     return jobs, verdicts
 
 
@@ -197,8 +205,8 @@ def test_a_kernel_that_crashes_its_trial_is_tried_once_and_leaves_the_others_on(
         kernels = kernels_for(STRIX, CPU, torch.float32)
         assert {each.name for each in kernels.launches} == set(jobs) - {bad}
     assert sorted(jobs) == sorted(each.name for each in ALL if each.dtype == "fp32")
-    assert f"{bad} failed its trial (it hung). `python -m rocm_ninodes selftest` tries" in caplog.text
-    assert bad in launch.why_off(STRIX, CPU)
+    assert f"{bad} failed its trial (it hung; `python -m rocm_ninodes selftest` tries" in caplog.text
+    assert bad in why_off(STRIX, CPU)
 
 
 @needs_triton

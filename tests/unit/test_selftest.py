@@ -9,6 +9,7 @@ from plain_vaes import CPU, EAGER, hardware
 from rocm_ninodes.device import trials
 from rocm_ninodes.kernels import trial
 from rocm_ninodes.kernels.ops import VARIANTS
+from rocm_ninodes.kernels.supplies import INTERPRETED
 from rocm_ninodes.selftest import session, worker
 from rocm_ninodes.selftest.rig import Rig
 from rocm_ninodes.selftest.verdict import as_text, conclusion
@@ -86,11 +87,12 @@ def test_a_wrong_kernel_is_told_to_the_nodes_and_the_owner_and_a_mended_one_too(
     monkeypatch.setattr(trials, "synchronize", lambda device: None)
     monkeypatch.setattr(trial, "check", lambda variant, run, device, check=trial.check: check(variant, run, CPU))
     for broken in (names[0], None):
-        monkeypatch.setattr(trial, "load", lambda each, _, broken=broken: print if each.name == broken else EAGER[each])
+        loads = {each: print if each.name == broken else run for each, run in EAGER.items()}
+        monkeypatch.setattr(INTERPRETED, "load", lambda each, *where, loads=loads: loads[each])
         judge, verdicts = worker.Judge(rig), {}
         for name in (*(f"kernel {each}" for each in names), worker.KERNELS):
             verdicts[name] = judge(name, verdicts)
-        usable = [store_for(rig.hardware).get(trial.trial_key(VARIANTS[name])) is True for name in names]
+        usable = [store_for(rig.hardware).get(trial.trial_key(VARIANTS[name], INTERPRETED)) is True for name in names]
         assert usable == [not broken, True, True]
         said = " ".join(conclusion({**report, "checks": report["checks"] | verdicts})["verdict"])
         assert (f"are off, so this GPU is slower than it could be: {broken}" in said) == bool(broken)

@@ -1,0 +1,83 @@
+"""Loading and launching a code object through the HIP runtime that torch has loaded. It needs no Triton."""
+
+import ctypes
+import struct
+import threading
+from ctypes import POINTER, byref, c_char_p, c_int, c_uint, c_void_p
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+
+from ..errors import NinodesError
+from .operation import Grid, Launch, Variant
+
+WAVE = 32
+SCRATCH_POINTERS = 2
+"""Triton gives every kernel these after its own arguments. Ours use neither."""
+_CODES = {"i32": "i", "i64": "q", "fp32": "f"}
+_SIGNATURES: dict[str, tuple[Any, ...]] = {
+    "hipModuleLoadData": (c_int, POINTER(c_void_p), c_char_p),
+    "hipModuleGetFunction": (c_int, POINTER(c_void_p), c_void_p, c_char_p),
+    "hipModuleLaunchKernel": (c_int, c_void_p, *[c_uint] * 7, c_void_p, POINTER(c_void_p), c_void_p),
+    "hipGetErrorString": (c_char_p, c_int),
+    "hipGetLastError": (c_int,),
+}
+"""The result, then the arguments."""
+
+
+@cache
+def runtime() -> ctypes.CDLL:
+    """Raises NinodesError. Loading it by name could bring in a second runtime, which knows none of torch's memory."""
+    try:
+        mapped = [Path(each.path) for each in psutil.Process().memory_maps() if "amdhip64" in Path(each.path).name]
+        if not mapped:
+            raise NinodesError("torch has loaded no HIP runtime")
+        packages = Path(torch.__file__).resolve().parents[1]
+        library = ctypes.CDLL(str(max(mapped, key=lambda path: packages in path.parents)))
+        for name, (result, *arguments) in _SIGNATURES.items():
+            getattr(library, name).restype, getattr(library, name).argtypes = result, arguments
+    except (OSError, AttributeError, psutil.Error) as error:
+        raise NinodesError(f"torch's HIP runtime cannot be opened ({error})") from error
+    return library
+
+
+def layout(variant: Variant) -> list[tuple[str, int]]:
+    """For each argument of its code object: a `struct` code, and its offset."""
+    kinds = [*map(variant.argument_type, variant.operation.parameters), *["*"] * SCRATCH_POINTERS]
+    codes = "".join("Q" if kind.startswith("*") else _CODES[kind] for kind in kinds)
+    return [(code, struct.calcsize(f"{codes[:at]}0{code}")) for at, code in enumerate(codes)]
+
+
+def launcher(variant: Variant, code: bytes, shared_bytes: int, device: torch.device) -> Launch:
+    """Load a code object onto a device. Any error of HIP's, now or at a launch, is a NinodesError."""
+    hip, index, module, function = runtime(), device.index or 0, c_void_p(), c_void_p()
+    with torch.cuda.device(index):
+        _check(hip.hipModuleLoadData(byref(module), code))
+        _check(hip.hipModuleGetFunction(byref(function), module, variant.operation.name.encode()))
+
+    codes, offsets = zip(*layout(variant), strict=True)
+    packer, are_tensors = struct.Struct("".join(codes)), [each == "Q" for each in codes[:-SCRATCH_POINTERS]]
+    values, lock = ctypes.create_string_buffer(packer.size), threading.Lock()
+    places = (c_void_p * len(codes))(*(ctypes.addressof(values) + offset for offset in offsets))
+    block, scratch = (WAVE * variant.setting.warps, 1, 1), (0,) * SCRATCH_POINTERS
+
+    def launch(grid: Grid, *arguments: Any) -> None:
+        raw = [each.data_ptr() if is_tensor else each for each, is_tensor in zip(arguments, are_tensors, strict=True)]
+        if all(grid):
+            with lock, torch.cuda.device(index):  # HIP has copied the values by the time that it returns
+                packer.pack_into(values, 0, *raw, *scratch)
+                stream = torch.cuda.current_stream(index).cuda_stream
+                _check(hip.hipModuleLaunchKernel(function, *grid, *block, shared_bytes, stream, places, None))
+
+    launch.code = code  # type: ignore[attr-defined]  # HIP may go on reading it
+    return launch
+
+
+def _check(status: int) -> None:
+    if status:
+        runtime().hipGetLastError()  # clears it, or torch would take it for the error of its own next launch
+        words = runtime().hipGetErrorString(status) or b"unknown"
+        raise NinodesError(f"HIP error {status}: {words.decode(errors='replace')}")

@@ -1,0 +1,111 @@
+"""Where a variant's code comes from: the pack's own files, or the Triton of this machine."""
+
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+
+import torch
+
+from ..device.subprocess import SKIPPED, Verdict
+from ..device.trials import SkippedError
+from ..store import kernel_dir
+from . import shipped
+from .cache import compile_missing, compiler_version, read
+from .operation import Launch, Variant
+from .toolchain import missing_tool
+
+
+class Supply(ABC):
+    """One source of launches."""
+
+    name: str
+    """As `doctor` and `selftest` say it."""
+
+    @abstractmethod
+    def lack(self) -> str | None:
+        """What this machine lacks for any of its kernels to run."""
+
+    @abstractmethod
+    def compiler(self) -> str:
+        """For the names of trials and races."""
+
+    def damage(self, variant: Variant) -> str | None:
+        """What is known to be wrong with a variant, without compiling or trying it."""
+        return None
+
+    def prepare(
+        self, variants: Sequence[Variant], target: str, checkpoint: Callable[[], None]
+    ) -> dict[Variant, Verdict]:
+        """Make their code objects. Returns the verdicts of those that are not usable."""
+        return {}
+
+    @abstractmethod
+    def load(self, variant: Variant, target: str, device: torch.device) -> Launch:
+        """After `prepare`."""
+
+
+class _Shipped(Supply):
+    name = "shipped"
+    lack, compiler, damage = staticmethod(shipped.lack), staticmethod(shipped.compiler), staticmethod(shipped.damage)
+
+    def load(self, variant: Variant, target: str, device: torch.device) -> Launch:
+        return shipped.load(variant, device)
+
+
+class _Compiled(Supply):
+    """Through Triton's own launcher, which serves NVIDIA too, and shares nothing with ours that could fail."""
+
+    name = "compiled here"
+
+    def lack(self) -> str | None:
+        return missing_tool()
+
+    def compiler(self) -> str:
+        return f"Triton {compiler_version()}"
+
+    def prepare(
+        self, variants: Sequence[Variant], target: str, checkpoint: Callable[[], None]
+    ) -> dict[Variant, Verdict]:
+        failed = compile_missing(variants, target, kernel_dir(), checkpoint)
+        for variant in variants:
+            if (entry := read(variant, target, kernel_dir())) and entry.fault:
+                failed[variant] = {"status": SKIPPED, "reason": f"with this Triton it {entry.fault}"}
+        return failed
+
+    def load(self, variant: Variant, target: str, device: torch.device) -> Launch:
+        from .compiler import launcher
+
+        if (entry := read(variant, target, kernel_dir())) is None:
+            raise SkippedError("its code object has gone from the cache")
+        return launcher(variant, entry.binary, entry.metadata)
+
+
+class _Interpreted(Supply):
+    name = "interpreted"
+
+    def lack(self) -> str | None:
+        return None
+
+    def compiler(self) -> str:
+        return f"the interpreter of Triton {compiler_version()}"
+
+    def load(self, variant: Variant, target: str, device: torch.device) -> Launch:
+        from .compiler import launcher
+
+        return launcher(variant)
+
+
+SHIPPED, COMPILED, INTERPRETED = _Shipped(), _Compiled(), _Interpreted()
+SUPPLIES = {each.name: each for each in (SHIPPED, COMPILED, INTERPRETED)}
+
+
+def supplies_for(target: str) -> list[Supply]:
+    """In the order in which they are asked."""
+    if is_interpreted():
+        return [INTERPRETED]
+    return [SHIPPED, COMPILED] if target == shipped.TARGET else [COMPILED]
+
+
+def is_interpreted() -> bool:
+    """Whether Triton runs kernels in Python, on the CPU."""
+    return os.environ.get("TRITON_INTERPRET") == "1"
