@@ -13,9 +13,10 @@ _FAMILIES = {
     4: "SD1.5 or SDXL",
     12: "Mochi",
     16: "Flux.1, SD3, WAN 2.1, Qwen-Image or Hunyuan Video",
+    24: "MiniMax H3",
     32: "Hunyuan Video 1.5",
     48: "WAN 2.2 5B",
-    64: "Hunyuan Image or Stable Audio",
+    64: "Qwen-Image 2.1, Hunyuan Image or Stable Audio",
     128: "Flux.2 or LTX",
 }
 

@@ -36,6 +36,7 @@ from ..host import compute_dtype
 from ..layers import router_for
 from ..recording import host_version, weight_sample
 from ..run import Run
+from .seeded import h3_vae
 from .trained import trained_model
 
 _LINKS = 12
@@ -221,6 +222,13 @@ class Attention(_Instrument):
         return (result[:, :: max(1, result.shape[1] // 256)],)
 
 
+class H3(_Instrument):
+    """MiniMax H3's VAE, with seeded weights."""
+
+    def work(self, heads: int, layers: int) -> tuple[Any, ...]:
+        return (h3_vae(heads, layers),)
+
+
 class PlainRead(_Instrument):
     """Reads a model file into fresh memory and does nothing else: the floor for a loader."""
 
@@ -314,6 +322,6 @@ NODE_CLASS_MAPPINGS: dict[str, Any] = {
     "NinodesProbe": Probe,
     **{
         f"NinodesProbe{kind.__name__}": kind
-        for kind in (Facts, Races, Noise, Prompt, Captured, Heads, Attention, PlainRead, Trained, Sheet)
+        for kind in (Facts, Races, Noise, Prompt, Captured, Heads, Attention, H3, PlainRead, Trained, Sheet)
     },
 }

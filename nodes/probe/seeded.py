@@ -113,6 +113,27 @@ def hunyuan_model(widths: tuple[int, ...] = (128, 256, 512, 1024, 1024)) -> Any:
     return AutoencodingEngine(regularizer_config={"target": "comfy.ldm.models.autoencoder.EmptyRegularizer"}, **parts)
 
 
+def h3_vae(heads: int, layers: int, dtype: torch.dtype | None = None) -> Any:
+    """MiniMax H3's, loaded. The real one has 32 heads and 36 layers, and ComfyUI's loader builds no other size."""
+    import comfy.model_patcher
+    import comfy.sd
+    from comfy.ldm.minimax import vae as h3
+
+    model = h3.MiniMaxH3VideoVAE(ch=32)  # its weights are not yet in memory
+    model.decoder = h3.ViT3DDecoder(num_layers=layers, heads=heads)
+    weights = draw("h3 vae", lambda: model)
+    model.load_state_dict({name: each * (0.3 if "scale" in name else 1) for name, each in weights.items()})
+    with torch.device("meta"):
+        marks = {
+            "decoder.transformer_blocks.0.scale1": 2048,
+            "encoder.down.5.block.0.conv1.weight": (1024, 512, 3, 3, 3),
+        }
+        vae = comfy.sd.VAE({name: torch.empty(size) for name, size in marks.items()}, dtype=dtype)
+    vae.first_stage_model, vae.size = model.to(vae.vae_dtype).eval(), None
+    vae.patcher = comfy.model_patcher.ModelPatcher(model, vae.device, torch.device("cpu"))
+    return vae
+
+
 def flux(heads: int = 1, depth: int = 1, prefix: str = "", dtype: torch.dtype = torch.float16) -> Weights:
     """A Flux model. The real one has 24 heads, and a depth of 19 with twice as many single blocks."""
     from comfy.ldm.flux.model import Flux

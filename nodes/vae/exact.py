@@ -1,6 +1,7 @@
 """Running the engine on a host VAE. Clips are `[B, T, H, W, C]`, with T = 1 for images."""
 
 import os
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -10,18 +11,20 @@ import torch
 from torch import Tensor
 
 from ...rocm_ninodes.errors import BudgetError, NinodesError, UnsupportedError
-from ...rocm_ninodes.kernels.launch import kernels_for
+from ...rocm_ninodes.kernels.launch import Kernels, kernels_for
+from ...rocm_ninodes.kernels.ops import VAE_OPERATIONS
 from ...rocm_ninodes.log import size_text
-from ...rocm_ninodes.policy import MEMORY_SHARE, Policy
+from ...rocm_ninodes.policy import MEMORY_SHARE, Policy, dtype_name
 from ...rocm_ninodes.records.outcome import BLENDED
 from ...rocm_ninodes.store import store_for
-from ...rocm_ninodes.vae.engine import run_plan
+from ...rocm_ninodes.vae.engine import Outcome, run_plan
 from ...rocm_ninodes.vae.networks import family_of
 from ...rocm_ninodes.vae.plan import Job, Plan, best_plan, cancellable, make_plan
 from ...rocm_ninodes.vae.tiles import blend, tile_plan
 from .. import host, memory
 from ..run import Run
 from .clips import from_clip, to_clip
+from .rivalry import stocks_dtype, stocks_lead
 from .stock import REFUSAL, SHORT_OF_MEMORY
 from .verification import verify
 from .weights import BorrowedWeights, stored_precision
@@ -32,7 +35,7 @@ _MIXED_SHARE = 0.25
 """With less of the work on fp16 operands, what `mixed` saves is lost in the noise."""
 
 
-class TooSmallError(UnsupportedError):
+class SlowerError(UnsupportedError):
     """Stock's code gives the same result sooner."""
 
 
@@ -61,8 +64,11 @@ class EngineRun:
             # Ask for the room of the best plan, so that ComfyUI evicts other models before we settle for less.
             best = best_plan(job, run.policy, self._tile_size)
             beside = best.output_bytes if run.policy.shared else 0
-            memory.load_vae(run, self._vae, (best.scratch_bytes + beside) / MEMORY_SHARE)
+            load = partial(memory.load_vae, run, self._vae, (best.scratch_bytes + beside) / MEMORY_SHARE)
+            load()
             verify(run, self._vae, job.network)
+            if self._decodes and not (job.mixed or self._tile_size):
+                self._meet_stock(load)
             policy = run.policy
             while True:
                 try:
@@ -82,11 +88,38 @@ class EngineRun:
         batch, frames, height, width, _ = job.shape
         pixels = height * width * (scales.pixels**2 if self._decodes else 1)
         if not (scales.frames or job.mixed or self._tile_size) and pixels < _small_pixels():
-            raise TooSmallError("a picture this small is done sooner that way, and is the same")
-        output_bytes = batch * (1 + (frames - 1) * scales.frames) * pixels * 3 * job.output_dtype.itemsize
+            raise SlowerError("a picture this small is done sooner that way, and is the same")
+        output_bytes = (
+            batch * (1 + (frames - 1) * scales.frames) * pixels * self._vae.output_channels * job.output_dtype.itemsize
+        )
         if self._decodes and output_bytes > run.policy.output_budget:
             memory.make_room(run, self._vae, output_bytes / MEMORY_SHARE, on_host=True)
             run.policy.room(output_bytes)
+
+    def _meet_stock(self, load: Callable[[], None]) -> None:
+        """In stock's own dtype the faster of the two runs. In a finer one, the user learns what that costs."""
+        run, job, kernels, raced = self._run, self._job, self._kernels(), []
+        if kernels and kernels.forced:
+            return
+
+        def engine(clip: Tensor) -> Tensor:
+            raced.append(True)
+            load()
+            plan = best_plan(replace(job, shape=tuple(clip.shape)), run.policy)
+            return self._outcome(plan, clip, lambda done: management.throw_exception_if_processing_interrupted()).output
+
+        named = f"kernels {kernels.identity(VAE_OPERATIONS)}" if kernels else "no kernels"
+        lead, dtype = stocks_lead(run, self._vae, job, self._clip, self._scales, engine, named), stocks_dtype(self._vae)
+        if lead and dtype == job.dtype:
+            raise SlowerError(f"it is {lead:.2g}x as fast as our engine on this device")
+        if lead:
+            run.outcome.figures["times as long as stock"] = lead
+            run.outcome.advice.append(
+                f"In {job.precision} this decode takes about {lead:.2g}x as long here as stock's in "
+                f"{dtype_name(dtype)}. For stock's speed, with stock's rounding, set precision to {dtype_name(dtype)}."
+            )
+        if raced:
+            load()
 
     def _within(self, policy: Policy, best: Plan) -> Tensor:
         try:
@@ -117,23 +150,28 @@ class EngineRun:
 
     def _compute(self, plan: Plan, x: Tensor, before: float = 0, share: float = 1) -> Tensor:
         """`before` and `share` place this part within the whole, for the progress bar."""
-        hardware, device, job = self._run.hardware, self._vae.device, self._job
-        checkpoint = management.throw_exception_if_processing_interrupted
-        outcome = run_plan(
-            plan,
-            self._weights,
-            x,
-            device,
-            output_device=self._vae.output_device,
-            store=store_for(hardware),
-            kernels=kernels_for(hardware, device, job.dtype, checkpoint, job.mixed),
-            prepare=None if self._decodes else self._scaled,
-            finish=self._scaled if self._decodes else None,
-            on_progress=lambda done: self._show_progress(before + share * done),
-        )
+        outcome = self._outcome(plan, x, lambda done: self._show_progress(before + share * done))
         self._run.outcome.choices, self._coarse_share = dict(outcome.algorithms), outcome.coarse_share
         self._run.outcome.candidates = {layer: dict(reasons) for layer, reasons in outcome.aside.items()}
         return outcome.output
+
+    def _outcome(self, plan: Plan, x: Tensor, on_progress: Callable[[float], None]) -> Outcome:
+        return run_plan(
+            plan,
+            self._weights,
+            x,
+            self._vae.device,
+            output_device=self._vae.output_device,
+            store=store_for(self._run.hardware),
+            kernels=self._kernels(),
+            prepare=None if self._decodes else self._scaled,
+            finish=self._scaled if self._decodes else None,
+            on_progress=on_progress,
+        )
+
+    def _kernels(self) -> Kernels | None:
+        checkpoint = management.throw_exception_if_processing_interrupted
+        return kernels_for(self._run.hardware, self._vae.device, self._job.dtype, checkpoint, self._job.mixed)
 
     def _scaled(self, frames: Tensor) -> Tensor:
         process = self._vae.process_output if self._decodes else self._vae.process_input

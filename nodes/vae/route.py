@@ -13,7 +13,7 @@ from ...rocm_ninodes.policy import DTYPES, MIXED, dtype_name, requested_vae_dtyp
 from ...rocm_ninodes.records.outcome import STOCK
 from ..run import Run
 from .clips import from_clip, to_clip
-from .exact import EngineRun, TooSmallError
+from .exact import EngineRun, SlowerError
 from .stock import Tiles, run_stock
 from .structure import recognise
 from .weights import stored_precision
@@ -100,7 +100,7 @@ def _route(
             network = recognise(vae, direction)
             dtype = run.policy.vae_dtype(precision, vae.vae_dtype)
             return exact(network, dtype, precision == MIXED)
-        except TooSmallError as error:
+        except SlowerError as error:
             result = stock(dtype, Tiles())
             run.outcome.reason = str(error)
             return result

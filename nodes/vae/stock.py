@@ -8,7 +8,7 @@ import copy
 import gc
 import math
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,6 +24,7 @@ from ...rocm_ninodes.records.outcome import BLENDED, STOCK
 from ...rocm_ninodes.vae.blending import blend_arguments
 from .. import host, memory
 from ..run import Run
+from .assisting import assisted
 from .structure import is_customised
 
 _TILES = (1024, 512, 256, 128)
@@ -50,7 +51,7 @@ class Tiles:
 
 def run_stock(run: Run, vae: Any, direction: str, tensor: Tensor, dtype: torch.dtype | None, tiles: Tiles) -> Tensor:
     """What `vae.decode` or `vae.encode` returns, or its tiled form if that was asked for or nothing else fits."""
-    vae = _in_dtype(run, vae, dtype or (None if is_customised(vae) else getattr(vae, "ninodes_host_dtype", None)))
+    vae = in_dtype(run, vae, dtype or (None if is_customised(vae) else getattr(vae, "ninodes_host_dtype", None)))
     if tiles.arguments is not None:
         return _call(run, vae, direction, tensor, tiles.arguments, tiles.size)
     sizes = _sizes(vae, direction, tensor)
@@ -124,7 +125,7 @@ def _arguments(vae: Any, direction: str, tiles: Tiles) -> Mapping[str, int | Non
     return {**space, "tile_t": tiles.frames, "overlap_t": tiles.frame_overlap}
 
 
-def _in_dtype(run: Run, vae: Any, dtype: torch.dtype | None) -> Any:
+def in_dtype(run: Run, vae: Any, dtype: torch.dtype | None) -> Any:
     """A VAE that computes in `dtype`, on the same stored weights."""
     if dtype is None or dtype == getattr(vae, "vae_dtype", dtype):
         return vae
@@ -157,11 +158,16 @@ def _call(
     outcome, dtype = run.outcome, dtype_name(getattr(vae, "vae_dtype", torch.float32))
     outcome.route, outcome.work, outcome.precision, outcome.details = STOCK, f"stock {direction}", dtype, []
     tiled: list[str] = []
-    method = getattr(
-        vae if is_customised(vae) else _watched(vae, tiled), direction if arguments is None else f"{direction}_tiled"
-    )
-    with strict_math() if run.policy.tuned else nullcontext(), limit or nullcontext():
-        result: Tensor = method(tensor, **arguments or {})
+    with ExitStack() as stack:
+        if run.policy.tuned:
+            stack.enter_context(strict_math())
+        if not is_customised(vae):
+            vae = _watched(vae, tiled)
+            stack.enter_context(assisted(run, vae, tensor if direction == "decode" else None))
+        with limit or nullcontext():
+            result: Tensor = getattr(vae, direction if arguments is None else f"{direction}_tiled")(
+                tensor, **arguments or {}
+            )
     if not is_finite(result):
         raise NonFiniteError(
             f"Stock's {direction} gave NaN or infinity in {dtype}. "

@@ -29,7 +29,7 @@ def recognise(vae: Any, direction: str) -> str:
     names = vae.first_stage_model.state_dict().keys()
     network = find_network(names, direction)
     scales = family_of(network).scales(names)
-    if vae.latent_dim != (3 if scales.frames else 2):  # as in Qwen-Image 2.1, which has the layers of WAN 2.2
+    if vae.latent_dim != (3 if scales.frames else 2):
         raise UnsupportedError(f"it has the layers of {family_of(network).name}, but arranges them in another way")
     if swapped := swapped_in_torch(_TORCH_FUNCTIONS) or _swapped_in_host(family_of(network).classes):
         raise UnsupportedError(swapped)

@@ -13,6 +13,7 @@ from .forecasting import FEWER, FORECAST, with_fewer_steps, with_forecast
 STOCK, OURS = "stock", "ours"
 SIZES = ("full", "small", "tiny")
 """Small suits a CPU. Tiny only shows that a case runs."""
+H3 = "h3-decode"
 ATTENTION_TOKENS, ATTENTION_HEADS = 33_600, 40
 """Of WAN 2.2 14B at 640x640x81."""
 _UNFOLDING = ("stock, unfolding", "ours, unfolding")
@@ -264,6 +265,20 @@ def _wan_step(setup: Setup) -> Case:
     return Case(f"One WAN step, {edge}x{edge}x{frames}", setup.wan_model or f"seeded: {size}", variants, ["sample"])
 
 
+def _h3_decode(setup: Setup) -> Case:
+    heads, layers, shape = setup.pick((32, 12, (12, 30, 54)), (4, 2, (2, 16, 24)), (1, 1, (1, 2, 17)))
+    stock = {
+        "vae": instrument("H3", heads=heads, layers=layers),
+        "latent": instrument("Noise", shape=[1, 24, *shape]),
+        "decode": node("VAEDecode", samples=["latent", 0], vae=["vae", 0]),
+    }
+    title = (
+        f"MiniMax H3 decode, {16 * shape[2]}x{16 * shape[1]}x{max(1, shape[0] // 5 * 17 + 5) if shape[0] > 1 else 1}"
+    )
+    weights = f"seeded: {layers} of its 36 layers, at width {64 * heads} of 2048"
+    return Case(title, weights, {STOCK: Variant(stock), OURS: Variant(with_ours(stock))}, ["decode"])
+
+
 def forecasting(case: Case, speed: float) -> Case:
     """A case as the full run, the forecast one and one with fewer steps. One that does not sample stays as it is."""
     stock, ours = (case.variants[label].workflow for label in (STOCK, OURS))
@@ -330,6 +345,7 @@ CASES: dict[str, Callable[[Setup], Case]] = {
     "wan-sampling": _wan_sampling,
     "attention": _attention,
     "wan-step": _wan_step,
+    H3: _h3_decode,
     "forecast": _forecast,
     TRAINED: _trained,
 }

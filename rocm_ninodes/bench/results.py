@@ -85,11 +85,16 @@ def faults(case: Mapping[str, Any]) -> list[str]:
 
 
 def fallbacks(case: Mapping[str, Any], loaders: bool = True) -> list[str]:
-    """Each node of ours that did not take its own route. Under DynamicVRAM no loader does."""
+    """Each node of ours that did not take its own route. Under DynamicVRAM no loader does.
+
+    Stock's code with our attention or linear layers inside it is the route of some VAEs.
+    """
     return [
         f"The node {where} ran {_ROUTES[node['route']]}, because {node.get('reason')}"
         for where, node in _our_nodes(case)
-        if node.get("route") not in (None, OURS) and (loaders or "Loader" not in node["class_type"])
+        if node.get("route") not in (None, OURS)
+        and not any(node.get("choices") or ())
+        and (loaders or "Loader" not in node["class_type"])
     ]
 
 

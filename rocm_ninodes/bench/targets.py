@@ -9,7 +9,7 @@ from typing import Any
 
 from ..accuracy import EXACT
 from ..policy import MEMORY_SHARE
-from .cases import ATTENTION_HEADS, ATTENTION_TOKENS, OURS, STOCK
+from .cases import ATTENTION_HEADS, ATTENTION_TOKENS, H3, OURS, STOCK
 from .results import NO_DIFFERENCE, differs, fallbacks, faults
 
 Cases = Mapping[str, Any]
@@ -125,6 +125,15 @@ TARGETS = (
         "gfx1151, one step of WAN 14B at 640x640x81: speed against stock",
         _ratio("wan-step", STOCK, OURS, "seconds", "sample"),
         *(">=", 3, 4, _GPU, _clear("wan-step", STOCK, "sample")),
+    ),
+    Target(
+        "gfx1151, MiniMax H3 decode: time against stock",
+        _ratio(H3, OURS, STOCK, "seconds", "decode"),
+        *("<=", 0.6, 0.45, _GPU, _clear(H3, STOCK, "decode")),
+    ),
+    Target(
+        "gfx1151, MiniMax H3 decode: memory against stock",
+        *(_ratio(H3, OURS, STOCK, "peak_bytes", "decode"), "<=", 1.1, None, _GPU),
     ),
     Target("gfx1151, workflows: % of RAM in use", _memory_share, "<=", 100 * MEMORY_SHARE, None, _GPU),
     _less_time("forecast at speed 5: % less sampling time", "forecast", 78, (), "sample"),

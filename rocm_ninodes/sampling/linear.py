@@ -131,8 +131,10 @@ def entrant(layer: Layer, sample: Tensor, run: Callable[[Layer], Multiply]) -> C
 class LinearForms(TorchFunctionMode):
     """Within this block, a large `F.linear` takes the form that has won. No module or stored weight is touched."""
 
-    def __init__(self, tuner: Tuner, shapes: Shapes) -> None:
+    def __init__(self, tuner: Tuner, shapes: Shapes, keep: bool = True) -> None:
+        """Unless it may `keep` them, the padded copies last for one call only."""
         super().__init__()
+        self._keep = keep
         self.tuner, self.scratch, self._shapes = tuner, Scratch(), Counter(shapes)
         # A quantized tensor is a subclass, with kernels of its own.
         self._types = (type(torch.empty(0, device=tuner.device)), torch.nn.Parameter, type(None))
@@ -145,7 +147,8 @@ class LinearForms(TorchFunctionMode):
     def _linear(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
         if not self._takes(input, weight, bias):
             return None
-        layer, rows = Layer(weight, bias, self.scratch, self.tuner.checkpoint), input.numel() // weight.shape[1]
+        layer = Layer(weight, bias, self.scratch if self._keep else Scratch(), self.tuner.checkpoint)
+        rows = input.numel() // weight.shape[1]
         field = applicable(CANDIDATES, layer)
         size = sample_rows(rows, self._shapes[weight.shape[0], weight.shape[1]], len(field))
         if len(field) == 1 or not size:

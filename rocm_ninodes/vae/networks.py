@@ -6,7 +6,7 @@ from ..errors import UnsupportedError
 from .families import hunyuan, kl, ltx, wan
 from .families.record import Family
 
-FAMILIES = [hunyuan.HUNYUAN_15, kl.KL, wan.WAN_22, wan.WAN_21, ltx.LTX_23, ltx.LTX_2]
+FAMILIES = [hunyuan.HUNYUAN_15, kl.KL, wan.QWEN_IMAGE_21, wan.WAN_22, wan.WAN_21, ltx.LTX_23, ltx.LTX_2]
 NETWORKS = {f"{family.name} {way}": network for family in FAMILIES for way, network in family.networks.items()}
 
 

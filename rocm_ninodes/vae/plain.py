@@ -153,7 +153,9 @@ def _wan_layer(w: Weights, name: str, x: Tensor) -> Tensor:
 
 
 def _wan_level(w: Weights, layers: list[str], x: Tensor) -> Tensor:
-    frames = 2 if f"{layers[-1]}.time_conv.weight" in w else 1
+    still = w[f"{layers[0]}.residual.2.weight"].shape[2] == 1  # Qwen-Image 2.1, whose layers in time never run
+    depth = int(layers[0].split(".")[2]) - layers[0].startswith("encoder")
+    frames = 2 if (depth in range(3) if still else f"{layers[-1]}.time_conv.weight" in w) else 1
     pixels, y = 2 if f"{layers[-1]}.resample.1.weight" in w else 1, x
     for layer in layers:
         y = _wan_layer(w, layer, y)
@@ -291,6 +293,8 @@ _NETWORKS: dict[str, Callable[[Weights, Tensor], Tensor]] = {
     "WAN 2.1 encode": partial(_wan_encode, 1),
     "WAN 2.2 decode": partial(_wan_decode, 2),
     "WAN 2.2 encode": partial(_wan_encode, 2),
+    "Qwen-Image 2.1 decode": partial(_wan_decode, 1),
+    "Qwen-Image 2.1 encode": partial(_wan_encode, 1),
     "LTX-2 decode": partial(_ltx_decode, "reflect", True),
     "LTX-2.3 decode": partial(_ltx_decode, "constant", False),
     "LTX-2 encode": _ltx_encode,

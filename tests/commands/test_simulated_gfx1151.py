@@ -44,16 +44,14 @@ def test_load_sample_and_decode_match_stock_through_the_shipped_kernels(tmp_path
         assert "without its fused kernels" not in server.log()
 
 
-def test_a_cpu_samples_through_the_fused_attention_when_it_is_forced_and_bench_has_its_cases(
-    cli, tmp_path, monkeypatch
-):
+def test_a_cpu_runs_the_fused_attention_when_it_is_forced_and_bench_has_its_cases(cli, tmp_path, monkeypatch):
     monkeypatch.setenv("ROCM_NINODES_KERNELS", "force"), monkeypatch.setenv("TRITON_INTERPRET", "1")
-    options = ["--size=tiny", "--flag=--cpu", "--flag=--fp16-unet", "--comfyui", COMFYUI, "--models", MODELS]
-    status, output = cli("bench", "wan-step", "attention", *options, "--out", tmp_path)
-    assert (status, output.count("The results agree")) == (0, 2), output
+    options = ["--size=tiny", "--flag=--cpu", "--flag=--fp16-vae", "--comfyui", COMFYUI, "--models", MODELS]
+    status, output = cli("bench", "h3-decode", "wan-step", "attention", *options, "--out", tmp_path)
+    assert (status, output.count("The results agree")) == (0, 3), output
     results = json.loads((tmp_path / "results.json").read_bytes())
-    assert results["cases"]["wan-step"]["variants"]["ours"]["nodes"]["sample"]["choices"][0]["fused attention"] >= 4
-    assert sum("33,600" in row["text"] or "WAN 14B" in row["text"] for row in results["targets"]) == 2
+    assert results["cases"]["h3-decode"]["variants"]["ours"]["nodes"]["decode"]["choices"] == [{"fused attention": 2}]
+    assert sum(any(word in row["text"] for word in ("33,600", "WAN 14B", "H3")) for row in results["targets"]) == 4
 
 
 def test_selftest_checks_every_gpu_path(tmp_path):

@@ -9,7 +9,7 @@ from unittest import mock
 
 import simulated_gpu
 import torch
-from comfy_host import call, latent, management, pack
+from comfy_host import call, latent, management, pack, seeded
 from places import ROOT
 
 from rocm_ninodes.bench.results import worse_counts
@@ -48,6 +48,20 @@ def warm_decode(decode, precision=None, kernels="auto", loader="NinodesVAELoader
         for _ in range(2):
             with simulated_gpu.counted() as count:
                 call(node, samples=latent(*shape), vae=vae, **options)
+    return count
+
+
+def warm_h3(node, layers=36, shape=(1, 24, 7, 30, 54)):
+    """MiniMax H3's decode at its real width. One layer's weights stand for all."""
+    management.unload_all_models(), gc.collect()
+    vae = seeded.h3_vae(32, 1)
+    blocks = vae.first_stage_model.decoder.transformer_blocks
+    blocks.extend([blocks[0]] * (layers - 1))
+    management.load_models_gpu([vae.patcher])
+    with simulated_gpu.switched(shapes_only=True):
+        for given in (latent(1, 24, 7, 16, 30), latent(*shape)):
+            with simulated_gpu.counted() as count:
+                call(node, samples=given, vae=vae)
     return count
 
 

@@ -1,13 +1,18 @@
-"""The causal video autoencoders of WAN 2.1 (also Qwen-Image's) and WAN 2.2, with ComfyUI's weight names."""
+"""The causal video autoencoders of WAN 2.1 (also Qwen-Image's) and WAN 2.2, with ComfyUI's weight names.
+
+Qwen-Image 2.1's is WAN 2.2's for one frame, with a fifth level in place of the patches. Its shortcuts still spread and
+gather the frames that it never has.
+"""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import product
 
 import torch
 from torch import Tensor
 
+from ...errors import UnsupportedError
 from ..conv.blocks import conv3x3
 from ..layers import activate, add_projection, attend, conv1x1, rms_norm
 from ..shuffling import Shuffle, patches
@@ -27,14 +32,16 @@ class _Level:
     changes_time: bool
 
 
-def decode(ws: Workspace, z: Tensor) -> Iterator[Tensor]:
-    """`[t, h, w, C] -> [4t - 3, H, W, 3]` in about -1 to 1, a few frames at a time."""
+def decode(ws: Workspace, z: Tensor, still: bool = False) -> Iterator[Tensor]:
+    """`[t, h, w, C] -> [4t - 3, H, W, K]` in about -1 to 1, a few frames at a time. `still` is Qwen-Image 2.1."""
     nested = "decoder.upsamples.0.upsamples.0.residual.2.weight" in ws.weights  # WAN 2.2
     if nested:
         count = ws.count("decoder.upsamples.{}.upsamples.0.residual.2.weight")
         levels = [_levels(ws, f"decoder.upsamples.{index}.upsamples")[0] for index in range(count)]
     else:
         levels = _levels(ws, "decoder.upsamples")
+    if still:
+        levels = _for_one_frame(levels, range(3), z)
 
     def upward(stream: Stream, x: Tensor, depth: int) -> Iterator[Tensor]:
         level = levels[depth]
@@ -43,7 +50,7 @@ def decode(ws: Workspace, z: Tensor) -> Iterator[Tensor]:
             x = _residual(stream, block, x)
         if level.resample is None:
             x = stream.conv("decoder.head.2", x, before=rms_norm(ws, "decoder.head.0", x))
-            yield patches(2).spread(ws, x) if nested else x
+            yield patches(2).spread(ws, x) if nested and not still else x
             return
 
         # The small levels have large weights, so more frames share the cost of preparing them.
@@ -63,15 +70,17 @@ def decode(ws: Workspace, z: Tensor) -> Iterator[Tensor]:
         yield from upward(stream, _middle(stream, "decoder.middle", x), 0)
 
 
-def encode(ws: Workspace, clip: Tensor) -> Iterator[Tensor]:
-    """`[T, H, W, 3] -> [(T + 3) // 4, h, w, C]`, the mean of the latent's distribution."""
+def encode(ws: Workspace, clip: Tensor, still: bool = False) -> Iterator[Tensor]:
+    """`[T, H, W, K] -> [(T + 3) // 4, h, w, C]`, the mean of the latent's distribution."""
     count = ws.count("encoder.downsamples.{}.downsamples.0.residual.2.weight")  # WAN 2.2 nests its levels
     levels = [_levels(ws, f"encoder.downsamples.{index}.downsamples")[0] for index in range(count)]
     levels = levels or _levels(ws, "encoder.downsamples")
+    if still:
+        levels = _for_one_frame(levels, range(1, 4), clip)
     usable = len(clip) - (len(clip) - 1) % _FRAMES_PER_LATENT
     for stream, (chunk,) in Stream(ws).split(_FRAMES_PER_LATENT, clip[:usable]):
         x = ws.admit(chunk)
-        x = stream.conv("encoder.conv1", patches(2).gather(ws, x) if count else x)
+        x = stream.conv("encoder.conv1", patches(2).gather(ws, x) if count and not still else x)
         for level in levels:
             skip = _shortcut_input(stream, x, level) if count else None
             for block in level.blocks:
@@ -85,6 +94,13 @@ def encode(ws: Workspace, clip: Tensor) -> Iterator[Tensor]:
         x = _middle(stream, "encoder.middle", x)
         x = conv1x1(ws, "conv1", stream.conv("encoder.head.2", x, before=rms_norm(ws, "encoder.head.0", x)))
         yield x[..., : x.shape[3] // 2]
+
+
+def _for_one_frame(levels: Sequence[_Level], in_time: range, clip: Tensor) -> list[_Level]:
+    """Its layers in time never run, so their weights are not there to say which levels have them."""
+    if len(clip) > 1:
+        raise UnsupportedError(f"it is for single pictures, and was given {len(clip)} frames")
+    return [replace(level, changes_time=depth in in_time) for depth, level in enumerate(levels)]
 
 
 def _shortcut_input(stream: Stream, x: Tensor, level: _Level) -> Tensor:
@@ -169,4 +185,16 @@ WAN_22 = Family(
         **_CLASSES,
         "comfy.ldm.wan.vae2_2": (*_SHARED, "Up_ResidualBlock", "DupUp3D", "Down_ResidualBlock", "AvgDown3D"),
     },
+)
+QWEN_IMAGE_21 = Family(
+    name="Qwen-Image 2.1",
+    networks={
+        way: Network(partial(run, still=True), f"{levels}.residual.0.gamma", prefixes, unused=("time_conv",))
+        for way, run, levels, prefixes in (
+            ("decode", decode, "decoder.upsamples.4.upsamples.0", ("decoder.", "conv2.")),
+            ("encode", encode, "encoder.downsamples.4.downsamples.0", ("encoder.", "conv1.")),
+        )
+    },
+    scales=lambda names: Scales(16),
+    classes=WAN_22.classes,
 )
