@@ -1,7 +1,8 @@
 """Forecast steps against fewer steps and EasyCache, on trained weights: `python -m benchmarks.forecasting [PART...]`.
 
-The parts are "targets", "flow" and "noise". Each prints a table of mean PSNR against the 20-step picture, and is
-recorded in benchmarks/forecasting.json. The method was tuned on other noise than is used here.
+The parts are "targets", "easycache", "flow" and "noise", in mean PSNR against the 20-step picture, and "sweep", on
+synthetic models. Each prints a table, and is recorded in benchmarks/forecasting.json. The method was tuned on other
+noise than is used here.
 """
 
 import importlib
@@ -19,10 +20,12 @@ from torch import Tensor
 from rocm_ninodes.text import table
 from tools import environment
 
+from .forecast_sweep import sweep
+
 FILE = Path(__file__).with_suffix(".json")
 STEPS = 20
-_SAMPLERS = ("euler", "dpmpp_2m", "uni_pc", "res_multistep", "heun")
-_SCHEDULERS = {True: ("simple", "beta", "karras"), False: ("normal", "karras", "exponential")}
+_FLOW = ("euler beta", "euler karras", "dpmpp_2m simple", "uni_pc simple", "res_multistep beta", "heun simple")
+_NOISE = ("euler normal", "dpmpp_2m karras", "res_multistep exponential", "heun karras")
 _THRESHOLDS = (0.1, 0.2, 0.4, 0.8, 1.5, 3.0)
 
 
@@ -38,12 +41,16 @@ class Result(NamedTuple):
         return round(float((10 * torch.log10(4 / errors)).mean()), 1)
 
 
+def _host() -> Any:
+    sys.path.append(str(environment.ROOT / "tests" / "support"))
+    return importlib.import_module("comfy_host")
+
+
 class Bench:
     """The real nodes in this process, on one kind of model."""
 
     def __init__(self, flow: bool, pictures: int) -> None:
-        sys.path.append(str(environment.ROOT / "tests" / "support"))
-        self.host: Any = importlib.import_module("comfy_host")
+        self.host = _host()
         self.model, self._pictures = self.host.pack("nodes.probe.trained").trained_model(flow), pictures
 
     def sample(self, model: Any, steps: int = STEPS, sampler: str = "euler", scheduler: str = "simple") -> Result:
@@ -71,7 +78,14 @@ class Bench:
 
 
 def targets() -> list[dict[str, Any]]:
-    """Euler on the flow model, 16 pictures, with EasyCache's best setting among those nearest in calls."""
+    """Euler on the flow model, 16 pictures."""
+    bench = Bench(True, 16)
+    full = bench.sample(bench.model)
+    return [bench.compare(full, speed) for speed in (2, 3, 4, 5, 6)]
+
+
+def easycache() -> list[dict[str, Any]]:
+    """The same pictures with EasyCache's best setting among those nearest in calls."""
     bench = Bench(True, 16)
     full = bench.sample(bench.model)
     settings = [
@@ -79,19 +93,17 @@ def targets() -> list[dict[str, Any]]:
         for each, (start, end) in product(_THRESHOLDS, ((0.15, 0.95), (0.0, 1.0)))
     ]
     cached = [bench.sample(bench.host.call("EasyCache", model=bench.model, **each)) for each in settings]
-    rows = [bench.compare(full, speed) for speed in (2, 3, 4, 5, 6)]
-    for row in rows:
-        nearest = min(cached, key=lambda each: (abs(each.calls - row["calls"]), -each.psnr(full)))
-        row |= {"EasyCache": nearest.psnr(full), "its calls": nearest.calls}
+    rows = []
+    for calls in (10, 6, 5, 4, 3):
+        nearest = min(cached, key=lambda each: (abs(each.calls - calls), -each.psnr(full)))
+        rows.append({"calls": calls, "EasyCache": nearest.psnr(full), "its calls": nearest.calls})
     return rows
 
 
 def samplers(flow: bool) -> list[dict[str, Any]]:
     """One kind of model, 3 pictures."""
     rows, bench = [], Bench(flow, 3)
-    for sampler, scheduler in product(_SAMPLERS, _SCHEDULERS[flow]):
-        if sampler == "uni_pc" and not flow:  # the node stands aside
-            continue
+    for sampler, scheduler in map(str.split, _FLOW if flow else _NOISE):
         full, case = bench.sample(bench.model, STEPS, sampler, scheduler), {"sampler": sampler, "scheduler": scheduler}
         rows += [case | bench.compare(full, speed, sampler, scheduler) for speed in (2, 5)]
         print(*rows[-2:], sep="\n", file=sys.stderr)
@@ -102,6 +114,8 @@ def main() -> None:
     """Run the named parts, or all."""
     parts: dict[str, Callable[[], list[dict[str, Any]]]] = {
         "targets": targets,
+        "easycache": easycache,
+        "sweep": lambda: sweep(_host()),
         "flow": partial(samplers, True),
         "noise": partial(samplers, False),
     }

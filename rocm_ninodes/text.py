@@ -3,7 +3,7 @@
 import errno
 import json
 import os
-import uuid
+import stat
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,6 +11,7 @@ from typing import Any, BinaryIO
 
 from .errors import NinodesError
 from .log import size_text
+from .records.partial import clear_abandoned, partial_file
 
 MAX_BYTES = 64 << 20
 """For a text file that has no lower limit."""
@@ -45,18 +46,22 @@ def read_bytes(path: Path, limit: int = MAX_BYTES, what: str = "such a file") ->
 
 @contextmanager
 def writing(path: Path) -> Iterator[BinaryIO]:
-    """A file that a reader sees all of or none of. Through a symbolic link, its target is written."""
-    path = Path(os.path.realpath(path))
-    if path.is_dir():
+    """A file that a reader sees all of or none of. Through a symbolic link, its target is written.
+
+    One that is replaced keeps its mode and, where we may, its owner. A pipe or a device is written into.
+    """
+    earlier = path.stat() if path.exists() else None
+    if earlier and stat.S_ISDIR(earlier.st_mode):
         raise IsADirectoryError(errno.EISDIR, "it is a folder, and a file name is needed", str(path))
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{uuid.uuid4().hex}.part")
-    try:
-        with partial.open("wb") as file:
+    if earlier and not stat.S_ISREG(earlier.st_mode):
+        with path.open("wb") as file:
             yield file
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+        return
+    path = Path(os.path.realpath(path))
+    path.parent.mkdir(parents=True, exist_ok=True)
+    clear_abandoned(path.parent)
+    with partial_file(path, earlier) as file:
+        yield file
 
 
 def write_atomically(path: Path, data: bytes) -> None:

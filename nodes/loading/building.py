@@ -1,8 +1,8 @@
 """Handing open files to ComfyUI's own constructors, and checking what they built."""
 
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any
 
 import comfy.diffusers_convert
@@ -17,15 +17,15 @@ from torch import Tensor
 
 from ...rocm_ninodes.errors import NinodesError, UnsupportedError
 from ...rocm_ninodes.loading.completeness import check_complete, listing
-from ...rocm_ninodes.loading.identity import bad_file, wrong_kind
+from ...rocm_ninodes.loading.identity import bad_file
 from ...rocm_ninodes.policy import MIXED, dtype_name, requested_vae_dtype
 from ...rocm_ninodes.records.outcome import STOCK
 from ...rocm_ninodes.vae.networks import NETWORKS, find_network
-from .. import host
 from ..run import Run, perform
 from ..vae.structure import is_customised, recognise
 from ..vae.tuned import tune
 from .files import ModelFile, model_files
+from .refusals import explained, known_cause, unrecognised
 from .unset import Unset, guard_layers, mostly_unset, refuse_to_run, trained, unset_weights
 
 WEIGHT_DTYPES: dict[str, dict[str, Any]] = {
@@ -44,7 +44,7 @@ def load_checkpoint(
     dtype = _stored_dtype(precision)
     with (
         model_files(run, "checkpoints", [ckpt_name]) as (file,),
-        _explained([file], "a checkpoint"),
+        explained(run, [file], "a checkpoint"),
         unset_weights("diffusion_model") as unset,
         unset_weights("transformer") as unset_in_clip,
     ):
@@ -60,7 +60,7 @@ def load_checkpoint(
             **flags,
         )
         if built is None:
-            raise wrong_kind(ckpt_name, file.kind, "a checkpoint")
+            raise unrecognised(file, "a checkpoint")
         model, clip, vae = built[:3]
         if model is not None:
             _check_denoiser(run, file, "a checkpoint", unset)
@@ -82,13 +82,13 @@ def load_denoiser(run: Run, unet_name: str, weight_dtype: str, **flags: bool) ->
         raise NinodesError(f"weight_dtype {weight_dtype} is newer than this pack. Use stock's Load Diffusion Model.")
     with (
         model_files(run, "diffusion_models", [unet_name]) as (file,),
-        _explained([file], wanted),
+        explained(run, [file], wanted),
         unset_weights("diffusion_model") as unset,
     ):
         options = dict(WEIGHT_DTYPES[weight_dtype])
         model = comfy.sd.load_diffusion_model_state_dict(file.tensors, options, metadata=file.metadata, **flags)
         if model is None:
-            raise wrong_kind(unet_name, file.kind, wanted)
+            raise unrecognised(file, wanted)
         _check_denoiser(run, file, wanted, unset)
     _set_reload(model, load_denoiser, 0, unet_name=unet_name, weight_dtype=weight_dtype)
     return (model,)
@@ -100,7 +100,7 @@ def load_text_encoder(run: Run, type: str, device: str, disable_dynamic: bool = 
     wanted = "a text encoder"
     with (
         model_files(run, "text_encoders", list(names.values())) as files,
-        _explained(files, wanted),
+        explained(run, files, wanted),
         unset_weights("transformer") as unset,
     ):
         clip = comfy.sd.load_text_encoder_state_dicts(
@@ -110,10 +110,9 @@ def load_text_encoder(run: Run, type: str, device: str, disable_dynamic: bool = 
             model_options={"load_device": cpu, "offload_device": cpu} if device == "cpu" else {},
             disable_dynamic=disable_dynamic,
         )
-        odd = _suspect(files, wanted)
         if any(mostly_unset(*each) for each in unset.items()):  # stock would encode prompts with noise
-            if odd is not None:
-                raise wrong_kind(odd.name, odd.kind, wanted)
+            if cause := known_cause(files, wanted):
+                raise cause
             run.warn(
                 f"{' and '.join(names.values())} leaves a text encoder of type {type} without weights. "
                 "Check the type and the files."
@@ -131,10 +130,10 @@ def load_vae(run: Run, vae_name: str, precision: str, **flags: bool) -> tuple[An
         run.outcome.work = f"{vae_name} by stock's loader"
         run.outcome.route, run.outcome.reason = STOCK, "it is a built-in VAE"
         return (_tuned(loader().load_vae(vae_name)[0], precision),)
-    with model_files(run, "vae", [vae_name]) as (file,), _explained([file], "a VAE"):
+    with model_files(run, "vae", [vae_name]) as (file,), explained(run, [file], "a VAE"):
         vae, problem = _build_vae(run, file.tensors, file, precision)
         if vae.first_stage_model is None:
-            raise wrong_kind(vae_name, file.kind, "a VAE")
+            raise unrecognised(file, "a VAE")
         if problem:
             raise bad_file(vae_name, problem, "Download it again.")
     _set_reload(vae, load_vae, 0, vae_name=vae_name, precision=precision)
@@ -216,8 +215,8 @@ def _check_denoiser(run: Run, file: ModelFile, wanted: str, unset: Unset) -> Non
         empty = {f"{name}.weight" for name, each in layers if getattr(each, "weight", 0) is None}  # a quantized one
         if keys is None or not (missing := sorted(trained(keys) | empty)):
             continue
-        if _suspect([file], wanted) and mostly_unset(denoiser, keys):
-            raise wrong_kind(file.name, file.kind, wanted)
+        if mostly_unset(denoiser, keys) and (cause := known_cause([file], wanted)):
+            raise cause
         present = [key for key, _ in denoiser.named_parameters() if key not in keys]
         others = check_complete(file.name, missing, present)
         guard_layers(denoiser, file.name, others)
@@ -226,37 +225,10 @@ def _check_denoiser(run: Run, file: ModelFile, wanted: str, unset: Unset) -> Non
         )
 
 
-def _suspect(files: Sequence[ModelFile], wanted: str) -> ModelFile | None:
-    """One whose names suggest another kind of model. That explains a failure, and is never the reason for one."""
-    alike = (None, "a checkpoint", "a diffusion model" if wanted == "a checkpoint" else wanted)
-    return next((file for file in files if file.kind not in alike), None)
-
-
 def _shapes(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """The same names and shapes with no data, because ComfyUI's constructors empty the dicts that they are given."""
     described = ((key, value) for key, value in tensors.items() if isinstance(value, Tensor))
     return {key: torch.empty(value.shape, dtype=value.dtype, device="meta") for key, value in described}
-
-
-@contextmanager
-def _explained(files: Sequence[ModelFile], wanted: str) -> Iterator[None]:
-    """Name the file when ComfyUI trips over a tensor that is absent or has another shape than it expects."""
-    try:
-        yield
-    except NinodesError:
-        raise
-    except (LookupError, RuntimeError, AttributeError, TypeError, ValueError) as error:
-        odd, lines = (
-            _suspect(files, wanted),
-            [each.strip() for each in str(error).splitlines() if "size mismatch" in each],
-        )
-        if host.is_out_of_memory(error) or not (odd or lines or isinstance(error, KeyError)):
-            raise
-        detail = f" It lacks the weight {error}." if isinstance(error, KeyError) else ""
-        if lines:
-            detail = f" {lines[0]}"
-        name = odd.name if odd else " or ".join(file.name for file in files)
-        raise NinodesError(f"{wrong_kind(name, odd.kind if odd else None, wanted)}{detail}") from error
 
 
 def _set_reload(part: Any, load: Callable[..., tuple[Any, ...]], index: int, **inputs: Any) -> None:

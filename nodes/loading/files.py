@@ -8,21 +8,26 @@ from dataclasses import dataclass
 from typing import BinaryIO
 
 import comfy.memory_management
+import comfy.model_management as management
 import comfy.utils
 import folder_paths
+from comfy.quant_ops import QUANT_ALGOS
 from torch import Tensor
 
 from ...rocm_ninodes.errors import UnsupportedError
+from ...rocm_ninodes.loading.formats import Format, naming_of, quantization_of
 from ...rocm_ninodes.loading.header import Header, read_header
 from ...rocm_ninodes.loading.holes import check_filled
 from ...rocm_ninodes.loading.identity import HEAD_BYTES, bad_file, container_of, kind_of
 from ...rocm_ninodes.loading.lazy import lazy_state_dict
+from ...rocm_ninodes.loading.pickles import check_named, unreadable
 from ...rocm_ninodes.loading.reader import Reader
 from ...rocm_ninodes.log import size_text
 from ...rocm_ninodes.records.outcome import STOCK
 from .. import host
 from ..run import Run
 
+_PICKLE = "it is not a safetensors file"
 _COPIED_SHARE = 0.05
 _SMALL_FILE = 512 << 20
 _CACHE_SHARE = 0.25
@@ -37,6 +42,10 @@ class ModelFile:
     kind: str | None
     tensors: dict[str, Tensor]
     metadata: dict[str, str] | None
+    quantization: Format | None = None
+    """One that ComfyUI does not read."""
+    naming: Format | None = None
+    """Another program's, which ComfyUI may not read."""
 
 
 def file_state(folder: str, *names: str | None) -> str:
@@ -64,7 +73,7 @@ def model_files(run: Run, folder: str, names: Sequence[str]) -> Iterator[list[Mo
         on_read, opened, readers = _progress(sum(sizes)), [], list[Reader | None]()
         for name, path, file, size, header in zip(names, paths, files, sizes, headers, strict=True):
             if isinstance(header, str):
-                tensors, metadata = comfy.utils.load_torch_file(path, return_metadata=True)
+                tensors, metadata = _read_by_stock(name, path, header)
                 readers.append(None)
             else:
                 evict = size > _CACHE_SHARE * run.hardware.host_available
@@ -74,11 +83,28 @@ def model_files(run: Run, folder: str, names: Sequence[str]) -> Iterator[list[Mo
                 stack.callback(reader.close)
                 tensors, metadata = stack.enter_context(lazy_state_dict(reader, header.entries)), header.metadata
                 readers.append(reader)
-            opened.append(ModelFile(name, kind_of(tensors), tensors, metadata))
+            quantization = quantization_of(tensors, metadata, QUANT_ALGOS)
+            opened.append(ModelFile(name, kind_of(tensors), tensors, metadata, quantization, naming_of(tensors)))
         if reasons := dict.fromkeys(header for header in headers if isinstance(header, str)):
             run.outcome.route, run.outcome.reason = STOCK, " and ".join(reasons)
         yield opened
     run.outcome.work = ", ".join(map(_how_read, names, sizes, readers))
+
+
+def _read_by_stock(name: str, path: str, reason: str) -> tuple[dict[str, Tensor], dict[str, str] | None]:
+    try:
+        tensors, metadata = comfy.utils.load_torch_file(path, return_metadata=True)
+    except management.InterruptProcessingException:
+        raise
+    except Exception as error:  # unpickling a damaged file can raise anything
+        if host.is_out_of_memory(error):
+            raise
+        if reason == _PICKLE:
+            raise unreadable(name, path) from error
+        advice = "Update ComfyUI and PyTorch, or use an fp8 or bf16 version of the model."
+        raise bad_file(name, f"cannot be read by this ComfyUI ({str(error)[:200]})", advice) from error
+    check_named(name, tensors)
+    return tensors, metadata
 
 
 def _how_read(name: str, size: int, reader: Reader | None) -> str:
@@ -105,7 +131,7 @@ def _check(run: Run, name: str, file: BinaryIO, size: int) -> Header | str:
             name, "is cut short: its zip directory is missing", "Let the download finish, or start it again."
         )
     if container != "safetensors":
-        return "it is not a safetensors file"
+        return _PICKLE
     try:
         header = read_header(name, file, size)
     except UnsupportedError as reason:

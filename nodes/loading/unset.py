@@ -11,6 +11,7 @@ from torch import nn
 from torch.nn.modules.module import register_module_module_registration_hook
 
 from ...rocm_ninodes.loading.completeness import listing
+from ...rocm_ninodes.loading.formats import shard_of
 from ...rocm_ninodes.loading.identity import bad_file
 
 Unset = dict[nn.Module, set[str] | None]
@@ -70,4 +71,6 @@ def guard_layers(root: nn.Module, file: str, missing: Iterable[str]) -> None:
 
 def _refuse(file: str, weights: str, *arguments: object) -> None:
     advice = "The result would be noise. Download it again, or load that part from a file of its own."
+    if shard := shard_of(file):
+        raise bad_file(file, f"is {shard.what}", shard.advice)
     raise bad_file(file, f"lacks the weights {weights}", advice)

@@ -1,9 +1,13 @@
 """Where the conditioning or the guidance of a run changes, so that earlier steps say little about later ones."""
 
-import inspect
 import re
-from collections.abc import Hashable, Iterator, Mapping
-from typing import Any
+from collections.abc import Hashable, Iterable, Iterator, Mapping
+from types import FunctionType, MethodType
+from typing import Any, cast
+
+from torch import Tensor
+
+from .patches import closure_of
 
 Edge = tuple[float, bool]
 """A sigma, and whether something ends there: it holds down to and at that sigma. Otherwise it starts at it."""
@@ -29,26 +33,45 @@ class Changes:
 
 def _in_conditions(conds: Mapping[str, Any]) -> Iterator[Edge]:
     for cond in (cond for listed in conds.values() for cond in listed or ()):
-        yield from (
-            (float(cond[key]), key.endswith("end")) for key in ("timestep_start", "timestep_end") if key in cond
-        )
+        yield from _edges([(cond.get("timestep_start"), False), (cond.get("timestep_end"), True)])
         control, groups = cond.get("control"), [cond.get("hooks")]
-        while control is not None:
-            yield from zip(map(float, control.timestep_range or ()), (False, True), strict=False)
+        while control is not None:  # another pack's may have only some of ComfyUI's attributes
+            yield from _edges(zip(getattr(control, "timestep_range", None) or (), (False, True), strict=False))
             groups.append(getattr(control, "extra_hooks", None))
-            control = control.previous_controlnet
-        for hook in (hook for group in groups if group for hook in group.hooks):
-            yield from ((float(frame.start_t), False) for frame in hook.hook_keyframe.keyframes)
+            control = getattr(control, "previous_controlnet", None)
+        for hook in (hook for group in groups for hook in getattr(group, "hooks", ())):
+            frames = getattr(getattr(hook, "hook_keyframe", None), "keyframes", ())
+            yield from _edges((getattr(frame, "start_t", None), False) for frame in frames)
 
 
-def _in_patches(value: Any, depth: int = 0) -> Iterator[Edge]:
-    """A patch that acts on a range of steps keeps its ends as `sigma_start` and `sigma_end`, or the like."""
-    if isinstance(value, dict | list | tuple):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _in_patches(item, depth + 1) if depth < 8 else ()
-    elif callable(value):
-        owner = getattr(value, "__self__", value)
-        kept = inspect.getclosurevars(value).nonlocals if inspect.isfunction(owner) else getattr(owner, "__dict__", {})
-        for name, sigma in kept.items():
-            if _SIGMA_NAME.fullmatch(name) and isinstance(sigma, int | float):
-                yield float(sigma), name.endswith(("end", "lo")) or name.startswith("end")
+def _in_patches(options: Mapping[str, Any]) -> Iterator[Edge]:
+    """A patch that acts on a range of steps keeps its ends as `sigma_start` and `sigma_end`, as ComfyUI's own do."""
+    waiting: list[object] = [options]
+    seen = set()
+    while waiting:
+        if id(value := waiting.pop()) in seen:
+            continue
+        seen.add(id(value))
+        if issubclass(type(value), dict | list | tuple):
+            waiting += value.values() if isinstance(value, dict) else cast(Iterable[object], value)
+        elif callable(value):
+            ranged = ((name, each) for name, each in _kept_by(value).items() if _SIGMA_NAME.fullmatch(str(name)))
+            yield from _edges((each, name.endswith(("end", "lo")) or name.startswith("end")) for name, each in ranged)
+
+
+def _kept_by(patch: object) -> Mapping[str, object]:
+    """A function's closure, or an object's attributes. None of the patch's own code runs."""
+    if type(patch) is FunctionType:
+        return closure_of(patch)
+    owner = patch.__self__ if type(patch) is MethodType else patch
+    try:
+        return dict(object.__getattribute__(owner, "__dict__"))
+    except AttributeError:
+        return {}
+
+
+def _edges(found: Iterable[tuple[object, bool]]) -> Iterator[Edge]:
+    """Those whose sigma is one number."""
+    for sigma, ends in found:
+        if isinstance(sigma, int | float) or (isinstance(sigma, Tensor) and sigma.numel() == 1):
+            yield float(sigma), ends

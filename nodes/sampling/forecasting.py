@@ -3,6 +3,7 @@
 import math
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -11,31 +12,20 @@ from comfy.patcher_extension import WrappersMP
 from torch import Tensor
 
 from ...rocm_ninodes.records.outcome import STOCK
-from ...rocm_ninodes.sampling.advice import check_speed, forecast_advice
-from ...rocm_ninodes.sampling.forecast import LEAST_CALLS, Forecaster, Schedule, allowed_calls
+from ...rocm_ninodes.sampling.advice import check_speed, forecast_advice, speed_advice
+from ...rocm_ninodes.sampling.forecast import Forecaster
+from ...rocm_ninodes.sampling.schedule import Schedule, allowed_calls
+from ..foreign import home_of
 from ..run import Run, perform
 from .changes import Changes
 from .feature import Feature, attached
+from .patches import has_unknown_patch
+from .skips import Skips, has_stock_cache, watching_skips
+from .smooth import needs_of, rehearsed, sampler_objection, smooth_name
 
 KEY = "rocm_ninodes_forecast"
-_ONE_CALL = "euler lms dpmpp_2m ipndm ipndm_v deis res_multistep gradient_estimation unipc unipc_bh2"
-_CALLS_PER_STEP = {**dict.fromkeys(_ONE_CALL.split(), 1), "heun": 2, "dpm_2": 2, "exp_heun_2_x0": 2}
-"""The samplers that follow one smooth path, by their function's name."""
-_SMOOTH_WITHOUT_ETA = {"euler_ancestral": 1, "dpmpp_2m_sde": 1, "dpmpp_2m_sde_gpu": 1}
-_STEP_CACHES = (
-    "easycache",
-    "lazycache",
-    "teacache",
-    "magcache",
-    "seacache",
-    "fbcache",
-    "deepcache",
-    "cachedit",
-    "firstblockcache",
-    "taylorseer",
-    "spectrum",
-    "wavespeed",
-)
+_CHANGES = "changes of prompt or guidance"
+_ONE_OF_TWO = "Keep only one of the two"
 
 
 def with_forecast(model: Any, speed: float) -> Any:
@@ -53,82 +43,126 @@ class Forecast(Feature):
 
     absence = "nothing is forecast"
 
-    def __init__(self, run: Run, guider: Any, sampler: Any, sigmas: Tensor, mask: Tensor | None) -> None:
+    def __init__(
+        self, run: Run, guider: Any, sampler: Any, sigmas: Tensor, noise: Tensor, mask: Tensor | None, skips: Skips
+    ) -> None:
         super().__init__(run, guider)
         self.speed: float = guider.model_options[KEY]
-        self._sampler, self._mask, sampling = sampler, mask, guider.inner_model.model_sampling
+        self.skips, self._sampler, self._shape, self._mask = skips, sampler, noise.shape, mask
+        sampling = guider.inner_model.model_sampling
         self.schedule = Schedule(
             sigmas.tolist(),
             isinstance(sampling, comfy.model_sampling.CONST),
             float(sampling.sigmas[len(sampling.sigmas) // 2]) if hasattr(sampling, "sigmas") else 1.0,
-            type(sampling).calculate_denoised is comfy.model_sampling.EPS.calculate_denoised,
-            _calls_per_step(sampler) or 1,
+            getattr(type(sampling), "calculate_denoised", None) is comfy.model_sampling.EPS.calculate_denoised,
         )
-        steps, each = self.schedule.steps, self.schedule.calls_per_step
-        self._whole = (steps - 1) * each + 1 if self.schedule.sigmas[-1] == 0 else steps * each
-        self.allowed = allowed_calls(steps, self._whole, self.speed)
+        self.least = needs_of(smooth_name(sampler)).calls
         self.forecaster: Forecaster | None = None
+        self.stopped: str | None = None
+        """Why it gave up during the run."""
+        self._index = -1
+        self._state: Hashable = None
 
     def objection(self) -> str | None:
-        sigmas, options = self.schedule.sigmas, self.guider.model_options
         if self.speed == 1:
             return "speed is 1"
-        if _calls_per_step(self._sampler) is None:
-            return (
-                "this sampler adds fresh noise at each step, or is not one that a forecast can follow. "
-                "Use euler, dpmpp_2m, res_multistep or uni_pc"
-            )
-        if not self.schedule.flow and "unipc" in self._sampler.sampler_function.__name__:
-            return "with this kind of model, uni_pc does better on fewer steps than on forecasts. Use dpmpp_2m"
-        if self.allowed == self._whole:
-            return f"a forecast needs at least {LEAST_CALLS} real steps, and more steps than that to save any"
-        if any(a <= b * 1.002 for a, b in pairwise(sigmas)):
+        if reason := self._ruled_out():
+            return reason
+        # All that the user can mend, so that following the advice is enough.
+        reasons = [sampler_objection(smooth_name(self._sampler), self.schedule, self.speed) or self._rehearse()]
+        if has_stock_cache(self.guider):
+            reasons.insert(0, f"another node skips steps already (EasyCache or LazyCache). {_ONE_OF_TWO}")
+        return ". Also, ".join(filter(None, reasons)) or None
+
+    def _ruled_out(self) -> str | None:
+        """With any sampler."""
+        sigmas, euler = self.schedule.sigmas, needs_of("euler")
+        if self.schedule.steps < euler.steps:
+            return f"a forecast needs at least {euler.calls} real steps, and more steps than that to save any"
+        if not all(a > b >= 0 for a, b in pairwise(sigmas)):
             return "the noise level does not fall from each step to the next"
-        if cache := step_cache(options):
-            return f"another node skips steps already ({cache}). Keep only one of the two"
-        module = type(self.guider).predict_noise.__module__  # ComfyUI imports its extra nodes under their full paths
-        if not module.startswith("comfy.") and "comfy_extras" not in module:
+        # ComfyUI imports its extra nodes under their full paths.
+        methods = (getattr(self.guider, name, None) for name in ("predict_noise", "__call__"))
+        if not all(home.startswith("comfy.") or "comfy_extras" in home for home in map(home_of, methods)):
             return "the guider comes from another pack, and may change its guidance unseen"
-        if "denoise_mask_function" in options and self._mask is not None:
+        if "denoise_mask_function" in self.guider.model_options and self._mask is not None:
             return "the mask changes at every step"
         return None
 
+    def _rehearse(self) -> str | None:
+        """Learn the sampler's calls. Returns an objection if they are such that no forecast is safe."""
+        try:
+            self.schedule = schedule = rehearsed(self.schedule, self._sampler, self.guider)
+        except (RuntimeError, ValueError, ArithmeticError, IndexError) as error:
+            return f"this sampler fails on these noise levels ({error}). Use euler"
+        leverages = map(schedule.leverage, range(len(schedule.calls)))
+        if all(each and math.isfinite(each) for each in leverages) and all(call.sigma > 0 for call in schedule.calls):
+            return None
+        return "this sampler cannot calculate with some of these noise levels. Use euler"
+
     @contextmanager
     def attached(self) -> Iterator[None]:
-        changes, sigmas = Changes(self.guider), self.schedule.sigmas
-        due = [
-            step
-            for step in range(1, len(sigmas) - 1)
-            if changes.scheduled(sigmas[step]) != changes.scheduled(sigmas[step - 1])
-        ]
-        forecaster = self.forecaster = Forecaster(
-            self.schedule, self.allowed, due, _packed_sizes(self.guider), self._mask
-        )
-        seen: Hashable = None
-
-        def predict(executor: Any, x: Tensor, timestep: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-            nonlocal seen
-            sigma = float(timestep.flatten()[0])
-            before, seen = seen, changes.now(sigma)
-            changed = before is not None and before != seen
-            if changed:
-                self.counts["changes of prompt or guidance"] += 1
-            return forecaster.denoise(x, sigma, lambda x: executor(x, timestep, *args, **kwargs), changed)
-
-        with self.wrapping(
-            WrappersMP.PREDICT_NOISE, predict
-        ):  # innermost, where other wrappers have set this step's cfg
+        changes, calls = Changes(self.guider), self.schedule.calls
+        states = [changes.scheduled(call.sigma) for call in calls]
+        due = {index for index in range(1, len(calls)) if states[index] != states[index - 1]}
+        allowed = allowed_calls(len(calls), self.speed, self.least)
+        self.forecaster = Forecaster(self.schedule, allowed, due, _packed_sizes(self.guider), self._mask)
+        # Innermost, where other wrappers have set this step's cfg.
+        with self.wrapping(WrappersMP.PREDICT_NOISE, partial(self._predict, self.forecaster, changes)):
             yield
+
+    def _predict(
+        self,
+        forecaster: Forecaster,
+        changes: Changes,
+        executor: Any,
+        x: Tensor,
+        timestep: Tensor,
+        *args: Any,
+        **kw: Any,
+    ) -> Tensor:
+        previous, index = self._index, self.skips.calls - 1
+        self._index = index
+
+        def stop(reason: str) -> None:
+            self.stopped, forecaster.stopped = self.stopped or reason, True
+
+        def stop_if_skipped(calls: slice) -> None:
+            if self.skips.count(calls):
+                stop(f"another node skips steps too. {_ONE_OF_TWO}")
+
+        def model(x: Tensor) -> Tensor:
+            self.skips.note_forecast(False)
+            picture: Tensor = executor(x, timestep, *args, **kw)
+            stop_if_skipped(slice(index, None))
+            return picture
+
+        stop_if_skipped(slice(previous + 1, index))
+        if not previous < index < len(self.schedule.calls) or x.shape != self._shape:
+            stop("another node asks the model about other pictures than the sampler's")
+            return model(x)
+        if index > previous + 1:  # where the model's layers cannot be watched
+            stop(f"another node skips steps too. {_ONE_OF_TWO}")
+        before, self._state = self._state, changes.now(float(timestep.flatten()[0]))
+        changed = before is not None and before != self._state
+        if changed:
+            self.counts[_CHANGES] += 1
+        self.skips.note_forecast(True)
+        return forecaster.denoise(x, index, model, changed)
 
 
 def _sample(executor: Any, guider: Any, sigmas: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     """Each attempt at a run comes through here, and gets a feature of its own."""
+    given = dict(zip(("extra_args", "callback", "noise", "latent_image", "denoise_mask"), args, strict=False)) | kwargs
+    sampler = executor.class_obj
 
     def work(run: Run, **recorded: Any) -> Tensor:
-        mask = args[4] if len(args) > 4 else kwargs.get("denoise_mask")
-        feature = Forecast(run, guider, executor.class_obj, sigmas, mask)
-        with attached(run, [feature]):
-            result: Tensor = executor(guider, sigmas, *args, **kwargs)
+        if has_unknown_patch(guider, sampler):
+            run.outcome.figures["unknown patches"] = 1
+        with watching_skips(guider) as skips:
+            feature = Forecast(run, guider, sampler, sigmas, given["noise"], given.get("denoise_mask"), skips)
+            with attached(run, [feature]):
+                result: Tensor = executor(guider, sigmas, *args, **kwargs)
         if feature.forecaster and (remainder := feature.forecaster.remainder()) is not None:
             result = result + guider.inner_model.model_sampling.inverse_noise_scaling(sigmas[-1], remainder)
         _report(run, feature)
@@ -144,47 +178,39 @@ def _sample(executor: Any, guider: Any, sigmas: Tensor, *args: Any, **kwargs: An
 
 
 def _report(run: Run, feature: Forecast) -> None:
-    outcome, forecaster, steps = run.outcome, feature.forecaster, feature.schedule.steps
-    if forecaster is None:
-        outcome.route, outcome.work, outcome.reason = (
-            STOCK,
-            f"all {steps} steps ran",
-            outcome.aside.pop(feature.absence),
-        )
+    outcome, skips, steps = run.outcome, feature.skips, feature.schedule.steps
+    skipped, forecasts = skips.count(), skips.forecasts
+    real, unit = skips.calls - forecasts - skipped, "steps" if skips.calls == steps else "calls"
+    cacheable = "unknown patches" in outcome.figures or has_stock_cache(feature.guider)
+    unsure = cacheable and not skips.seen
+    if cacheable or skipped:
+        skips.record(outcome, steps)
+    outcome.work = f"the model ran on {'at most ' if unsure else ''}{real} of {skips.calls} {unit}"
+    if skipped:
+        outcome.details.append(f"another node skipped {skipped}")
+
+    if feature.forecaster is None:
+        outcome.route, outcome.reason = STOCK, outcome.aside.pop(feature.absence)
+        if not skipped:
+            outcome.work = "nothing was forecast" if unsure else f"all {steps} steps ran"
         if feature.speed > 1:
             outcome.advice.append(f"ROCm Forecast Steps did nothing, because {outcome.reason}.")
     else:
-        calls, miss = forecaster.real + forecaster.forecast, forecaster.miss()
-        outcome.work = f"the model ran on {forecaster.real} of {calls} {'steps' if calls == steps else 'calls'}"
-        outcome.figures = {"real": forecaster.real, "forecast": forecaster.forecast} | (
-            {} if miss is None else {"miss": miss}
-        )
-        if forecaster.real > calls / feature.speed + 1e-6:
-            forced = forecaster.real > feature.allowed
-            why = (
-                "each change of prompt or guidance needs one" if forced else f"a forecast needs at least {LEAST_CALLS}"
-            )
+        outcome.figures |= {"real": real, "forecast": forecasts}
+        if feature.stopped:
+            outcome.aside["forecasting stopped"] = feature.stopped
+            outcome.advice.append(f"ROCm Forecast Steps stopped forecasting, because {feature.stopped}.")
+        elif real > skips.calls / feature.speed + 1e-6:
+            why = f"a forecast with this sampler needs at least {feature.least}"
+            if feature.counts[_CHANGES]:
+                why = "each change of prompt or guidance takes one or two more"
             outcome.details.append(f"which is more than speed {feature.speed:g} asks for: {why}")
-        if forecaster.forecast:
+        if (miss := feature.forecaster.miss()) is not None:
+            outcome.figures["miss"] = miss
+        if forecasts:
             outcome.details.append(forecast_advice(miss))
+            outcome.advice += filter(None, [speed_advice(miss)])
     run.tell(outcome.summary)
-
-
-def _calls_per_step(sampler: Any) -> int | None:
-    function, options = getattr(sampler, "sampler_function", None), getattr(sampler, "extra_options", {})
-    if not getattr(function, "__module__", "").startswith("comfy.") or options.get("s_churn"):
-        return None
-    name = getattr(function, "__name__", "").removeprefix("sample_")
-    return _CALLS_PER_STEP.get(name) or (_SMOOTH_WITHOUT_ETA.get(name) if options.get("eta") == 0 else None)
-
-
-def step_cache(options: dict[str, Any]) -> str | None:
-    """Step caches have no common mark, so they are known by their names."""
-    inner, wrapper = options["transformer_options"], options.get("model_function_wrapper")
-    names = [*options, *inner, *(key for keyed in inner.get("wrappers", {}).values() for key in keyed)]
-    names += [getattr(wrapper, "__module__", ""), getattr(wrapper, "__qualname__", type(wrapper).__name__)]
-    text = " ".join(map(str, names)).lower().replace("_", "").replace("-", "")
-    return next((name for name in _STEP_CACHES if name in text), None)
 
 
 def _packed_sizes(guider: Any) -> list[int]:

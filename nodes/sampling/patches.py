@@ -1,8 +1,10 @@
 """Whether a run can be redone. A patch that we do not know may have kept something of a failed attempt."""
 
 import dis
+import inspect
 import sys
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import partial
 from types import FunctionType, MethodType
 from typing import Any
@@ -33,7 +35,7 @@ def _attached(guider: Any, sampler: Any) -> Iterator[object]:
     patcher = guider.model_patcher
     yield from (guider, guider.model_options, guider.conds, sampler, getattr(sampler, "__dict__", None))
     yield from (patcher.object_patches, patcher.callbacks, patcher.wrappers, patcher.weight_wrapper_patches)
-    yield from ([each.inject for each in listed] for listed in patcher.injections.values())
+    yield from ([getattr(each, "inject", each) for each in listed] for listed in patcher.injections.values())
     yield from filter(callable, vars(guider).values())
     for name, module in patcher.model.named_modules() if isinstance(patcher.model, nn.Module) else ():
         yield from (module._forward_hooks, module._forward_pre_hooks)
@@ -54,19 +56,21 @@ def _parts(value: object) -> list[object]:
     if isinstance(value, MethodType):
         return [value.__func__]
     if isinstance(value, FunctionType):
-        return [cell.cell_contents for cell in value.__closure__ or () if _holds_code(cell)]
-    return [getattr(value, "previous_controlnet", None)]
+        return [each for each in closure_of(value).values() if callable(each) and not isinstance(each, nn.Module)]
+    return [inspect.getattr_static(value, "previous_controlnet", None)]
 
 
-def _holds_code(cell: Any) -> bool:
-    try:
-        return callable(cell.cell_contents) and not isinstance(cell.cell_contents, nn.Module)
-    except ValueError:  # its variable has no value yet
-        return False
+def closure_of(function: FunctionType) -> dict[str, object]:
+    """The variables of enclosing functions that it uses, without any that has no value yet."""
+    variables = {}
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with suppress(ValueError):
+            variables[name] = cell.cell_contents
+    return variables
 
 
 def _is_unknown(value: object) -> bool:
-    home = home_of(value) if isinstance(value, FunctionType) else type(value).__module__
+    home = home_of(value) if isinstance(value, FunctionType) else str(type(value).__module__)
     if "comfy_extras" in home:  # ComfyUI imports its extra nodes under their full paths
         return isinstance(value, FunctionType) and _writes_to_its_closure(value)
     return not home.startswith(_OURS) and home.partition(".")[0] not in _KNOWN

@@ -22,13 +22,25 @@ from ...rocm_ninodes.sampling.watch import StepWatch
 from .. import host
 from ..host import compute_dtype
 from ..run import Run, current_run, perform
+from .causes import Inputs, cause_of, certain_fault, likely_fault
 from .feature import attached
-from .forecasting import step_cache
 from .patches import has_unknown_patch
 from .savings import OwnInput, savings, scratch_for
+from .skips import has_stock_cache, watching_skips
 
 KEY = "rocm_ninodes"
 _PRECISION = "rocm_ninodes_precision"
+_RAW_ERRORS = (
+    RuntimeError,
+    MemoryError,
+    ValueError,
+    TypeError,
+    LookupError,
+    AttributeError,
+    ArithmeticError,
+    AssertionError,
+)
+"""Cancel is none of these."""
 
 
 def tune_model(model: Any, precision: str) -> Any:
@@ -96,7 +108,8 @@ def _sample(
             if packed
             else diagnosed(latent.shape, layout.latent_channels, layout.latent_dimensions, "model")
         ):
-            result = _guarded(run, guider, sampler, attempt, order[1], latent, len(sigmas) - 1)
+            given = Inputs(guider, guider.conds, sigmas, fitting, order[0])
+            result = _guarded(run, given, sampler, attempt, order[1], latent)
         run.outcome.work = f"{len(sigmas) - 1} steps on {_described(shapes) if packed else list(latent.shape)}"
         return result
 
@@ -129,40 +142,39 @@ def _fitting_noise(noise: Tensor, latent: Tensor, shapes: Sequence[Sequence[int]
 
 
 def _guarded(
-    run: Run, guider: Any, sampler: Any, attempt: Callable[..., Tensor], callback: Any, latent: Tensor, steps: int
+    run: Run, given: Inputs, sampler: Any, attempt: Callable[..., Tensor], callback: Any, latent: Tensor
 ) -> Tensor:
     """Sample, with one more attempt in fp32 after a non-finite step, and one unbatched after running out of memory."""
-    model, conds = guider.model_patcher, guider.conds
+    guider, conds, steps = given.guider, given.conds, len(given.sigmas) - 1
+    model = guider.model_patcher
     precision, dtype, unbatched = model.model_options.get(_PRECISION, "auto"), compute_dtype(model), False
     devices = [run.device] if run.device.type == "cuda" else []
     random_states = torch.get_rng_state(), [torch.cuda.get_rng_state(device) for device in devices]
     features, patched = savings(run, guider), has_unknown_patch(guider, sampler)
     while True:
-        guider.conds = {name: [cond.copy() for cond in listed] for name, listed in conds.items()}
+        guider.conds = {name: [dict(cond) for cond in listed] for name, listed in conds.items()}
         try:
             with (
                 with_models(guider, partial(_variant, None if dtype == compute_dtype(model) else dtype, unbatched)),
                 strict_math() if run.policy.tuned else nullcontext(),
                 attached(run, [OwnInput(run, guider), *([] if unbatched else features)]),
+                watching_skips(guider) if patched or has_stock_cache(guider) else nullcontext() as skips,
             ):
                 result = _watched(attempt, callback, steps)
             break
         except NonFiniteError as error:
-            if precision != "auto" or dtype == torch.float32:
-                raise NonFiniteError(_non_finite_advice(str(error), dtype)) from None
-            if patched:
-                raise NonFiniteError(
-                    f"Sampling gave NaN or infinity at {error} in {dtype_name(dtype)}, which would decode to a black "
-                    "picture. Another node's patch may keep state from that attempt, so it cannot be redone from here. "
-                    "Set precision to fp32, and run it again."
-                ) from None
+            if advice := _non_finite_advice(given, dtype, precision, patched):
+                found = f"Sampling gave NaN or infinity at {error} in {dtype_name(dtype)}"
+                raise NonFiniteError(f"{found}, which would decode to a black picture. {advice}") from None
             run.warn(
                 f"{error} gave NaN or infinity in {dtype_name(dtype)}, so the run is redone in fp32.",
                 f"Set precision to {'bf16' if dtype == torch.float16 else 'fp32'}, which saves the failed attempt.",
             )
             dtype, short = torch.float32, False
-        except (RuntimeError, MemoryError) as error:
+        except _RAW_ERRORS as error:
             if not host.is_out_of_memory(error):
+                if not isinstance(error, NinodesError) and (cause := cause_of(error, given)):
+                    raise NinodesError(cause) from error
                 raise
             if unbatched or patched:
                 raise NinodesError(_memory_advice(run, model, conds, latent, unbatched)) from error
@@ -184,9 +196,12 @@ def _guarded(
             feature.reset()
 
     run.outcome.precision, run.outcome.figures["steps"] = dtype_name(dtype), steps
-    if cache := step_cache(guider.model_options):
-        run.outcome.figures["step caches"] = 1
-        run.outcome.details.append(f"with steps skipped by {cache}")
+    if patched:
+        run.outcome.figures["unknown patches"] = 1
+    if skips is not None:
+        skips.record(run.outcome, steps)
+        if skipped := run.outcome.figures.get("step caches"):
+            run.outcome.details.append(f"with {skipped} of them skipped by another node")
     if unbatched:
         run.outcome.details.append("conditions unbatched")
     return result
@@ -226,14 +241,25 @@ def _watched(attempt: Callable[..., Tensor], callback: Any, steps: int) -> Tenso
     return result
 
 
-def _non_finite_advice(where: str, dtype: torch.dtype) -> str:
-    advice = (
-        "Set precision to auto or fp32. If that fails too, look for" if dtype != torch.float32 else "Likely causes:"
-    )
-    return (
-        f"Sampling gave NaN or infinity at {where} in {dtype_name(dtype)}, which would decode to a black picture. "
-        f"{advice} a damaged model file, a LoRA that is too strong or made for another model, a text encoder that "
-        "gave NaN, or an extreme cfg."
+def _non_finite_advice(given: Inputs, dtype: torch.dtype, precision: str, patched: bool) -> str | None:
+    """The cause of a non-finite step and what to do, or None if the run is to be redone in fp32."""
+    if fault := certain_fault(given):
+        return fault
+    if precision == "auto" and dtype != torch.float32 and not patched:
+        return None
+    fault = likely_fault(given)
+    if dtype != torch.float32:
+        advice = "Set precision to auto or fp32."
+        if precision == "auto":
+            advice = (
+                "Another node's patch may keep state from that attempt, so it cannot be redone from here. "
+                "Set precision to fp32, and run it again."
+            )
+        return f"{fault} If that is as you meant it, the precision may be too low. {advice}" if fault else advice
+    suspects = "another pack's patch, " if patched else ""
+    return fault or (
+        f"The prompts, the latent and the sigmas are sound. Likely causes: {suspects}a damaged model file, a LoRA that "
+        "is too strong or made for another model, or an extreme cfg."
     )
 
 

@@ -65,12 +65,25 @@ def encode(run: Run, vae: Any, pixels: Tensor, precision: str, tiles: Tiles) -> 
         if clip.ndim == 4:
             clip = clip.unsqueeze(0 if vae.latent_dim == 3 and not vae.not_video else 1)
         latent = from_clip(vae, EngineRun(run, vae, network, clip, dtype, tiles.size, mixed).result()).contiguous()
+        if vae.latent_dim == 3:
+            _note_dropped_frames(run, vae, clip.shape[1], latent.shape[2])
         reformat = getattr(vae, "format_encoded", None)
         return reformat(latent) if reformat else latent
 
     latent = _route(run, vae, "encode", precision, exact, partial(run_stock, run, vae, "encode", pixels), tiles)
     _note_rounded_weights(run, vae)
     return latent
+
+
+def _note_dropped_frames(run: Run, vae: Any, given: int, latent_frames: int) -> None:
+    """A video VAE takes the first frame and then whole groups of frames."""
+    kept, more = (vae.upscale_ratio[0](count) for count in (latent_frames, latent_frames + 1))
+    if kept < given:
+        run.warn(
+            f"only the first {kept} of the {given} frames are encoded, because this VAE takes one frame and then "
+            f"groups of {more - kept}.",
+            f"Give the VAE {kept} or {more} frames, so that none is dropped.",
+        )
 
 
 def _note_rounded_weights(run: Run, vae: Any) -> None:

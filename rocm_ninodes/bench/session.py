@@ -55,7 +55,8 @@ def run_benchmark(host: Host, request: Request) -> Results:
         raise NinodesError(f"--runs is {request.runs}. A median needs at least {MIN_RUNS}.")
     if request.forecast is not None:
         check_speed(request.forecast)
-    own = {name: _user_case(Path(name), request.forecast) for name in request.names if name not in CASES}
+    labels = case_labels([name for name in request.names if name not in CASES])
+    own = {name: _user_case(Path(name), label, request.forecast) for name, label in labels.items()}
     models = request.models or cache_dir() / "seeded-v1"
     for folder in (request.out, *(models / kind for kind in ("checkpoints", "diffusion_models", "vae"))):
         folder.mkdir(parents=True, exist_ok=True)
@@ -74,7 +75,7 @@ def run_benchmark(host: Host, request: Request) -> Results:
         names = request.names or [name for name in CASES if name != TRAINED and not (cpu and name == "decode-2048")]
         names = [name for name in names if name != TRAINED or _has_trained_model(server)]
         cases = {
-            Path(name).name: _with_inner_work(server, own[name]) if name in own else CASES[name](setup)
+            labels.get(name, name): _with_inner_work(server, own[name]) if name in own else CASES[name](setup)
             for name in names
         }
         for name in cases:
@@ -96,17 +97,31 @@ def run_benchmark(host: Host, request: Request) -> Results:
             results["cases"][name], pictures[name] = run_case(server, case, request.runs, report, traces)
             results["targets"] = judge(results["cases"], conditions)
             _write(request.out, results, pictures)  # after each case, so that an interruption loses only one
-            print(f"\n{case.title}. Weights: {case.weights}.\n{table(COLUMNS, rows(results['cases'][name]))}")
+            heading = printable(f"{case.title}. Weights: {case.weights}.")
+            print(f"\n{heading}\n{table(COLUMNS, rows(results['cases'][name]))}")
             for label, caption in captions(results["cases"][name]["variants"]).items():
                 print(f"{label}: {caption}")
 
     if judged := target_rows(results):
         print(f"\n{table(TARGET_COLUMNS, judged)}")
-    print(f"\nMeasured on {machine_text(results)}.\n\nIn short:")
+    print(f"\nMeasured on {printable(machine_text(results))}.\n\nIn short:")
     for case in results["cases"].values():
         print(textwrap.fill(printable(" ".join(sentences(case))), 110, initial_indent="- ", subsequent_indent="  "))
-    print(f"\nTo see the pictures, open {request.out / 'report.html'}")
+    print(f"\nTo see the pictures, open {printable(str(request.out / 'report.html'))}")
     return results
+
+
+def case_labels(paths: Sequence[str]) -> dict[str, str]:
+    """By path, a workflow's file name, numbered where its results or pictures would replace another case's."""
+    labels, taken = {}, {file_stem(name).casefold() for name in CASES}
+    for path in dict.fromkeys(paths):
+        label, number = Path(path).name, 1
+        while file_stem(label).casefold() in taken:
+            number += 1
+            label = f"{Path(path).name} ({number})"
+        taken.add(file_stem(label).casefold())
+        labels[path] = label
+    return labels
 
 
 def _has_trained_model(server: Server) -> bool:
@@ -118,7 +133,7 @@ def _has_trained_model(server: Server) -> bool:
     return True
 
 
-def _user_case(path: Path, speed: float | None) -> Case:
+def _user_case(path: Path, label: str, speed: float | None) -> Case:
     if not path.is_file():
         raise NinodesError(f"{path} is neither a file nor one of the cases {', '.join(CASES)}.")
     workflow = read_workflow(path)
@@ -130,7 +145,7 @@ def _user_case(path: Path, speed: float | None) -> Case:
         raise NinodesError(f"{path.name} has no KSampler, SamplerCustom or guider to forecast in.")
     if stock == ours and not speed:
         raise NinodesError(f"{path.name} has no node that this pack replaces, so there is nothing to compare.")
-    return Case(f"Workflow {path.name}", "the workflow's own", {STOCK: Variant(stock), OURS: Variant(ours)}, measured)
+    return Case(f"Workflow {label}", "the workflow's own", {STOCK: Variant(stock), OURS: Variant(ours)}, measured)
 
 
 def _with_inner_work(server: Server, case: Case) -> Case:
@@ -159,4 +174,6 @@ def _write(out: Path, results: Results, pictures: Mapping[str, Mapping[str, byte
 
 
 def _progress(prefix: str = "") -> Callable[[str], None]:
-    return lambda message: print(f"[{time.strftime('%H:%M:%S')}] {prefix}{message}", file=sys.stderr, flush=True)
+    return lambda message: print(
+        f"[{time.strftime('%H:%M:%S')}] {printable(prefix + message)}", file=sys.stderr, flush=True
+    )

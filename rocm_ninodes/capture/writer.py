@@ -15,8 +15,9 @@ from torch import Tensor
 from .. import __version__
 from ..log import logger, size_text
 from ..policy import parse_gigabytes
+from ..records.partial import clear_abandoned
 from ..store import folder_from
-from ..text import write_atomically
+from ..text import printable, write_atomically
 from .reader import FORMAT, MAGIC
 from .values import to_plain
 from .weights import WeightsFile
@@ -45,6 +46,7 @@ def write_capture(
     """Store the fields and the VAE weights that `collect` returns. Returns the capture's path, or None if it failed."""
     try:
         folder = capture_dir()
+        clear_abandoned(folder)
         _check_room(folder, 0)
         fields, weights = collect()
         stored = None if weights is None else WeightsFile(weights)
@@ -63,7 +65,7 @@ def write_capture(
             stored.write(folder)
         write_atomically(folder / name, data)
     except Exception as error:  # foreign objects can raise anything. No ComfyUI call in here checks for Cancel
-        logger.warning("ROCm Ninodes wrote no capture of this run: %s", error)
+        logger.warning("ROCm Ninodes wrote no capture of this run: %s", printable(str(error)))
         return None
     return folder / name
 

@@ -5,6 +5,7 @@ from collections.abc import Collection
 
 from ..errors import NinodesError
 from ..records.journal import decision
+from ..text import printable
 
 HEAD_BYTES = 32
 _AGAIN = "Download it again."
@@ -29,8 +30,23 @@ LOADERS = {
     "a checkpoint": "Load Checkpoint",
     "a diffusion model": "Load Diffusion Model",
     "a text encoder": "Load CLIP",
+    "a CLIP vision model": "Load CLIP Vision",
+    "a style model": "Load Style Model",
+    "an upscale model": "Load Upscale Model",
+    "a latent upscale model": "Load Latent Upscale Model",
+    "an audio encoder": "Load Audio Encoder",
+    "an embedding": "its name in a prompt, as embedding:NAME",
 }
 """Each kind of model, and the stock node that loads it."""
+_BESIDE_MODELS = {
+    "a CLIP vision model": r"vision_model\.|visual_projection\.",
+    "a style model": r"redux_(up|down)\.",
+    "an upscale model": r"body\.\d+\.rdb\d|model\.1\.sub\.|RRDB_trunk\.",
+    "a latent upscale model": r"(post_upsample_)?res_blocks\.|initial_(conv|norm)\.",
+    "an audio encoder": r"wav2vec2\.",
+    "an embedding": r"(emb_params|clip_l|clip_g)$",
+}
+"""What templates download beside a model, by how most of a file's tensor names start."""
 
 
 @decision("file type")
@@ -69,6 +85,11 @@ def kind_of(names: Collection[str]) -> str | None:
         return "a LoRA"
     if share("control_model.", "controlnet_", "zero_convs."):
         return "a ControlNet"
+    for kind, start in _BESIDE_MODELS.items():
+        if sum(map(bool, map(re.compile(start).match, names))) > 0.8 * len(names):
+            return kind
+    if "string_to_param" in names:
+        return "an embedding"
     decoder, text, denoiser = share("decoder."), share(*_TEXT_PARTS), share(*_DENOISER_PARTS, "diffusion_model.")
     bare = sum(name.startswith(("decoder.", "encoder.")) for name in names) / max(len(names), 1)
     if bare > 0.9 and not text and any(name.startswith(("decoder.conv", "encoder.conv")) for name in names):
@@ -80,7 +101,7 @@ def kind_of(names: Collection[str]) -> str | None:
 
 def bad_file(name: str, problem: str, advice: str) -> NinodesError:
     """The error for a file that cannot be loaded."""
-    return NinodesError(f"{name} {problem}. {advice}")
+    return NinodesError(printable(f"{name} {problem}. {advice}"))
 
 
 def wrong_kind(name: str, kind: str | None, wanted: str) -> NinodesError:

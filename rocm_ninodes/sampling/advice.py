@@ -22,3 +22,11 @@ def forecast_advice(miss: float | None) -> str:
     elif miss > CLOSE:
         verdict = "small details may differ from the full run's, so lower speed if they matter"
     return f"and forecasts were {miss:.0%} off the real steps that followed: {verdict}"
+
+
+def speed_advice(miss: float | None) -> str | None:
+    """What the user can do about forecasts that were not close."""
+    if miss is None or miss <= CLOSE:
+        return None
+    when = "if small details matter" if miss <= FAR else "unless this is a draft"
+    return f"Lower speed on ROCm Forecast Steps {when}."

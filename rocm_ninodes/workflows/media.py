@@ -9,11 +9,13 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, BinaryIO
 
 from ..errors import NinodesError
+from ..text import check_size
 
 PNG = b"\x89PNG\r\n\x1a\n"
 KEYWORDS = ("workflow", "prompt")
 """ComfyUI stores the UI format under the first and the API format under the second."""
 MAX_TEXT = 64 << 20
+_TEXT_CHUNKS = (b"tEXt", b"zTXt", b"iTXt", b"comf")
 Texts = dict[str, bytes]
 
 
@@ -32,8 +34,9 @@ def reader_of(head: bytes) -> Callable[[BinaryIO, str], Texts] | None:
 
 def with_workflows(png: bytes, name: str, workflows: Mapping[str, Any]) -> bytes:
     """A PNG with other workflows in it. Every other chunk stays byte for byte."""
-    parts = [PNG]
-    for kind, body in _chunks(io.BytesIO(png), name):
+    parts, file = [PNG], io.BytesIO(png)
+    for kind, length in _chunks(file, name):
+        body = file.read(length)
         if text := _text(kind, body, name):
             kind = kind if kind == b"comf" else b"tEXt"
             body = f"{text[0]}\0{json.dumps(workflows[text[0]])}".encode("ascii")
@@ -43,23 +46,31 @@ def with_workflows(png: bytes, name: str, workflows: Mapping[str, Any]) -> bytes
 
 def _png(file: BinaryIO, name: str) -> Texts:
     """Pillow would drop the private chunks that follow an animation's first frame, where ComfyUI puts these."""
-    return dict(filter(None, (_text(kind, body, name) for kind, body in _chunks(file, name))))
+    texts = {}
+    for kind, length in _chunks(file, name):
+        start = file.read(min(length, 16))
+        if kind in _TEXT_CHUNKS and start.partition(b"\0")[0].decode("latin-1") in KEYWORDS:
+            check_size(f"The workflow in {name}", length, MAX_TEXT, "a workflow")
+            if text := _text(kind, start + file.read(length - len(start)), name):
+                texts[text[0]] = text[1]
+    return texts
 
 
-def _chunks(file: BinaryIO, name: str) -> Iterator[tuple[bytes, bytes]]:
-    size, kind = file.seek(0, io.SEEK_END), b""
-    file.seek(len(PNG))
+def _chunks(file: BinaryIO, name: str) -> Iterator[tuple[bytes, int]]:
+    """Each one's kind and length, with the file at its body."""
+    size, kind, end = file.seek(0, io.SEEK_END), b"", len(PNG)
     while kind != b"IEND":
+        file.seek(end)
         length, kind = int.from_bytes(file.read(4), "big"), file.read(4)
-        if file.tell() + length + 4 > size:
+        if (end := end + length + 12) > size:
             raise NinodesError(f"{name} is a PNG that is cut short.")
-        yield kind, file.read(length + 4)[:-4]
+        yield kind, length
 
 
 def _text(kind: bytes, body: bytes, name: str) -> tuple[str, bytes] | None:
     """A chunk's keyword and text, if it holds a workflow."""
     keyword, _, text = body.partition(b"\0")
-    if kind not in (b"tEXt", b"zTXt", b"iTXt", b"comf") or keyword.decode("latin-1") not in KEYWORDS:
+    if kind not in _TEXT_CHUNKS or keyword.decode("latin-1") not in KEYWORDS:
         return None
     compressed = kind == b"zTXt" or (kind == b"iTXt" and text[:1] == b"\1")
     if kind in (b"zTXt", b"iTXt"):  # a method; for iTXt also a flag, a language and a translated keyword
@@ -71,14 +82,33 @@ def _text(kind: bytes, body: bytes, name: str) -> tuple[str, bytes] | None:
 
 
 def _webp(file: BinaryIO, name: str) -> Texts:
+    """Pillow would read the whole file to get at its EXIF chunk."""
     from PIL import Image
 
+    exif = Image.Exif()
     try:
-        with Image.open(file, formats=["WEBP"]) as picture:
-            tags = [value.partition(":") for value in picture.getexif().values() if isinstance(value, str)]
-    except (OSError, SyntaxError, ValueError, struct.error, Image.DecompressionBombError):
+        exif.load(_exif_chunk(file, name))
+        tags = [value.partition(":") for value in exif.values() if isinstance(value, str)]
+    except (EOFError, OSError, SyntaxError, ValueError, struct.error):
         raise NinodesError(f"{name} is a WebP that is damaged or cut short.") from None
     return {key.lower(): text.encode("latin-1") for key, _, text in tags if key.lower() in KEYWORDS}
+
+
+def _exif_chunk(file: BinaryIO, name: str) -> bytes:
+    """Empty if there is none. A chunk is a kind, a length and a body of even size."""
+    end, at = 8 + int.from_bytes(file.read(8)[4:], "little"), 12
+    if end > file.seek(0, io.SEEK_END):
+        raise EOFError
+    while at < end:
+        file.seek(at)
+        kind, length = struct.unpack("<4sI", file.read(8))
+        if at + 8 + length > end or not kind.replace(b" ", b"").isalnum():
+            raise EOFError
+        if kind == b"EXIF":
+            check_size(f"The description in {name}", length, 2 * MAX_TEXT, "two workflows")
+            return file.read(length)
+        at += 8 + length + length % 2
+    return b""
 
 
 def _video(file: BinaryIO, name: str, container: str) -> Texts:

@@ -1,0 +1,154 @@
+"""Why a sampling run has failed. It is asked only after the failure, so it refuses nothing that stock can run."""
+
+import math
+import traceback
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+import comfy.model_sampling
+import torch
+from torch import Tensor, nn
+
+from ...rocm_ninodes.latents import is_finite
+
+_ENCODERS = {
+    768: "CLIP-L, for SD1.5",
+    1280: "CLIP-G, for the SDXL refiner",
+    2048: "CLIP-L with CLIP-G, for SDXL",
+    2304: "Gemma 2 2B, for Lumina 2",
+    2560: "Qwen3 4B, for Z-Image",
+    3584: "Qwen2.5-VL 7B, for Qwen-Image or Hunyuan Video 1.5",
+    4096: "T5-XXL, for Flux.1 or SD3, or umt5-XXL, for WAN",
+    7680: "Qwen3 4B, for Flux.2 klein 4B",
+    12288: "Qwen3 8B, for Flux.2 klein 9B",
+    15360: "Mistral 3 Small, for Flux.2 dev",
+}
+"""By the width of the prompts that each makes."""
+_TEXT_KEYS = ("cross_attn", "pooled_output")
+_WIDTH_SETTINGS = ("context_dim", "context_in_dim")
+"""Of the models whose first use of a prompt may come after they have failed on its pooled part."""
+_SCHEDULER = "Check the scheduler, its shift, and any node that changes the sigmas."
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """What a run was given, besides its latent, which is checked before it starts."""
+
+    guider: Any
+    conds: Mapping[str, Sequence[Mapping[str, Any]]]
+    sigmas: Tensor
+    noise: Tensor
+    mask: Tensor | None
+
+
+def certain_fault(given: Inputs) -> str | None:
+    """An input that gives NaN in any precision."""
+    sigmas = given.sigmas.tolist()
+    if not all(map(math.isfinite, sigmas)):
+        return f"The sigmas hold NaN or infinity. {_SCHEDULER}"
+    if early := [step for step, sigma in enumerate(sigmas[:-1]) if sigma <= 0]:
+        return (
+            f"Sigma {early[0] + 1} of {len(sigmas)} is {sigmas[early[0]]:g}, and only the last may be 0. {_SCHEDULER}"
+        )
+    for what, tensor in (("noise", given.noise), ("latent's mask", given.mask)):
+        if tensor is not None and not is_finite(tensor):
+            return f"The {what} holds NaN or infinity. Check the node that made it."
+    unguided = getattr(given.guider, "cfg", None) == 1  # the negative prompt is then rarely used
+    return _in_prompts({name: each for name, each in given.conds.items() if not (unguided and name == "negative")})
+
+
+def likely_fault(given: Inputs) -> str | None:
+    """An input that only some samplers or guiders fail on."""
+    return _in_sigmas(given) or _in_prompts(given.conds)
+
+
+def cause_of(error: Exception, given: Inputs) -> str | None:
+    """A sentence for a raw error from the model or the sampler, if its cause is found."""
+    numerical = isinstance(error, torch.linalg.LinAlgError | ArithmeticError | ValueError)
+    if numerical and (fault := certain_fault(given) or _in_sigmas(given)):
+        return f"The sampler failed. {fault}"
+    model = given.guider.model_patcher.model
+    if refused := _refused_input(error):
+        layer, found, expected = refused
+        if name := next((name for name, width in _widths(given.conds, _TEXT_KEYS) if width == found), None):
+            if any(layer is each for each in model.modules()):
+                return _wrong_encoder(name, found, expected)
+            if any(cond.get("control") is not None for listed in given.conds.values() for cond in listed):
+                return (
+                    f"The ControlNet expects prompts of {_width(expected)}, but the {name} prompt has {_width(found)}. "
+                    "Use a ControlNet that was made for this model."
+                )
+    settings = getattr(getattr(model, "model_config", None), "unet_config", {})
+    for expected in (settings[key] for key in _WIDTH_SETTINGS if isinstance(settings.get(key), int)):
+        for name, found in _widths(given.conds, ["cross_attn"]):
+            if found != expected:
+                return _wrong_encoder(name, found, expected)
+    return None
+
+
+def _in_sigmas(given: Inputs) -> str | None:
+    sigmas = given.sigmas.tolist()
+    for step, (sigma, after) in enumerate(pairwise(sigmas), 1):
+        if not sigma > after >= 0:
+            return f"At step {step} the sigmas go from {sigma:g} to {after:g}, and must fall toward 0. {_SCHEDULER}"
+    sampling = given.guider.model_patcher.get_model_object("model_sampling")
+    if isinstance(sampling, comfy.model_sampling.CONST) and sigmas[0] > 1.001:
+        return f"The sigmas start at {sigmas[0]:g}, and this model's start at 1. Use a scheduler that takes the model."
+    return None
+
+
+def _in_prompts(conds: Mapping[str, Sequence[Mapping[str, Any]]]) -> str | None:
+    for name, listed in conds.items():
+        for cond in listed:
+            for key, value in cond.items():
+                if not _holds_nan(value):
+                    continue
+                if key in _TEXT_KEYS:
+                    return (
+                        f"The {name} prompt holds NaN or infinity, as it came from the text encoder. Check the "
+                        "encoder's file and any LoRA on it, or start ComfyUI with --fp32-text-enc."
+                    )
+                return f"The {name} conditioning holds NaN or infinity in its {key}. Check the node that added that."
+            if _holds_nan(getattr(cond.get("control"), "cond_hint_original", None)):
+                return "The ControlNet's picture holds NaN or infinity. Check the node that made it."
+    return None
+
+
+def _holds_nan(value: object) -> bool:
+    """Minus infinity is left out, because masks hold it rightly."""
+    if isinstance(value, list | tuple):
+        return any(_holds_nan(each) for each in value if isinstance(each, Tensor))
+    return isinstance(value, Tensor) and value.is_floating_point() and not bool((value.float() < math.inf).all())
+
+
+def _widths(conds: Mapping[str, Sequence[Mapping[str, Any]]], keys: Sequence[str]) -> Iterator[tuple[str, int]]:
+    for name, listed in conds.items():
+        tensors = (cond.get(key) for cond in listed for key in keys)
+        yield from ((name, each.shape[-1]) for each in tensors if isinstance(each, Tensor) and each.ndim)
+
+
+def _refused_input(error: Exception) -> tuple[nn.Module, int, int] | None:
+    """The layer that was running, if it had an input of another width than its own: that one, and then its own."""
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__) if frame.f_code.co_name == "_call_impl"]
+    variables = frames[-1].f_locals if frames else {}
+    layer, inputs = variables.get("self"), variables.get("args")
+    if not isinstance(layer, nn.Module) or not inputs or not isinstance(inputs[0], Tensor):
+        return None
+    expected, weight = getattr(layer, "in_features", None), getattr(layer, "weight", None)
+    if expected is None and isinstance(weight, Tensor) and weight.ndim == 1:  # a norm
+        expected = len(weight)
+    found = inputs[0].shape[-1]
+    return (layer, found, expected) if isinstance(expected, int) and expected != found else None
+
+
+def _wrong_encoder(name: str, found: int, expected: int) -> str:
+    return (
+        f"The {name} prompt comes from the wrong text encoder. It has {_width(found)}, but this model expects "
+        f"{_width(expected)}. In the node that loads the text encoder, choose this model's file and its type."
+    )
+
+
+def _width(width: int) -> str:
+    return f"width {width}" + (f" (as from {_ENCODERS[width]})" if width in _ENCODERS else "")

@@ -1,0 +1,109 @@
+"""A run's calls to its model, and which of them are real when the others are forecast."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+SWAMPED = 150
+"""A noise-predicting model's error grows with sigma, and near this one it is as large as the picture."""
+_ROOT = 0.6
+"""A velocity moves as the root of the time since pure noise at first. This much of that goes into the curves' axis."""
+_ENDS = 2 / 3
+"""The first gap between real steps, and what is left after the last, as shares of the other gaps."""
+_LEAN, _MOST_LEAN = 0.04, 1.4
+"""The power by which gaps narrow toward the end: its rise with each call after the fifth, and its limit."""
+
+Denoise = Callable[[Tensor, float], Tensor]
+"""From x and its sigma to the picture in it."""
+
+
+class Call(NamedTuple):
+    """One that a sampler makes to its model."""
+
+    sigma: float
+    effect: float
+    """What a unit of its velocity adds to the run's result, if no other velocity changes."""
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """A run's noise levels, and what they mean to its model."""
+
+    sigmas: Sequence[float]
+    """Falling. The last is where the run ends."""
+    flow: bool
+    """Whether alpha is 1 - sigma, as in Flux and WAN. Otherwise it is 1."""
+    middle: float
+    """The sigma half-way through the model's own timesteps."""
+    predicts_noise: bool = False
+    calls: Sequence[Call] = ()
+    """In order, from `rehearsed`. They go by their index, because two sigmas may be as close as they like."""
+
+    @property
+    def steps(self) -> int:
+        """How many there are."""
+        return len(self.sigmas) - 1
+
+    def rehearsed(self, sample: Callable[[Denoise, Tensor], Tensor]) -> "Schedule":
+        """With the calls of a sampler, `sample(denoise, x)`, that is linear in them and makes at most two a step.
+
+        It runs on a row of numbers, `[1, 1, 1, N]`, of which the nth gets a unit of velocity on the nth call.
+        """
+        sigmas: list[float] = []
+
+        def denoise(x: Tensor, sigma: float) -> Tensor:
+            picture = x * self.gain(sigma)
+            picture[..., len(sigmas)] -= self.time(sigma)
+            sigmas.append(sigma)
+            return picture
+
+        effects = sample(denoise, torch.zeros(1, 1, 1, 2 * self.steps, device="cpu")).flatten().tolist()
+        return replace(self, calls=list(map(Call, sigmas, effects)))
+
+    def leverage(self, index: int) -> float:
+        """What an offset in x of one sigma, from call `index` on, adds to the result.
+
+        It acts as the opposite velocity on each of those calls, and what is left of it at the end is added as it is.
+        """
+        return self.sigmas[-1] - sum(call.effect for call in self.calls[index:])
+
+    def gain(self, sigma: float) -> float:
+        """The picture is `gain * x - time * velocity`."""
+        return 1.0 if self.flow else 1 / (1 + sigma)
+
+    def time(self, sigma: float) -> float:
+        """From 1 for pure noise to 0."""
+        return sigma * self.gain(sigma)
+
+    def axis(self, sigma: float) -> float:
+        """Time, stretched so that a velocity is most nearly straight over it."""
+        return self.time(sigma) - _ROOT * math.sqrt(max(0.0, 1 - self.time(sigma)))
+
+    def place(self, sigma: float, total: int) -> float:
+        """Time, stretched so that `total` real calls do best evenly spread over it."""
+        time, middle = min(self.time(sigma), 1.0), min(max(self.time(self.middle), 0.5), 0.9)
+        # Given calls to spare, a noise-predicting model runs again before its first, swamped output has done much.
+        early = 0.1 * min(max((total - 7) / 3, 0), 1) * math.log1p(5 * sigma / SWAMPED) if self.predicts_noise else 0
+        return time * (1 - middle) / (time * (1 - middle) + (1 - time) * middle) + early
+
+    def next_real(self, index: int, left: int, total: int) -> int:
+        """The call on which the model runs again after call `index`, with `left` of `total` real ones to spend."""
+        count = len(self.calls)
+        if left <= 0 or index + 1 >= count:
+            return count
+        # Nothing corrects the steps after the last real one, so with more calls they lean toward the end.
+        lean = min(max(1.0, 1 + _LEAN * (total - 5)), _MOST_LEAN)
+        here, end = (self.place(each, total) ** (1 / lean) for each in (self.calls[index].sigma, self.sigmas[-1]))
+        share, tail = _ENDS / lean if index == 0 else 1, _ENDS / lean**3
+        goal = (here - (here - end) * share / (share + left - 1 + tail)) ** lean
+        latest = max(index + 1, count - left)  # leave a call for each that is left
+        return min(range(index + 1, latest + 1), key=lambda each: abs(self.place(self.calls[each].sigma, total) - goal))
+
+
+def allowed_calls(calls: int, speed: float, least: int) -> int:
+    """How many of a run's `calls` to its model are real, if nothing changes during it."""
+    return min(max(math.floor(calls / speed + 1e-6), least), calls)
