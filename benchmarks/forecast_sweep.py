@@ -13,15 +13,15 @@ import torch
 from torch import Tensor
 
 SAMPLERS = (
-    *("euler", "dpmpp_2m", "res_multistep", "uni_pc", "uni_pc_bh2", "ipndm", "ipndm_v", "deis", "lms"),
-    *("gradient_estimation", "heun", "dpm_2", "exp_heun_2_x0"),
+    *("euler", "dpmpp_2m", "res_multistep", "uni_pc", "uni_pc_bh2", "deis", "gradient_estimation"),
+    *("heun", "dpm_2", "exp_heun_2_x0"),
 )
 SCHEDULERS = (
     *("simple", "sgm_uniform", "karras", "exponential", "ddim_uniform", "beta", "normal", "linear_quadratic"),
     "kl_optimal",
 )
-HELD_OUT = range(10_000, 11_500)
-"""The method was tuned on the seeds below 2,000."""
+HELD_OUT = range(20_000, 21_500)
+"""The method was tuned on the seeds below 12,000."""
 _TWO_CALLS = ("heun", "dpm_2", "exp_heun_2_x0")
 _SHAPE = (1, 3, 32, 32)
 _PATCH, _MODES = 12, 6
@@ -69,7 +69,7 @@ def draw(seed: int) -> Case:
         pick.choice([1.0, 3.0, 3.16, 5.0, 8.0]),
         pick.choice(SAMPLERS),
         pick.choice(SCHEDULERS),
-        pick.choice([6, 8, 12, 20, 20, 25, 30, 40, 50]),
+        pick.choice([6, 8, 12, 15, 20, 20, 25, 30, 40, 50]),
         pick.choice([1.3, 1.5, 2, 2, 3, 4, 5, 6]),
         pick.choice([1.0, 1.0, 3.0, 6.0]),
         pick.choice([1.0, 1.0, 1.0, 0.6]),

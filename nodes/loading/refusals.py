@@ -44,7 +44,8 @@ def explained(run: Run, files: Sequence[ModelFile], wanted: str) -> Iterator[Non
             raise unusable from error
         raise
     except _RAW_ERRORS as error:
-        if host.is_out_of_memory(error):
+        # From the shapes of packed weights, ComfyUI may take a model to be far larger than any memory.
+        if host.is_out_of_memory(error) and not any(file.quantization for file in files):
             raise
         raise known_cause(files, wanted) or _tripped(files, wanted, error) from error
     for file in files:

@@ -21,14 +21,12 @@ _ENCODERS = {
     2560: "Qwen3 4B, for Z-Image",
     3584: "Qwen2.5-VL 7B, for Qwen-Image or Hunyuan Video 1.5",
     4096: "T5-XXL, for Flux.1 or SD3, or umt5-XXL, for WAN",
-    7680: "Qwen3 4B, for Flux.2 klein 4B",
+    7680: "Qwen3 4B, for Flux.2 klein 4B, or Gemma 3 12B, for LTX-2",
     12288: "Qwen3 8B, for Flux.2 klein 9B",
     15360: "Mistral 3 Small, for Flux.2 dev",
 }
 """By the width of the prompts that each makes."""
 _TEXT_KEYS = ("cross_attn", "pooled_output")
-_WIDTH_SETTINGS = ("context_dim", "context_in_dim")
-"""Of the models whose first use of a prompt may come after they have failed on its pooled part."""
 _SCHEDULER = "Check the scheduler, its shift, and any node that changes the sigmas."
 
 
@@ -80,12 +78,23 @@ def cause_of(error: Exception, given: Inputs) -> str | None:
                     f"The ControlNet expects prompts of {_width(expected)}, but the {name} prompt has {_width(found)}. "
                     "Use a ControlNet that was made for this model."
                 )
-    settings = getattr(getattr(model, "model_config", None), "unet_config", {})
-    for expected in (settings[key] for key in _WIDTH_SETTINGS if isinstance(settings.get(key), int)):
-        for name, found in _widths(given.conds, ["cross_attn"]):
-            if found != expected:
-                return _wrong_encoder(name, found, expected)
+    declared = _declared_widths(model)
+    for name, found in _widths(given.conds, ["cross_attn"]):
+        if declared and found not in declared:
+            return _wrong_encoder(name, found, declared[0])
     return None
+
+
+def _declared_widths(model: Any) -> list[int]:
+    """Those that a model takes, the usual one first, if it may fail on a prompt before any layer is given it."""
+    denoiser = getattr(model, "diffusion_model", None)
+    if hasattr(denoiser, "audio_cross_attention_dim") and hasattr(denoiser, "caption_channels"):  # LTX-2
+        own: Any = denoiser
+        both, captions = own.cross_attention_dim + own.audio_cross_attention_dim, own.caption_channels
+        usual = both if getattr(own, "caption_proj_before_connector", False) else 2 * captions
+        return [usual, both, 2 * captions, captions]
+    settings = getattr(getattr(model, "model_config", None), "unet_config", {})
+    return [settings[key] for key in ("context_dim", "context_in_dim") if isinstance(settings.get(key), int)]
 
 
 def _in_sigmas(given: Inputs) -> str | None:
@@ -124,9 +133,10 @@ def _holds_nan(value: object) -> bool:
 
 
 def _widths(conds: Mapping[str, Sequence[Mapping[str, Any]]], keys: Sequence[str]) -> Iterator[tuple[str, int]]:
-    for name, listed in conds.items():
-        tensors = (cond.get(key) for cond in listed for key in keys)
-        yield from ((name, each.shape[-1]) for each in tensors if isinstance(each, Tensor) and each.ndim)
+    """Each prompt's name and width, in the order of `keys`."""
+    for key in keys:
+        tensors = ((name, cond.get(key)) for name, listed in conds.items() for cond in listed)
+        yield from ((name, each.shape[-1]) for name, each in tensors if isinstance(each, Tensor) and each.ndim)
 
 
 def _refused_input(error: Exception) -> tuple[nn.Module, int, int] | None:

@@ -9,10 +9,11 @@ from torch import Tensor
 from ...rocm_ninodes.sampling.schedule import Denoise, Schedule
 
 _FIRST_ORDER = ("euler", "euler_ancestral")
+_FOURTH_ORDER = ("lms", "ipndm", "ipndm_v")
 _WITHOUT_ETA = ("euler_ancestral", "dpmpp_2m_sde", "dpmpp_2m_sde_gpu")
 _ALWAYS = (
-    *("euler", "lms", "dpmpp_2m", "ipndm", "ipndm_v", "deis", "res_multistep", "gradient_estimation"),
-    *("unipc", "unipc_bh2", "heun", "dpm_2", "exp_heun_2_x0"),
+    *("euler", "dpmpp_2m", "deis", "res_multistep", "gradient_estimation", "unipc", "unipc_bh2"),
+    *("heun", "dpm_2", "exp_heun_2_x0", *_FOURTH_ORDER),
 )
 _ADVISED = {"euler": "euler", "dpmpp_2m": "dpmpp_2m", "res_multistep": "res_multistep", "unipc": "uni_pc"}
 """By the function's name, the one that a user chooses."""
@@ -28,7 +29,7 @@ class Needs:
     speed: float
 
 
-_EULER, _HIGHER_ORDER = Needs(3, 4, 1.0), Needs(6, 12, 2.0)
+_EULER, _HIGHER_ORDER = Needs(3, 4, 1.0), Needs(6, 15, 2.0)
 """A sampler of higher order extends earlier steps in a curve by itself, so it loses less by taking fewer."""
 
 
@@ -57,6 +58,8 @@ def sampler_objection(name: str | None, schedule: Schedule, speed: float) -> str
 def _problem(name: str | None, schedule: Schedule, speed: float) -> str | None:
     if name is None:
         return "this sampler adds fresh noise at each step, or is not one that a forecast can follow"
+    if name in _FOURTH_ORDER:
+        return "this sampler magnifies the errors of a forecast, and may do better on fewer steps"
     if "unipc" in name and not schedule.flow:
         return "with this kind of model, uni_pc does better on fewer steps than on forecasts"
     needs = needs_of(name)

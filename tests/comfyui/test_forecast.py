@@ -1,10 +1,18 @@
 """Forecast steps in the real samplers. Quality is judged on a denoiser in closed form."""
 
+import copy
+import math
+import re
 import types
+from functools import partial
+from unittest import mock
 
+import comfy_host
 import pytest
 import torch
 from comfy_host import NinodesError, call, error_between, latent, management, on_one_host, pack, prompt
+
+from benchmarks.forecast_sweep import HELD_OUT, SAMPLERS, SCHEDULERS, Case, Trial, draw
 
 trained = pack("nodes.probe.trained")
 
@@ -50,9 +58,7 @@ def outcome():
 
 @pytest.mark.parametrize("flow", MODELS, ids=["flow", "noise"])
 @pytest.mark.parametrize("scheduler", ["simple", "karras", "exponential", "beta", "linear_quadratic"])
-@pytest.mark.parametrize(
-    "sampler_name", ["euler", "heun", "dpm_2", "dpmpp_2m", "uni_pc", "res_multistep", "ipndm", "lms"]
-)
+@pytest.mark.parametrize("sampler_name", ["euler", "heun", "dpm_2", "dpmpp_2m", "uni_pc", "res_multistep"])
 @on_one_host
 def test_it_is_never_worse_than_fewer_steps(flow, scheduler, sampler_name):
     settings = {"sampler_name": sampler_name, "scheduler": scheduler}
@@ -62,10 +68,188 @@ def test_it_is_never_worse_than_fewer_steps(flow, scheduler, sampler_name):
         if sampler_name == "uni_pc" and not flow:
             assert (distance(ours, full), "uni_pc does better" in outcome().reason) == (0, True)
             continue
-        fewer, _ = sample(MODELS[flow], steps=20 // speed, **settings)
-        assert len(calls) == len(whole) // speed
-        lucky = (flow, scheduler, sampler_name, speed) == (False, "exponential", "res_multistep", 5)  # the docs name it
-        assert distance(ours, full) < distance(fewer, full) * (1.2 if lucky else 1)
+        steps = len(calls) if len(whole) == 20 else len(calls) // 2 + 1
+        assert len(calls) == max(len(whole) // speed, 3 if sampler_name == "euler" else 6)
+        assert distance(ours, full) < distance(sample(MODELS[flow], steps=steps, **settings)[0], full)
+
+
+@on_one_host
+def test_nor_over_a_seeded_sweep_that_it_was_not_tuned_on():
+    verdicts = {seed: Trial(comfy_host, draw(seed)).verdict() for seed in HELD_OUT[:100]}
+    forecast = {seed: each for seed, each in verdicts.items() if each.calls < each.whole}
+    assert len(forecast) > 50
+    assert [seed for seed, each in forecast.items() if not each.gain >= 0] == []
+    assert not any(each.forecast for seed, each in verdicts.items() if seed not in forecast)
+
+
+@pytest.mark.parametrize("change", ["prompt", "cfg"])
+@pytest.mark.parametrize("change_at", [0.03, 0.08, 0.13])
+def test_an_early_change_does_not_use_up_the_real_steps(change, change_at):
+    verdict = Trial(comfy_host, Case(0, "flow", 3.0, "euler", "simple", 20, 6, 3.0, 1.0, change, change_at)).verdict()
+    assert 3 < verdict.calls <= 5
+    assert verdict.gain > 0
+    assert "takes one or two more" in outcome().summary
+
+
+@on_one_host
+@pytest.mark.parametrize("scheduler", SCHEDULERS)
+def test_every_schedule_that_falls_is_forecast(scheduler):
+    for shift, steps, name in (
+        (1.73, 25, "euler"),
+        (3.1, 20, "euler"),
+        (3, 8, "euler"),
+        (5, 4, "euler"),
+        (7, 50, "euler"),
+        (8, 30, "uni_pc"),
+        (12, 40, "res_multistep"),
+    ):
+        model = call("ModelSamplingSD3", model=MODELS[True], shift=shift)
+        start = {"samples": torch.zeros(1, 3, 32, 32)}
+        ours, calls = sample(model, 2, steps=steps, scheduler=scheduler, sampler_name=name, latent_image=start)
+        assert (len(calls), bool(ours.isfinite().all())) == (max(3, steps // 2), True), (shift, outcome().summary)
+
+
+def test_so_is_ltxs_and_one_whose_steps_are_the_smallest_that_there_are():
+    from comfy_extras.nodes_lt import LTXVScheduler
+
+    tiny = torch.cat([1 - torch.arange(10) * 2.0**-24, torch.linspace(0.9, 0, 11)])
+    for sigmas in (*(LTXVScheduler.execute(steps, 2.05, 0.95, True, 0.1).args[0] for steps in (30, 60)), tiny):
+        full, fewer = (custom(MODELS[True], sigmas=each)["samples"] for each in (sigmas, sigmas[::2]))
+        ours = custom(call("NinodesForecastSteps", model=MODELS[True]), sigmas=sigmas)["samples"]
+        assert outcome().figures["real"] == len(sigmas) // 2
+        assert distance(ours, full) < distance(fewer, full)
+
+
+@pytest.mark.parametrize("sampler_name", SAMPLERS)
+def test_the_count_and_the_miss_are_true_with_every_sampler(sampler_name):
+    """The miss is found again from what a twin of the forecaster answers in place of each real call."""
+    asked, model = [], call("NinodesForecastSteps", model=MODELS[True], speed=4)
+    network = model.model.diffusion_model
+    model.add_wrapper("predict_noise", lambda run, *given: asked.append(network.calls) or run(*given))
+    forecaster, forecasts, answers = pack("rocm_ninodes.sampling.forecast").Forecaster, {}, {}
+
+    def denoise(self, x, index, model, changed, own=forecaster.denoise):
+        def real(x):
+            answers[index] = model(x)
+            return answers[index]
+
+        if index:
+            (twin := copy.copy(self))._due = math.inf
+            forecasts[index] = own(twin, x, index, None)
+        return own(self, x, index, real, changed)
+
+    with mock.patch.object(forecaster, "denoise", denoise):
+        _, calls = sample(model, sampler_name=sampler_name)
+    misses = [(forecasts[n] - each).norm() / each.norm() for n, each in answers.items() if n and n - 1 not in answers]
+    figures = outcome().figures
+    assert figures["real"] == len(calls) == network.calls - asked[0]
+    assert figures["real"] + figures["forecast"] == len(asked)
+    assert figures["miss"] == pytest.approx(float(sum(misses) / len(misses)), rel=1e-4)
+    assert any("Lower speed" in each for each in outcome().advice) == (figures["miss"] > 0.15)
+
+
+def cached(model, where, skips=lambda count: count > 2 and count % 2):
+    """Another pack's step cache, with no telling name. Returns the model, and whether each call was skipped."""
+    model, skipped, kept = model.clone(), [], []
+
+    def answer(run, *given, **options):
+        skipped.append(bool(skips(len(skipped))))
+        if not skipped[-1]:
+            kept[:] = [run(*given, **options)]
+        return kept[0]
+
+    if where == "function":
+        model.set_model_unet_function_wrapper(lambda run, a: answer(run, a["input"], a["timestep"], **a["c"]))
+    elif where == "forward":
+        own = partial(type(model.model.diffusion_model).forward, model.model.diffusion_model)
+        model.add_object_patch("diffusion_model.forward", partial(answer, own))
+    elif where == "blocks":  # the layers before and after them still run
+        for kind in ("double_block", "single_block"):
+            for index in range(len(getattr(model.model.diffusion_model, f"{kind}s"))):
+
+                def block(given, others, first=kind == "double_block" and index == 0):
+                    if first:
+                        skipped.append(bool(skips(len(skipped))))
+                    return given if skipped[-1] else others["original_block"](given)
+
+                model.set_model_patch_replace(block, "dit", kind, index)
+    else:
+        model.add_wrapper(where, answer)
+    return model, skipped
+
+
+@pytest.mark.parametrize("where", ["function", "forward", "blocks", "diffusion_model", "apply_model", "predict_noise"])
+def test_beside_any_step_cache_it_stops_and_the_count_is_true(flux, where):
+    settings = {"node": "NinodesKSampler", "steps": 12, "latent_image": latent(1, 16, 4, 4)}
+    model, skipped = cached(flux, where)
+    sample(model, 2, **settings)
+    figures, sampler = outcome().figures, pack("nodes.run").RECENT[-1]
+    assert figures["step caches"] == sampler.figures["step caches"] == sum(skipped) > 0
+    assert figures["real"] + figures["forecast"] + sum(skipped) == 12
+    if where != "predict_noise":  # which is also asked on the steps that we forecast
+        assert figures["real"] == skipped.count(False)
+    assert f"ran on {figures['real']} of 12 steps, another node skipped {sum(skipped)}" in outcome().summary
+    assert "Keep only one" in outcome().advice[0]
+
+    sample(cached(flux, where, lambda count: False)[0], 2, **settings)
+    assert {"real": 6, "step caches": 0, "unknown patches": 1}.items() <= outcome().figures.items()
+    assert not any(each._forward_pre_hooks for each in flux.model.modules())
+
+
+@pytest.mark.parametrize("cache", ["EasyCache", "LazyCache"])
+@pytest.mark.parametrize("threshold", [0.0, 0.5])
+def test_the_steps_that_stocks_caches_skip_are_counted(cache, threshold):
+    model, network = call(cache, model=MODELS[True], reuse_threshold=threshold), MODELS[True].model.diffusion_model
+    before = network.calls
+    inputs = {"positive": prompt(), "negative": prompt(), "latent_image": {"samples": torch.zeros(1, 3, 32, 32)}}
+    call("NinodesKSampler", model=call("NinodesForecastSteps", model=model), cfg=1.0, **inputs)
+    ran, sampler = network.calls - before, pack("nodes.run").RECENT[-1]
+    assert sampler.figures == {"steps": 20, "step caches": 20 - ran}
+    assert (ran < 20) == (threshold > 0)
+    assert (f"ran on {ran} of 20" if threshold else "all 20 steps ran") in outcome().summary
+
+
+def test_no_patch_of_another_pack_makes_it_crash():
+    def with_an_empty_cell():
+        def patch(given):
+            return given["denoised"] if given else sigma_end
+
+        if not patch:
+            sigma_end = 0
+        return patch
+
+    class Touchy:
+        __slots__ = ()
+
+        def __call__(self, given):
+            return given["denoised"]
+
+        def __getattr__(self, name):
+            raise KeyError(name)
+
+    def in_halves(run, x, *others):
+        return torch.cat([run(half, others[0][:1], *others[1:]) for half in x.split(1)])
+
+    full = sample(MODELS[True])[0]
+    for patch in (with_an_empty_cell(), Touchy(), partial(lambda given, sigma_end: given["denoised"], sigma_end="x")):
+        (model := MODELS[True].clone()).set_model_sampler_post_cfg_function(patch)
+        for node in ("KSampler", "NinodesKSampler"):
+            assert error_between(sample(model, 2, node)[0], sample(MODELS[True], 2)[0]) == 0
+    for wrapper in (in_halves, lambda run, *given: (run(*given) + run(*given)) / 2):
+        (model := MODELS[True].clone()).add_wrapper("predict_noise", wrapper)
+        assert error_between(sample(model, 2)[0], full) < 1e-5
+        assert (outcome().figures["forecast"], "other pictures" in outcome().summary) == (0, True)
+
+
+@pytest.mark.parametrize("flow", MODELS, ids=["flow", "noise"])
+@pytest.mark.parametrize(("steps", "speed"), [(20, 2), (8, 2), (20, 1.5)])
+def test_every_sampler_that_it_advises_is_forecast(flow, steps, speed):
+    sample(MODELS[flow], speed, steps=steps, sampler_name="euler_ancestral")
+    advised = re.split(", | or ", outcome().reason.partition(". Use ")[2])
+    assert ("uni_pc" in advised) == (flow and (steps, speed) == (20, 2))
+    for name in advised:
+        sample(MODELS[flow], speed, steps=steps, sampler_name=name)
+        assert outcome().figures["forecast"] > 0
 
 
 @pytest.mark.parametrize("node", ["KSampler", "NinodesKSampler"])
@@ -168,7 +352,7 @@ def test_a_change_of_prompt_control_or_guidance_forces_a_real_step(sd15):
     ):
         _, calls = sample(each, 3, **inputs | change)
         assert sigmas[5] in calls
-        assert len(calls) == 4
+        assert 4 <= len(calls) <= 6
         assert outcome().choices == {"changes of prompt or guidance": 1}
 
 
@@ -178,8 +362,10 @@ def test_a_change_of_prompt_control_or_guidance_forces_a_real_step(sd15):
         ({"sampler_name": "euler_ancestral"}, None, "adds fresh noise"),
         ({"sampler_name": "dpmpp_2m_sde"}, None, "adds fresh noise"),
         ({"sampler_name": "euler_cfg_pp"}, None, "can follow"),
+        ({"sampler_name": "lms"}, None, "magnifies the errors"),
+        ({"sampler_name": "dpmpp_2m", "steps": 8}, None, "under 15 steps"),
         ({"steps": 3}, None, "at least 3 real steps"),
-        ({}, lambda model: call("EasyCache", model=model), "skips steps already (easycache)"),
+        ({}, lambda model: call("EasyCache", model=model), "skips steps already"),
         ({}, lambda model: call("LazyCache", model=model), "skips steps already"),
     ],
     ids=str,

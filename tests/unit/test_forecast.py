@@ -8,14 +8,16 @@ from hypothesis import strategies as st
 from plain_vaes import noise
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from rocm_ninodes.sampling.advice import forecast_advice
-from rocm_ninodes.sampling.forecast import Forecaster, Schedule, allowed_calls
+from rocm_ninodes.sampling.advice import forecast_advice, speed_advice
+from rocm_ninodes.sampling.forecast import Forecaster
+from rocm_ninodes.sampling.schedule import Schedule, allowed_calls
 
 
 def schedule_of(steps, flow=True, start=1.0, end=0.0, power=1.0):
     places = (end + (start - end) * (1 - step / steps) ** power for step in range(steps + 1))
     times = [3 * place / (1 + 2 * place) for place in places]
-    return Schedule(times if flow else [time / (1.01 - time) for time in times], flow, 0.75 if flow else 3.0)
+    schedule = Schedule(times if flow else [time / (1.01 - time) for time in times], flow, 0.75 if flow else 3.0)
+    return schedule.rehearsed(lambda denoise, x: euler(schedule, denoise, x.double()))
 
 
 def euler(schedule, denoise, x):
@@ -30,7 +32,7 @@ def forecast(schedule, model, x, calls, changes=(), **options):
 
     def denoise(x, sigma):
         step = schedule.sigmas.index(sigma)
-        return forecaster.denoise(x, sigma, lambda x: ran.append(step) or model(x, sigma), step in changes)
+        return forecaster.denoise(x, step, lambda x: ran.append(step) or model(x, sigma), step in changes)
 
     result, remainder = euler(schedule, denoise, x), forecaster.remainder()
     return result if remainder is None else result + remainder, ran, forecaster
@@ -45,7 +47,7 @@ def forecast(schedule, model, x, calls, changes=(), **options):
     power=st.sampled_from([0.6, 1, 2]),
 )
 def test_any_schedule_uses_its_calls_and_no_more(steps, speed, flow, start, end, power):
-    calls = allowed_calls(steps, steps, speed)
+    calls = allowed_calls(steps, speed, 3)
     result, ran, _ = forecast(schedule_of(steps, flow, start, end, power), lambda x, sigma: x.tanh(), noise(4), calls)
     assert len(ran) == calls == max(3, math.floor(steps / speed + 1e-6))
     assert ran[0] == 0
@@ -53,10 +55,10 @@ def test_any_schedule_uses_its_calls_and_no_more(steps, speed, flow, start, end,
 
 
 @given(changes=st.sets(st.integers(1, 19), max_size=8), calls=st.integers(3, 12))
-def test_a_change_always_runs_and_comes_out_of_the_same_calls(changes, calls):
+def test_a_change_and_the_call_before_it_are_real_and_use_up_no_others(changes, calls):
     _, ran, _ = forecast(schedule_of(20), lambda x, sigma: x.tanh(), noise(4), calls, changes)
-    assert changes <= set(ran)
-    assert len(ran) == max(calls, len(changes) + 1)
+    assert changes | {step - 1 for step in changes} <= set(ran)
+    assert calls <= len(ran) <= calls + 2 * len(changes)
 
 
 @pytest.mark.parametrize("flow", [True, False])
@@ -88,7 +90,7 @@ def test_a_mask_keeps_corrections_out_and_each_packed_part_is_judged_alone():
     assert whole.remainder()[1::2].any()
 
 
-def test_it_keeps_three_latents_and_touches_each_a_few_times_a_step():
+def test_it_keeps_four_latents_and_touches_each_a_few_times_a_step():
     class Counting(TorchDispatchMode):
         count = 0
 
@@ -102,7 +104,7 @@ def test_it_keeps_three_latents_and_touches_each_a_few_times_a_step():
     del _
     gc.collect()
     held = [each for each in gc.get_objects() if type(each) is torch.Tensor and each.numel() == 12345 and each is not x]
-    assert (len(held), forecaster.real) == (3, 25)
+    assert (len(held), forecaster.real) == (4, 25)
     assert ours.count < 25 * 50
 
 
@@ -110,3 +112,4 @@ def test_the_advice_says_whether_to_lower_speed():
     texts = [forecast_advice(miss) for miss in (0.05, 0.2, 0.5, math.nan, None)]
     for text, words in zip(texts, ("no need to lower", "if they matter", "unless", "unless", "not known"), strict=True):
         assert words in text
+    assert [speed_advice(miss) is None for miss in (0.05, 0.2, 0.5, math.nan, None)] == [1, 0, 0, 0, 1]
