@@ -26,6 +26,7 @@ from .smooth import needs_of, rehearsed, sampler_objection, smooth_name
 KEY = "rocm_ninodes_forecast"
 _CHANGES = "changes of prompt or guidance"
 _ONE_OF_TWO = "Keep only one of the two"
+_SKIPPED_TOO = f"another node skips steps too. {_ONE_OF_TWO}"
 
 
 def with_forecast(model: Any, speed: float) -> Any:
@@ -56,7 +57,7 @@ class Forecast(Feature):
             float(sampling.sigmas[len(sampling.sigmas) // 2]) if hasattr(sampling, "sigmas") else 1.0,
             getattr(type(sampling), "calculate_denoised", None) is comfy.model_sampling.EPS.calculate_denoised,
         )
-        self.least = needs_of(smooth_name(sampler)).calls
+        self.least = needs_of(smooth_name(sampler), self.schedule).calls
         self.forecaster: Forecaster | None = None
         self.stopped: str | None = None
         """Why it gave up during the run."""
@@ -76,7 +77,7 @@ class Forecast(Feature):
 
     def _ruled_out(self) -> str | None:
         """With any sampler."""
-        sigmas, euler = self.schedule.sigmas, needs_of("euler")
+        sigmas, euler = self.schedule.sigmas, needs_of("euler", self.schedule)
         if self.schedule.steps < euler.steps:
             return f"a forecast needs at least {euler.calls} real steps, and more steps than that to save any"
         if not all(a > b >= 0 for a, b in pairwise(sigmas)):
@@ -127,22 +128,18 @@ class Forecast(Feature):
         def stop(reason: str) -> None:
             self.stopped, forecaster.stopped = self.stopped or reason, True
 
-        def stop_if_skipped(calls: slice) -> None:
-            if self.skips.count(calls):
-                stop(f"another node skips steps too. {_ONE_OF_TWO}")
-
         def model(x: Tensor) -> Tensor:
             self.skips.note_forecast(False)
             picture: Tensor = executor(x, timestep, *args, **kw)
-            stop_if_skipped(slice(index, None))
+            if self.skips.count(slice(index, None)):
+                stop(_SKIPPED_TOO)
             return picture
 
-        stop_if_skipped(slice(previous + 1, index))
         if not previous < index < len(self.schedule.calls) or x.shape != self._shape:
             stop("another node asks the model about other pictures than the sampler's")
             return model(x)
-        if index > previous + 1:  # where the model's layers cannot be watched
-            stop(f"another node skips steps too. {_ONE_OF_TWO}")
+        if index > previous + 1:  # a wrapper around this one has answered in the model's place
+            stop(_SKIPPED_TOO)
         before, self._state = self._state, changes.now(float(timestep.flatten()[0]))
         changed = before is not None and before != self._state
         if changed:

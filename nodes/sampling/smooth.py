@@ -10,6 +10,7 @@ from ...rocm_ninodes.sampling.schedule import Denoise, Schedule
 
 _FIRST_ORDER = ("euler", "euler_ancestral")
 _FOURTH_ORDER = ("lms", "ipndm", "ipndm_v")
+_ONLY_ON_FLOWS = {"unipc": "uni_pc", "unipc_bh2": "uni_pc_bh2", "gradient_estimation": "gradient_estimation"}
 _WITHOUT_ETA = ("euler_ancestral", "dpmpp_2m_sde", "dpmpp_2m_sde_gpu")
 _ALWAYS = (
     *("euler", "dpmpp_2m", "deis", "res_multistep", "gradient_estimation", "unipc", "unipc_bh2"),
@@ -29,10 +30,6 @@ class Needs:
     speed: float
 
 
-_EULER, _HIGHER_ORDER = Needs(3, 4, 1.0), Needs(6, 15, 2.0)
-"""A sampler of higher order extends earlier steps in a curve by itself, so it loses less by taking fewer."""
-
-
 def smooth_name(sampler: Any) -> str | None:
     """The name of a sampler's function, if it is ComfyUI's and adds no fresh noise."""
     function, options = getattr(sampler, "sampler_function", None), getattr(sampler, "extra_options", {})
@@ -42,9 +39,12 @@ def smooth_name(sampler: Any) -> str | None:
     return name if name in _ALWAYS or (name in _WITHOUT_ETA and options.get("eta") == 0) else None
 
 
-def needs_of(name: str | None) -> Needs:
-    """Of a sampler, by its `smooth_name`."""
-    return _EULER if name in _FIRST_ORDER else _HIGHER_ORDER
+def needs_of(name: str | None, schedule: Schedule) -> Needs:
+    """Of a sampler, by its `smooth_name`. docs/forecasting.md has the sweep that holds them."""
+    if name in _FIRST_ORDER:
+        return Needs(calls=3, steps=4, speed=1.0)
+    # One of higher order extends earlier steps in a curve by itself, so it loses less by taking fewer.
+    return Needs(calls=6 if schedule.flow else 8, steps=15, speed=2.0)
 
 
 def sampler_objection(name: str | None, schedule: Schedule, speed: float) -> str | None:
@@ -60,9 +60,9 @@ def _problem(name: str | None, schedule: Schedule, speed: float) -> str | None:
         return "this sampler adds fresh noise at each step, or is not one that a forecast can follow"
     if name in _FOURTH_ORDER:
         return "this sampler magnifies the errors of a forecast, and may do better on fewer steps"
-    if "unipc" in name and not schedule.flow:
-        return "with this kind of model, uni_pc does better on fewer steps than on forecasts"
-    needs = needs_of(name)
+    if name in _ONLY_ON_FLOWS and not schedule.flow:
+        return f"with this kind of model, {_ONLY_ON_FLOWS[name]} does better on fewer steps than on forecasts"
+    needs = needs_of(name, schedule)
     if schedule.steps < needs.steps:
         return f"on a run of under {needs.steps} steps, this sampler does as well on fewer steps as on forecasts"
     if speed < needs.speed:

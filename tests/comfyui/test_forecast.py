@@ -69,7 +69,7 @@ def test_it_is_never_worse_than_fewer_steps(flow, scheduler, sampler_name):
             assert (distance(ours, full), "uni_pc does better" in outcome().reason) == (0, True)
             continue
         steps = len(calls) if len(whole) == 20 else len(calls) // 2 + 1
-        assert len(calls) == max(len(whole) // speed, 3 if sampler_name == "euler" else 6)
+        assert len(calls) == max(len(whole) // speed, 3 if sampler_name == "euler" else 6 if flow else 8)
         assert distance(ours, full) < distance(sample(MODELS[flow], steps=steps, **settings)[0], full)
 
 
