@@ -15,8 +15,9 @@ from ...rocm_ninodes.records.outcome import RunOutcome
 _KEY = "rocm_ninodes_skips"
 _PROBES = 32
 """So many layers are watched, evenly spread over the model."""
-_WHOLE = 2 / 3
-"""A pass that runs less than this share of the fullest one was cut short. Guidance that skips a layer stays above."""
+_WHOLE = 0.5
+"""A pass that runs less than this share of the fullest one was cut short. One without a model's own side branch, such
+as VACE's, or with guidance that skips a few layers, stays above it."""
 
 
 @dataclass
