@@ -13,15 +13,15 @@ import torch
 from torch import Tensor
 
 SAMPLERS = (
-    *("euler", "dpmpp_2m", "res_multistep", "uni_pc", "uni_pc_bh2", "deis", "gradient_estimation"),
+    *("euler", "dpmpp_2m", "res_multistep", "uni_pc", "uni_pc_bh2", "deis"),
     *("heun", "dpm_2", "exp_heun_2_x0"),
 )
 SCHEDULERS = (
     *("simple", "sgm_uniform", "karras", "exponential", "ddim_uniform", "beta", "normal", "linear_quadratic"),
     "kl_optimal",
 )
-HELD_OUT = range(20_000, 21_500)
-"""The method was tuned on the seeds below 12,000."""
+HELD_OUT = range(30_000, 31_500)
+"""The method was tuned on the seeds below 22,000."""
 _TWO_CALLS = ("heun", "dpm_2", "exp_heun_2_x0")
 _SHAPE = (1, 3, 32, 32)
 _PATCH, _MODES = 12, 6

@@ -57,7 +57,9 @@ class Forecast(Feature):
             float(sampling.sigmas[len(sampling.sigmas) // 2]) if hasattr(sampling, "sigmas") else 1.0,
             getattr(type(sampling), "calculate_denoised", None) is comfy.model_sampling.EPS.calculate_denoised,
         )
-        self.least = needs_of(smooth_name(sampler), self.schedule).calls
+        self.needs = needs_of(smooth_name(sampler), self.schedule)
+        self.wary = False
+        """Whether it has spent a real call because another node may change the guidance unannounced."""
         self.forecaster: Forecaster | None = None
         self.stopped: str | None = None
         """Why it gave up during the run."""
@@ -106,8 +108,12 @@ class Forecast(Feature):
         changes, calls = Changes(self.guider), self.schedule.calls
         states = [changes.scheduled(call.sigma) for call in calls]
         due = {index for index in range(1, len(calls)) if states[index] != states[index - 1]}
-        allowed = allowed_calls(len(calls), self.speed, self.least)
-        self.forecaster = Forecaster(self.schedule, allowed, due, _packed_sizes(self.guider), self._mask)
+        allowed = allowed_calls(len(calls), self.speed, self.needs.calls, len(due))
+        # No hindsight reaches across an unannounced change, so the run must not meet one before it knows a trend.
+        wrappers = self.guider.model_options["transformer_options"]["wrappers"][WrappersMP.PREDICT_NOISE]
+        self.wary = not due and any(not str(key).startswith("rocm_ninodes") for key in wrappers)
+        sizes, expected = _packed_sizes(self.guider), {2} if self.wary else due
+        self.forecaster = Forecaster(self.schedule, allowed, expected, sizes, self._mask, self.needs.per_change)
         # Innermost, where other wrappers have set this step's cfg.
         with self.wrapping(WrappersMP.PREDICT_NOISE, partial(self._predict, self.forecaster, changes)):
             yield
@@ -198,9 +204,11 @@ def _report(run: Run, feature: Forecast) -> None:
             outcome.aside["forecasting stopped"] = feature.stopped
             outcome.advice.append(f"ROCm Forecast Steps stopped forecasting, because {feature.stopped}.")
         elif real > skips.calls / feature.speed + 1e-6:
-            why = f"a forecast with this sampler needs at least {feature.least}"
+            why = f"a forecast with this sampler needs at least {feature.needs.calls}"
             if feature.counts[_CHANGES]:
-                why = "each change of prompt or guidance takes one or two more"
+                why = "each change of prompt or guidance takes up to three more"
+            elif feature.wary and real > feature.needs.calls:
+                why = "another node may change the guidance at any step"
             outcome.details.append(f"which is more than speed {feature.speed:g} asks for: {why}")
         if (miss := feature.forecaster.miss()) is not None:
             outcome.figures["miss"] = miss

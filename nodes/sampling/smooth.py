@@ -9,12 +9,12 @@ from torch import Tensor
 from ...rocm_ninodes.sampling.schedule import Denoise, Schedule
 
 _FIRST_ORDER = ("euler", "euler_ancestral")
-_FOURTH_ORDER = ("lms", "ipndm", "ipndm_v")
-_ONLY_ON_FLOWS = {"unipc": "uni_pc", "unipc_bh2": "uni_pc_bh2", "gradient_estimation": "gradient_estimation"}
+_MAGNIFYING = ("lms", "ipndm", "ipndm_v", "gradient_estimation")
+_ONLY_ON_FLOWS = {"unipc": "uni_pc", "unipc_bh2": "uni_pc_bh2"}
 _WITHOUT_ETA = ("euler_ancestral", "dpmpp_2m_sde", "dpmpp_2m_sde_gpu")
 _ALWAYS = (
-    *("euler", "dpmpp_2m", "deis", "res_multistep", "gradient_estimation", "unipc", "unipc_bh2"),
-    *("heun", "dpm_2", "exp_heun_2_x0", *_FOURTH_ORDER),
+    *("euler", "dpmpp_2m", "deis", "res_multistep", "unipc", "unipc_bh2"),
+    *("heun", "dpm_2", "exp_heun_2_x0", *_MAGNIFYING),
 )
 _ADVISED = {"euler": "euler", "dpmpp_2m": "dpmpp_2m", "res_multistep": "res_multistep", "unipc": "uni_pc"}
 """By the function's name, the one that a user chooses."""
@@ -28,6 +28,8 @@ class Needs:
     """Real ones."""
     steps: int
     speed: float
+    per_change: int
+    """Further real calls for what is left of a run after each change of prompt or guidance."""
 
 
 def smooth_name(sampler: Any) -> str | None:
@@ -42,9 +44,9 @@ def smooth_name(sampler: Any) -> str | None:
 def needs_of(name: str | None, schedule: Schedule) -> Needs:
     """Of a sampler, by its `smooth_name`. docs/forecasting.md has the sweep that holds them."""
     if name in _FIRST_ORDER:
-        return Needs(calls=3, steps=4, speed=1.0)
+        return Needs(calls=3, steps=4, speed=1.0, per_change=1)
     # One of higher order extends earlier steps in a curve by itself, so it loses less by taking fewer.
-    return Needs(calls=6 if schedule.flow else 8, steps=15, speed=2.0)
+    return Needs(calls=6 if schedule.flow else 8, steps=15, speed=2.0, per_change=0)
 
 
 def sampler_objection(name: str | None, schedule: Schedule, speed: float) -> str | None:
@@ -58,7 +60,7 @@ def sampler_objection(name: str | None, schedule: Schedule, speed: float) -> str
 def _problem(name: str | None, schedule: Schedule, speed: float) -> str | None:
     if name is None:
         return "this sampler adds fresh noise at each step, or is not one that a forecast can follow"
-    if name in _FOURTH_ORDER:
+    if name in _MAGNIFYING:
         return "this sampler magnifies the errors of a forecast, and may do better on fewer steps"
     if name in _ONLY_ON_FLOWS and not schedule.flow:
         return f"with this kind of model, {_ONLY_ON_FLOWS[name]} does better on fewer steps than on forecasts"

@@ -33,13 +33,15 @@ class Forecaster:
         changes: Collection[int] = (),
         parts: Sequence[int] = (),
         mask: Tensor | None = None,
+        per_change: int = 0,
     ) -> None:
-        """`calls` are to be real. At those in `changes` the model is known to become another, which takes more.
+        """`calls` are to be real. At those in `changes` the model may become another, so the one before each is too.
 
+        A call at which it does change is real as well, and earns the rest of the run `per_change` more.
         `parts` are the sizes of the latents that are packed along the last axis. `mask` is where x may change.
         """
         self._schedule, self._calls, self._changes, self._parts = schedule, calls, changes, list(parts)
-        self._mask = 1.0 if mask is None else mask
+        self._mask, self._per_change = 1.0 if mask is None else mask, per_change
         self._bend = _MOST_BEND * min(max((calls - 5) / 5, 0), 1)
         self._known: list[tuple[float, Tensor]] = []
         self._drift: Tensor | None = None
@@ -68,7 +70,9 @@ class Forecaster:
         if self.stopped:
             return picture
         self.real += 1
-        if index >= self._due and not changed:
+        if changed:
+            self._left += self._per_change
+        elif index >= self._due:
             self._left -= 1
         picture = self._learn(x, index, picture, changed)
         self._last, self._due = index, schedule.next_real(index, self._left, self._calls)

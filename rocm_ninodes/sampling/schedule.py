@@ -16,6 +16,8 @@ _ENDS = 2 / 3
 """The first gap between real steps, and what is left after the last, as shares of the other gaps."""
 _LEAN, _MOST_LEAN = 0.04, 1.4
 """The power by which gaps narrow toward the end: its rise with each call after the fifth, and its limit."""
+_MOST_REAL = 0.8
+"""Where changes bring the real calls to this share, plain steps do as well, so every call is real."""
 
 Denoise = Callable[[Tensor, float], Tensor]
 """From x and its sigma to the picture in it."""
@@ -104,6 +106,7 @@ class Schedule:
         return min(range(index + 1, latest + 1), key=lambda each: abs(self.place(self.calls[each].sigma, total) - goal))
 
 
-def allowed_calls(calls: int, speed: float, least: int) -> int:
-    """How many of a run's `calls` to its model are real, if nothing changes during it."""
-    return min(max(math.floor(calls / speed + 1e-6), least), calls)
+def allowed_calls(calls: int, speed: float, least: int, changes: int = 0) -> int:
+    """How many of a run's `calls` to its model are real, besides the two or so that each of its `changes` takes."""
+    allowed = min(max(math.floor(calls / speed + 1e-6), least), calls)
+    return calls if changes and allowed + 2 * changes >= _MOST_REAL * calls else allowed

@@ -84,11 +84,14 @@ def test_nor_over_a_seeded_sweep_that_it_was_not_tuned_on():
 
 @pytest.mark.parametrize("change", ["prompt", "cfg"])
 @pytest.mark.parametrize("change_at", [0.03, 0.08, 0.13])
-def test_an_early_change_does_not_use_up_the_real_steps(change, change_at):
-    verdict = Trial(comfy_host, Case(0, "flow", 3.0, "euler", "simple", 20, 6, 3.0, 1.0, change, change_at)).verdict()
-    assert 3 < verdict.calls <= 5
+@pytest.mark.parametrize(("shift", "scheduler"), [(3.0, "simple"), (8.0, "beta")])
+def test_an_early_change_does_not_use_up_the_real_steps(change, change_at, shift, scheduler):
+    verdict = Trial(
+        comfy_host, Case(0, "flow", shift, "euler", scheduler, 20, 6, 3.0, 1.0, change, change_at)
+    ).verdict()
+    assert 3 < verdict.calls <= 6
     assert verdict.gain > 0
-    assert "takes one or two more" in outcome().summary
+    assert "takes up to three more" in outcome().summary
 
 
 @on_one_host
@@ -134,7 +137,8 @@ def test_the_count_and_the_miss_are_true_with_every_sampler(sampler_name):
             return answers[index]
 
         if index:
-            (twin := copy.copy(self))._due = math.inf
+            twin = copy.copy(self)
+            twin._due, twin._changes = math.inf, ()
             forecasts[index] = own(twin, x, index, None)
         return own(self, x, index, real, changed)
 
@@ -192,7 +196,8 @@ def test_beside_any_step_cache_it_stops_and_the_count_is_true(flux, where):
     assert "Keep only one" in outcome().advice[0]
 
     sample(cached(flux, where, lambda count: False)[0], 2, **settings)
-    assert {"real": 6, "step caches": 0, "unknown patches": 1}.items() <= outcome().figures.items()
+    real = 7 if where == "predict_noise" else 6  # a wrapper there may set cfg, which takes one more
+    assert {"real": real, "step caches": 0, "unknown patches": 1}.items() <= outcome().figures.items()
     assert not any(each._forward_pre_hooks for each in flux.model.modules())
 
 
@@ -352,7 +357,7 @@ def test_a_change_of_prompt_control_or_guidance_forces_a_real_step(sd15):
     ):
         _, calls = sample(each, 3, **inputs | change)
         assert sigmas[5] in calls
-        assert 4 <= len(calls) <= 6
+        assert 4 < len(calls) <= 7
         assert outcome().choices == {"changes of prompt or guidance": 1}
 
 
@@ -362,6 +367,7 @@ def test_a_change_of_prompt_control_or_guidance_forces_a_real_step(sd15):
         ({"sampler_name": "euler_ancestral"}, None, "adds fresh noise"),
         ({"sampler_name": "dpmpp_2m_sde"}, None, "adds fresh noise"),
         ({"sampler_name": "euler_cfg_pp"}, None, "can follow"),
+        ({"sampler_name": "gradient_estimation"}, None, "magnifies the errors"),
         ({"sampler_name": "lms"}, None, "magnifies the errors"),
         ({"sampler_name": "dpmpp_2m", "steps": 8}, None, "under 15 steps"),
         ({"steps": 3}, None, "at least 3 real steps"),
