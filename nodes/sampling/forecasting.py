@@ -108,11 +108,11 @@ class Forecast(Feature):
         changes, calls = Changes(self.guider), self.schedule.calls
         states = [changes.scheduled(call.sigma) for call in calls]
         due = {index for index in range(1, len(calls)) if states[index] != states[index - 1]}
-        allowed = allowed_calls(len(calls), self.speed, self.needs.calls, len(due))
         # No hindsight reaches across an unannounced change, so the run must not meet one before it knows a trend.
         wrappers = self.guider.model_options["transformer_options"]["wrappers"][WrappersMP.PREDICT_NOISE]
         self.wary = not due and any(not str(key).startswith("rocm_ninodes") for key in wrappers)
         sizes, expected = _packed_sizes(self.guider), {2} if self.wary else due
+        allowed = allowed_calls(len(calls), self.speed, self.needs.calls, len(expected) * (2 + self.needs.per_change))
         self.forecaster = Forecaster(self.schedule, allowed, expected, sizes, self._mask, self.needs.per_change)
         # Innermost, where other wrappers have set this step's cfg.
         with self.wrapping(WrappersMP.PREDICT_NOISE, partial(self._predict, self.forecaster, changes)):
@@ -206,7 +206,7 @@ def _report(run: Run, feature: Forecast) -> None:
         elif real > skips.calls / feature.speed + 1e-6:
             why = f"a forecast with this sampler needs at least {feature.needs.calls}"
             if feature.counts[_CHANGES]:
-                why = "each change of prompt or guidance takes up to three more"
+                why = "each change of prompt or guidance takes up to four more"
             elif feature.wary and real > feature.needs.calls:
                 why = "another node may change the guidance at any step"
             outcome.details.append(f"which is more than speed {feature.speed:g} asks for: {why}")

@@ -44,7 +44,7 @@ def smooth_name(sampler: Any) -> str | None:
 def needs_of(name: str | None, schedule: Schedule) -> Needs:
     """Of a sampler, by its `smooth_name`. docs/forecasting.md has the sweep that holds them."""
     if name in _FIRST_ORDER:
-        return Needs(calls=3, steps=4, speed=1.0, per_change=1)
+        return Needs(calls=3, steps=4, speed=1.0, per_change=2)
     # One of higher order extends earlier steps in a curve by itself, so it loses less by taking fewer.
     return Needs(calls=6 if schedule.flow else 8, steps=15, speed=2.0, per_change=0)
 

@@ -87,7 +87,7 @@ class Schedule:
 
     def place(self, sigma: float, total: int) -> float:
         """Time, stretched so that `total` real calls do best evenly spread over it."""
-        time, middle = min(self.time(sigma), 1.0), min(max(self.time(self.middle), 0.5), 0.9)
+        time, middle = min(self.time(sigma), 1.0), min(max(self.time(self.middle), 0.5), 0.8)
         # Given calls to spare, a noise-predicting model runs again before its first, swamped output has done much.
         early = 0.1 * min(max((total - 7) / 3, 0), 1) * math.log1p(5 * sigma / SWAMPED) if self.predicts_noise else 0
         return time * (1 - middle) / (time * (1 - middle) + (1 - time) * middle) + early
@@ -106,7 +106,7 @@ class Schedule:
         return min(range(index + 1, latest + 1), key=lambda each: abs(self.place(self.calls[each].sigma, total) - goal))
 
 
-def allowed_calls(calls: int, speed: float, least: int, changes: int = 0) -> int:
-    """How many of a run's `calls` to its model are real, besides the two or so that each of its `changes` takes."""
+def allowed_calls(calls: int, speed: float, least: int, extra: int = 0) -> int:
+    """How many of a run's `calls` to its model are real, besides the `extra` ones that its changes take."""
     allowed = min(max(math.floor(calls / speed + 1e-6), least), calls)
-    return calls if changes and allowed + 2 * changes >= _MOST_REAL * calls else allowed
+    return calls if extra and allowed + extra >= _MOST_REAL * calls else allowed

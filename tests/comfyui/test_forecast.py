@@ -89,9 +89,9 @@ def test_an_early_change_does_not_use_up_the_real_steps(change, change_at, shift
     verdict = Trial(
         comfy_host, Case(0, "flow", shift, "euler", scheduler, 20, 6, 3.0, 1.0, change, change_at)
     ).verdict()
-    assert 3 < verdict.calls <= 6
+    assert 3 < verdict.calls <= 7
     assert verdict.gain > 0
-    assert "takes up to three more" in outcome().summary
+    assert "takes up to four more" in outcome().summary
 
 
 @on_one_host
@@ -184,19 +184,19 @@ def cached(model, where, skips=lambda count: count > 2 and count % 2):
 
 @pytest.mark.parametrize("where", ["function", "forward", "blocks", "diffusion_model", "apply_model", "predict_noise"])
 def test_beside_any_step_cache_it_stops_and_the_count_is_true(flux, where):
-    settings = {"node": "NinodesKSampler", "steps": 12, "latent_image": latent(1, 16, 4, 4)}
+    settings = {"node": "NinodesKSampler", "steps": 16, "latent_image": latent(1, 16, 4, 4)}
     model, skipped = cached(flux, where)
     sample(model, 2, **settings)
     figures, sampler = outcome().figures, pack("nodes.run").RECENT[-1]
     assert figures["step caches"] == sampler.figures["step caches"] == sum(skipped) > 0
-    assert figures["real"] + figures["forecast"] + sum(skipped) == 12
+    assert figures["real"] + figures["forecast"] + sum(skipped) == 16
     if where != "predict_noise":  # which is also asked on the steps that we forecast
         assert figures["real"] == skipped.count(False)
-    assert f"ran on {figures['real']} of 12 steps, another node skipped {sum(skipped)}" in outcome().summary
+    assert f"ran on {figures['real']} of 16 steps, another node skipped {sum(skipped)}" in outcome().summary
     assert "Keep only one" in outcome().advice[0]
 
     sample(cached(flux, where, lambda count: False)[0], 2, **settings)
-    real = 7 if where == "predict_noise" else 6  # a wrapper there may set cfg, which takes one more
+    real = 9 if where == "predict_noise" else 8  # a wrapper there may set cfg, which takes one more
     assert {"real": real, "step caches": 0, "unknown patches": 1}.items() <= outcome().figures.items()
     assert not any(each._forward_pre_hooks for each in flux.model.modules())
 
@@ -357,7 +357,7 @@ def test_a_change_of_prompt_control_or_guidance_forces_a_real_step(sd15):
     ):
         _, calls = sample(each, 3, **inputs | change)
         assert sigmas[5] in calls
-        assert 4 < len(calls) <= 7
+        assert 4 < len(calls) <= 8
         assert outcome().choices == {"changes of prompt or guidance": 1}
 
 
