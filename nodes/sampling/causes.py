@@ -64,7 +64,7 @@ def likely_fault(given: Inputs) -> str | None:
 
 def cause_of(error: Exception, given: Inputs) -> str | None:
     """A sentence for a raw error from the model or the sampler, if its cause is found."""
-    numerical = isinstance(error, torch.linalg.LinAlgError | ArithmeticError | ValueError)
+    numerical = isinstance(error, torch.linalg.LinAlgError | ArithmeticError | ValueError)  # type: ignore[attr-defined]
     if numerical and (fault := certain_fault(given) or _in_sigmas(given)):
         return f"The sampler failed. {fault}"
     model = given.guider.model_patcher.model

@@ -26,7 +26,8 @@ def partial_file(target: Path, earlier: os.stat_result | None) -> Iterator[Binar
     mode = 0o600 if earlier else 0o666  # nobody else may open it before it has the earlier file's mode
     with ExitStack() as undo:
         undo.callback(partial.unlink, missing_ok=True)
-        with open(partial, "wb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+        partial.touch(mode, exist_ok=False)
+        with partial.open("wb") as file:
             if sys.platform != "win32":
                 undo.callback(os.close, held := os.dup(file.fileno()))  # the lock lasts until the file has its place
                 with suppress(OSError):  # some file systems have no locks

@@ -7,7 +7,7 @@ import zipfile
 
 import pytest
 import torch
-from comfy_host import BASE, NinodesError, call, error_between, latent, newer_video_vae, pack, prompt, seeded
+from comfy_host import BASE, IS_OLDEST, NinodesError, call, error_between, latent, newer_video_vae, pack, prompt, seeded
 from denoisers import FAMILIES, sampling_inputs
 from safetensors.torch import save_file
 
@@ -45,7 +45,7 @@ def test_a_prompt_from_the_wrong_text_encoder_is_named_with_both_widths(flux, wa
                 sample(model, latent_image=latent(*shape), **conds)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [each for each in FAMILIES if not (IS_OLDEST and each == "MiniMaxH3")])
 def test_so_it_is_for_the_newer_models(family):
     with pytest.raises(NinodesError, match="wrong text encoder.*width 768.*width 32"):
         call("NinodesKSampler", **sampling_inputs(family) | {"positive": prompt(768), "negative": prompt(768)})
