@@ -34,10 +34,10 @@ def qwen(reference, vae, monkeypatch):
     model.load_state_dict(reference[1])
 
     def decode(self, z):
-        return self.decoder(self.conv2(z[:, :, None]), first_chunk=True)[:, :, 0]
+        return self.decoder(self.conv2(z[:, :, None]), [None] * 99, [0], first_chunk=True)[:, :, 0]
 
     def encode(self, x):
-        return self.conv1(self.encoder(x[:, :, None]))[:, :64, 0]
+        return self.conv1(self.encoder(x[:, :, None], [None] * 99, [0]))[:, :64, 0]
 
     monkeypatch.setattr(vae2_2.WanVAE, "decode", decode), monkeypatch.setattr(vae2_2.WanVAE, "encode", encode)
     monkeypatch.setattr(pack("nodes.vae.structure"), "swapped_in_class", lambda *names: None)  # by those two
