@@ -2,6 +2,8 @@
 
 from comfy_api.latest import ComfyExtension, io
 
+from .compare.instruments import Keep, Stopwatch
+from .host import prompt_server
 from .loading.schemas import (
     NinodesCheckpointLoaderSimple,
     NinodesCLIPLoader,
@@ -9,8 +11,9 @@ from .loading.schemas import (
     NinodesUNETLoader,
     NinodesVAELoader,
 )
-from .replacements import register_replacements
+from .replacements import register_replacements, upgrade_prompt
 from .report_node import NinodesReport
+from .routes import add_routes
 from .sampling.schemas import (
     NinodesForecastSteps,
     NinodesKSampler,
@@ -19,6 +22,7 @@ from .sampling.schemas import (
     NinodesSamplerCustomAdvanced,
     NinodesTuneModel,
 )
+from .switch.handler import switch_prompt
 from .vae.schemas import (
     NinodesTuneVAE,
     NinodesVAEDecode,
@@ -53,8 +57,13 @@ class Ninodes(ComfyExtension):
 
     async def on_load(self) -> None:
         """Called once, before the nodes are listed."""
+        if (server := prompt_server()) is None:
+            return
+        server.add_on_prompt_handler(upgrade_prompt)
+        server.add_on_prompt_handler(switch_prompt)
+        add_routes(server.routes)
         await register_replacements()
 
     async def get_node_list(self) -> list[type[io.ComfyNode]]:
-        """Every node of the pack."""
-        return list(NODES)
+        """Every node of the pack, and the two that a comparison adds to its prompts."""
+        return [*NODES, Stopwatch, Keep]

@@ -2,8 +2,10 @@
 
 import hashlib
 import json
+import threading
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from comfy_execution.progress import NodeState, get_progress_state
@@ -11,11 +13,73 @@ from comfy_execution.utils import get_executing_context
 
 from ..rocm_ninodes.records.outcome import RunOutcome
 from ..rocm_ninodes.workflows.building import sources_of
+from ..rocm_ninodes.workflows.kinds import Prompt
+from ..rocm_ninodes.workflows.twins import is_link
 
-Prompt = Mapping[str, Any]
-_MOST_NODES, _MOST_OUTCOMES = 256, 64
-_runs: OrderedDict[str, tuple[str, list[RunOutcome]]] = OrderedDict()
-"""By a node's signature: the prompt in which it last ran our code, and how that went."""
+MOST_OUTCOMES, _MOST_PROMPTS, _MOST_REPEATS = 8192, 64, 16
+
+
+@dataclass
+class Execution:
+    """One node of one prompt, and how our code went in it."""
+
+    prompt_id: str
+    key: str
+    outcomes: list[RunOutcome] = field(default_factory=list)
+
+
+class Memory:
+    """It is written by ComfyUI's worker and read by its server."""
+
+    def __init__(self) -> None:
+        self.has_forgotten = False
+        """Until then, a node that it does not know has never run our code."""
+        self._executions: OrderedDict[str, list[Execution]] = OrderedDict()
+        """By signature, the latest last."""
+        self._states: OrderedDict[str, Mapping[str, Any]] = OrderedDict()
+        self._count, self._lock = 0, threading.Lock()
+
+    def add(self, prompt_id: str, key: str, signature: str, outcome: RunOutcome, states: Mapping[str, Any]) -> None:
+        """`states` is ComfyUI's own record of the prompt's nodes, which it goes on filling."""
+        with self._lock:
+            self._states[prompt_id] = states
+            if len(self._states) > _MOST_PROMPTS:
+                self._states.popitem(last=False)
+            executions = self._executions.setdefault(signature, [])
+            self._executions.move_to_end(signature)
+            if not executions or (executions[-1].prompt_id, executions[-1].key) != (prompt_id, key):
+                executions.append(Execution(prompt_id, key))
+                if len(executions) > _MOST_REPEATS:
+                    self._count -= len(executions.pop(0).outcomes)
+            executions[-1].outcomes.append(replace(outcome, candidates={}))
+            self._count += 1
+            while self._count > MOST_OUTCOMES and self._forget_oldest(prompt_id):
+                self.has_forgotten = True
+
+    def _forget_oldest(self, running_id: str) -> bool:
+        signature, executions = next(iter(self._executions.items()))
+        if executions[0].prompt_id == running_id:
+            return False
+        self._count -= len(executions.pop(0).outcomes)
+        if not executions:
+            del self._executions[signature]
+        return True
+
+    def find(self, prompt_id: str, key: str, signature: str) -> Execution | None:
+        """This very node's run in this prompt, or else the latest with its inputs, which ComfyUI's cache serves."""
+        with self._lock:
+            executions = self._executions.get(signature, [])
+            own = [each for each in executions if (each.prompt_id, each.key) == (prompt_id, key)]
+            return (own or executions)[-1] if executions else None
+
+    def started(self, prompt_id: str) -> set[str] | None:
+        """The nodes that a prompt has come to, if that is known."""
+        registry = get_progress_state()
+        states = registry.nodes if registry.prompt_id == prompt_id else self._states.get(prompt_id)
+        return None if states is None else set(states)
+
+
+MEMORY = Memory()
 
 
 def running() -> tuple[str, Prompt, str] | None:
@@ -38,20 +102,28 @@ def others_are_running(kind: str) -> bool:
 
 def record(outcome: RunOutcome) -> None:
     """Note a run of the current node."""
+    if (now := running()) is not None:
+        prompt_id, prompt, key = now
+        MEMORY.add(prompt_id, key, signatures(prompt, [key])[key], outcome, get_progress_state().nodes)
+
+
+def outcomes_so_far() -> list[RunOutcome]:
+    """Of the current node's sources."""
     if (now := running()) is None:
-        return
-    prompt_id, prompt, key = now
-    before, outcomes = _runs.pop(name := _signature(prompt, key), ("", []))
-    _runs[name] = prompt_id, [*(outcomes if before == prompt_id else []), outcome][-_MOST_OUTCOMES:]
-    if len(_runs) > _MOST_NODES:
-        _runs.popitem(last=False)
+        return []
+    prompt_id, prompt, current = now
+    found = (MEMORY.find(prompt_id, key, name) for key, name in signatures(prompt, [current]).items())
+    return [outcome for each in found if each for outcome in each.outcomes]
 
 
-def last_run(prompt: Prompt, key: str) -> tuple[str, list[RunOutcome]]:
-    """Of a node with these very inputs, which is what ComfyUI's cache would serve."""
-    return _runs.get(_signature(prompt, key), ("", []))
-
-
-def _signature(prompt: Prompt, key: str) -> str:
-    nodes = [(each, prompt[each].get("class_type"), prompt[each].get("inputs")) for each in sources_of(prompt, [key])]
-    return hashlib.sha256(json.dumps(nodes, default=str).encode()).hexdigest()
+def signatures(prompt: Prompt, keys: Iterable[str]) -> dict[str, str]:
+    """For these nodes and their sources. As in ComfyUI's cache, inputs count and ids do not."""
+    found: dict[str, str] = {}
+    for key in sources_of(prompt, keys):
+        inputs = {
+            name: [found.get(value[0]), value[1]] if is_link(value) else value
+            for name, value in prompt[key].get("inputs", {}).items()
+        }
+        text = json.dumps([prompt[key].get("class_type"), sorted(inputs.items())], default=str)
+        found[key] = hashlib.sha256(text.encode()).hexdigest()
+    return found

@@ -2,7 +2,7 @@
 
 import sys
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -25,9 +25,22 @@ def progress_reporter() -> Callable[[float], None]:
     return report
 
 
+def prompt_server() -> Any:
+    """None if ComfyUI is used as a library."""
+    return getattr(getattr(sys.modules.get("server"), "PromptServer", None), "instance", None)
+
+
+def running_job(prompt_id: str) -> Sequence[Any] | None:
+    """The item of ComfyUI's queue for a prompt, while it runs."""
+    if (server := prompt_server()) is None:
+        return None
+    running, _ = server.prompt_queue.get_current_queue_volatile()
+    return next((job for job in running if job[1] == prompt_id), None)
+
+
 def notify(notice: dict[str, Any]) -> None:
     """Send web/notices.js a message, in the browser that queued the running workflow, if one did."""
-    server = getattr(getattr(sys.modules.get("server"), "PromptServer", None), "instance", None)
+    server = prompt_server()
     if server is not None and server.client_id is not None:
         server.send_sync("rocm-ninodes.notice", notice, server.client_id)
 

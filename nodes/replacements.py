@@ -4,18 +4,15 @@ from typing import Any
 
 import nodes as stock
 from comfy_api.latest import ComfyAPI, io
-from server import PromptServer
 
 from ..rocm_ninodes.log import logger
 from ..rocm_ninodes.workflows.convert import upgrade_api_node
-from ..rocm_ninodes.workflows.legacy import SUCCESSORS
+from ..rocm_ninodes.workflows.legacy import ONLY_DISPLAY, SUCCESSORS
+from ..rocm_ninodes.workflows.removal import remove_api_node
 
 
 async def register_replacements() -> None:
-    """Offer the replacements to the UI, and apply them to every prompt that reaches the server."""
-    if (server := getattr(PromptServer, "instance", None)) is None:
-        return  # ComfyUI is used as a library
-    server.add_on_prompt_handler(_upgrade_prompt)
+    """Tell ComfyUI and web/legacy.js what replaces each old node."""
     for old, successor in SUCCESSORS.items():
         replacement = io.NodeReplace(
             new_node_id=successor.node,
@@ -27,13 +24,22 @@ async def register_replacements() -> None:
         await ComfyAPI().node_replacement.register(replacement)
 
 
-def _upgrade_prompt(request: dict[str, Any]) -> dict[str, Any]:
+def upgrade_prompt(request: dict[str, Any]) -> dict[str, Any]:
     """ComfyUI's own replacement would raise on a node without `_meta`, and on an optional input that is missing."""
     prompt = request.get("prompt")
-    for node in prompt.values() if isinstance(prompt, dict) else ():
-        old = node.get("class_type") if isinstance(node, dict) and isinstance(node.get("inputs"), dict) else None
+    if not isinstance(prompt, dict):
+        return request
+    well_formed = [
+        key for key, node in prompt.items() if isinstance(node, dict) and isinstance(node.get("inputs"), dict)
+    ]
+    may_remove = len(well_formed) == len(prompt)
+    for key in (key for key in well_formed if key in prompt):
+        old = prompt[key].get("class_type")
         if not isinstance(old, str) or old in stock.NODE_CLASS_MAPPINGS:
             continue
-        if upgrade_api_node(node) is not None:
-            logger.info("%s of the earlier rocm-ninodes pack runs as %s.", old, node["class_type"])
+        if old in ONLY_DISPLAY and may_remove:
+            remove_api_node(prompt, key)
+            logger.info("%s of the earlier rocm-ninodes pack only displays text, and is left out.", old)
+        elif upgrade_api_node(prompt[key]) is not None:
+            logger.info("%s of the earlier rocm-ninodes pack runs as %s.", old, prompt[key]["class_type"])
     return request

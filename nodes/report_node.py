@@ -4,48 +4,24 @@ import asyncio
 import uuid
 from typing import Any
 
-import comfy.memory_management
-import nodes as stock
 from comfy_api.latest import io
 
-from ..rocm_ninodes.doctor.report import Node, report
-from ..rocm_ninodes.kernels.launch import why_off
-from ..rocm_ninodes.workflows.building import sources_of
-from ..rocm_ninodes.workflows.samplers import foreign_samplers
-from . import history
-from .run import RECENT, Run, perform
+from ..rocm_ninodes.workflows.twins import REPORT
+from . import history, host
+from .reporting import report_on, report_on_latest_runs
+from .run import Run, perform
 from .schema import node_schema
 
-_KIND = "NinodesReport"
 _PAUSE_SECONDS = 0.05
-
-
-def _nodes() -> list[Node]:
-    if (now := history.running()) is None:  # there is no workflow, so the runs since the last report stand for one
-        start = max((index + 1 for index, each in enumerate(RECENT) if each.node == _KIND), default=0)
-        return [Node(_title(each.node.partition(".")[0]), each.node, [each]) for each in list(RECENT)[start:]]
-    prompt_id, prompt, _ = now
-    classes = {key: stock.NODE_CLASS_MAPPINGS.get(each.get("class_type")) for key, each in prompt.items()}
-    needed = sources_of(prompt, [key for key, kind in classes.items() if getattr(kind, "OUTPUT_NODE", False)])
-    foreign, nodes = dict(foreign_samplers({key: {"inputs": {}, **prompt[key]} for key in needed})), []
-    for key in (key for key in needed if prompt[key]["class_type"] != _KIND):
-        kind, (ran_in, outcomes) = prompt[key]["class_type"], history.last_run(prompt, key)
-        title = str((prompt[key].get("_meta") or {}).get("title") or _title(kind))
-        nodes.append(Node(title, kind, outcomes, ran_in != prompt_id, key in foreign))
-    return nodes
-
-
-def _title(kind: str) -> str:
-    return str(stock.NODE_DISPLAY_NAME_MAPPINGS.get(kind) or kind)
+_TAB = "report"
+"""An input that web/report.js adds as it queues, and gets back: it tells two tabs with one workflow apart."""
 
 
 def _report(run: Run) -> str:
-    on_gpu, nodes = run.device.type == "cuda", _nodes()
-    off = why_off(run.hardware, run.device)
-    steps = [f"Decoding is slower than it could be, because {off}."] if off else []
-    run.outcome.work = f"a report on {sum(bool(each.outcomes) for each in nodes)} nodes"
-    dynamic = ", with DynamicVRAM" if comfy.memory_management.aimdo_enabled else ""
-    return f"{report(nodes, on_gpu, steps)}\n\nDevice: {run.hardware.name}{dynamic}. Policy: {run.policy.profile}."
+    run.outcome.work = "a report"
+    now = history.running()
+    job = host.running_job(now[0]) if now else None
+    return (report_on(job) if job else report_on_latest_runs()).text
 
 
 class NinodesReport(io.ComfyNode):
@@ -73,8 +49,9 @@ class NinodesReport(io.ComfyNode):
     async def execute(cls, after: Any = None) -> io.NodeOutput:
         # ComfyUI starts an output node as early as it can, and comes back to a waiting one when nothing else is ready.
         await asyncio.sleep(_PAUSE_SECONDS)
-        while history.others_are_running(_KIND):
+        while history.others_are_running(REPORT):
             await asyncio.sleep(_PAUSE_SECONDS)
-        text = perform(_KIND, None, _report)
-        workflow = (getattr(cls.hidden, "extra_pnginfo", None) or {}).get("workflow") or {}
-        return io.NodeOutput(text, ui={"text": [text], "workflow": [workflow.get("id")]})
+        text = perform(REPORT, None, _report)
+        now = history.running()
+        tab = now[1][now[2]].get("inputs", {}).get(_TAB) if now else None
+        return io.NodeOutput(text, ui={"text": [text], "tab": [tab]})

@@ -1,5 +1,6 @@
 """What every node does around its own work: read the device, measure, log one line, capture, and tidy up."""
 
+import math
 from collections import deque
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
@@ -80,6 +81,7 @@ def perform(node: str, device: torch.device | None, work: Callable[..., _Result]
                 with measure(run.device) as reading:
                     run.refresh()
                     result = work(run, **inputs)
+                run.outcome.size = _size_of(inputs, result)
             except management.InterruptProcessingException:
                 raise
             except Exception as error:
@@ -96,6 +98,20 @@ def perform(node: str, device: torch.device | None, work: Callable[..., _Result]
     history.record(run.outcome)
     logger.info("%s", run.outcome.line)
     return result
+
+
+def _size_of(inputs: Mapping[str, Any], result: Any) -> list[int]:
+    """As `RunOutcome.size`, from pixels of `[B, T, H, W, C]` or `[B*T, H, W, C]` and their latent. Empty for the rest."""
+    if "pixels" in inputs:
+        pixels, latent = inputs["pixels"], result
+    else:
+        pixels, latent = result, inputs.get("samples", inputs.get("latent"))
+    latent = latent.get("samples") if isinstance(latent, dict) else latent
+    if "vae" not in inputs or not (isinstance(pixels, Tensor) and pixels.ndim in (4, 5) and pixels.shape[-1] <= 4):
+        return []
+    count, (height, width) = math.prod(pixels.shape[:-3]), pixels.shape[-3:-1]
+    clips = max(1, int(getattr(latent, "shape", [count])[0]))
+    return [clips, max(1, count // clips), width, height]
 
 
 def _conclude(run: Run, reading: Reading, decisions: list[dict[str, Any]] | None, **fields: Any) -> None:

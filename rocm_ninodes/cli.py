@@ -32,14 +32,30 @@ def main(argv: Sequence[str] | None = None) -> int:
         with _ending_tidily():
             return int(arguments.run(arguments))
     except (NinodesError, OSError) as error:
-        print(f"rocm-ninodes: {error}", file=sys.stderr)
+        _complain(str(error))
     except ModuleNotFoundError as error:
         if error.name not in ("torch", "PIL", "av", "requests", "pydantic"):
             raise
-        print(f"rocm-ninodes: this needs {error.name}. Run it with the Python that runs ComfyUI.", file=sys.stderr)
+        _complain(f"this needs {error.name}. Run it with the Python that runs ComfyUI.")
+    except (MemoryError, RuntimeError) as error:
+        if not _is_out_of_memory(error):
+            raise
+        _complain("there is not enough memory for this. Close other programs, or use a smaller file or size.")
     except KeyboardInterrupt:
         return 130
     return 2
+
+
+def _complain(message: str) -> None:
+    """A message may quote a stranger's file, or its name."""
+    print(*map(printable, f"rocm-ninodes: {message}".split("\n")), sep="\n", file=sys.stderr)
+
+
+def _is_out_of_memory(error: Exception) -> bool:
+    """Torch has a class for a GPU's failed allocation, and only words for a CPU's or a driver's."""
+    if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":
+        return True
+    return any(words in str(error).lower() for words in ("out of memory", "defaultcpuallocator", "bad_alloc"))
 
 
 @contextmanager
@@ -69,7 +85,8 @@ def _parser() -> argparse.ArgumentParser:
     convert.add_argument(
         "source", type=Path, metavar="IN", help="a workflow as JSON, or a picture or an animation that holds one"
     )
-    convert.add_argument("-o", "--out", type=Path, required=True, help="the file to write")
+    convert.add_argument("more", type=Path, nargs="*", metavar="IN", help="more of them; any may be a folder")
+    convert.add_argument("-o", "--out", type=Path, required=True, help="the file to write; for several, their folder")
     convert.add_argument("--to-stock", action="store_true", help="swap our nodes for stock's")
 
     doctor = command("doctor", _doctor)
@@ -149,21 +166,15 @@ def _install(arguments: Arguments) -> int:
     """copy the pack into a ComfyUI's custom_nodes"""
     from .host.install import install
 
-    print(install(arguments.comfyui))
+    print(*map(printable, install(arguments.comfyui).split("\n")), sep="\n")
     return 0
 
 
 def _convert(arguments: Arguments) -> int:
     """swap stock nodes for ours in a workflow, or back"""
-    from .workflows.convert import convert_file
+    from .workflows.batch import convert_all
 
-    result = convert_file(arguments.source, arguments.out, to_stock=arguments.to_stock)
-    for line in (*result.changes, *(f"left as it is: {line}" for line in result.left)):
-        print(printable(line))
-    print(f"{len(result.changes)} changed. Wrote {arguments.out}")
-    if result.earlier:
-        print(f"What that file held before is in {result.earlier}")
-    return 0
+    return convert_all([arguments.source, *arguments.more], arguments.out, arguments.to_stock)
 
 
 def _doctor(arguments: Arguments) -> int:
@@ -239,5 +250,5 @@ def _kernels(arguments: Arguments) -> int:
     """compile the Triton kernels for an AMD GPU, on any machine"""
     from .kernels.build import build_all
 
-    print(build_all(arguments.target, arguments.out, arguments.warm))
+    print(*map(printable, build_all(arguments.target, arguments.out, arguments.warm).split("\n")), sep="\n")
     return 0

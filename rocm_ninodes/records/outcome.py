@@ -38,6 +38,8 @@ class RunOutcome:
     """What the user can do about this run."""
     weights_in: str = ""
     """The 16-bit precision that a VAE's weights were loaded in, where it computed more finely than that."""
+    size: list[int] = field(default_factory=list)
+    """What a VAE decoded or encoded: how many pictures or clips, the frames of each, and their width and height."""
 
     @property
     def approximate(self) -> bool:

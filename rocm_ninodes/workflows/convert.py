@@ -5,6 +5,7 @@ import itertools
 import json
 import os
 import shutil
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -13,14 +14,17 @@ from ..errors import NinodesError
 from ..text import opened, read_bytes, write_atomically
 from .files import PNG, document_of, is_api_format, places, with_workflows
 from .graph import Graph, Node, graphs_in
-from .legacy import CHOICES, WITHOUT_SUCCESSOR, Successor, successor_of
+from .legacy import CHOICES, ONLY_DISPLAY, WITHOUT_SUCCESSOR, Successor, successor_of
+from .removal import remove_api_node, remove_ui_node
 from .samplers import foreign_samplers
-from .twins import OWN_DEFAULTS, PASS_THROUGH, PREFIX, WIDGETS, is_link
+from .savers import foreign_savers
+from .twins import OWN_DEFAULTS, PASS_THROUGH, PREFIX, REPORT, WIDGETS, is_link
 
 _MAX_PNG = 512 << 20
-_OTHER_MEDIA = (".webp", ".exr", ".svg", ".webm", ".mkv", ".mp4")
+OTHER_MEDIA = (".webp", ".exr", ".svg", ".webm", ".mkv", ".mp4")
 _PACK_PROPERTIES = ("cnr_id", "aux_id", "ver")
 """They tell ComfyUI-Manager which pack a node comes from. "Node name for S&R" stays: file name patterns use it."""
+Choice = Callable[[Graph, Node], bool]
 
 
 @dataclass
@@ -32,27 +36,50 @@ class Conversion:
     left: list[str] = field(default_factory=list)
     earlier: Path | None = None
     """Where the file that the output has replaced is kept."""
+    swapped: list[str] = field(default_factory=list)
+    """The new type of each node that was swapped."""
+    lost: list[str] = field(default_factory=list)
+    """Those of the changes that have removed a node or dropped a value."""
 
     def note(self, where: str, old: str, new: str, dropped: list[str]) -> None:
         """Record a swap."""
         self.changes.append(f"{where}: {old} -> {new}" + (f", without {', '.join(dropped)}" if dropped else ""))
+        self.swapped.append(new)
+        if dropped:
+            self.lost.append(self.changes[-1])
+
+    def note_removal(self, where: str, old: str, consequences: Sequence[str] = ()) -> None:
+        """Record that a node is gone."""
+        self.changes.append("; ".join([f"{where}: {old} removed", *consequences]))
+        self.lost.append(self.changes[-1])
 
 
-def convert(workflow: dict[str, Any], *, to_stock: bool = False) -> Conversion:
-    """A workflow in either format with our nodes, or with `to_stock` with none of ours. The argument is unchanged."""
+def convert(workflow: dict[str, Any], *, to_stock: bool = False, only: Choice | None = None) -> Conversion:
+    """A workflow in either format with our nodes, or with `to_stock` with none of ours. The argument is unchanged.
+
+    In the UI format, `only` picks the nodes to convert.
+    """
     try:
         result = Conversion(copy.deepcopy(workflow))
         if is_api_format(workflow):
-            for key in workflow:
+            for key in (key for key in workflow if key in result.workflow):
                 _convert_api_node(result, key, to_stock)
         else:
             for graph in graphs_in(result.workflow):
-                for node in graph.nodes:
-                    _convert_ui_node(result, graph, node, to_stock)
-            if (workflow.get("extra") or {}).get("groupNodes"):
+                for node in (each for each in graph.nodes if only is None or only(graph, each)):
+                    if any(node is each for each in graph.data["nodes"]):  # it may have gone with its source
+                        _convert_ui_node(result, graph, node, to_stock)
+            if only is None and (workflow.get("extra") or {}).get("groupNodes"):
                 result.left.append("group nodes: convert them to subgraphs in ComfyUI first")
-        for key, kind in () if to_stock else foreign_samplers(result.workflow):
-            result.left.append(f"node {key}: {kind} samples in another pack. Put ROCm Tune Model before it")
+        if not to_stock and only is None:
+            for key, kind in foreign_samplers(result.workflow):
+                result.left.append(f"node {key}: {kind} samples in another pack. Put ROCm Tune Model before it")
+        if any(each.startswith(PREFIX) for each in result.swapped):
+            for key, kind in foreign_savers(result.workflow):
+                result.left.append(
+                    f"node {key}: if {kind} finds the model, the VAE or the sampler by stock's node names, its "
+                    "pictures will now lack them. The switch keeps those names: use it with the stock workflow"
+                )
     except (AttributeError, LookupError, TypeError, ValueError, RecursionError) as error:
         raise NinodesError(f"The workflow is damaged: a node or link in it is malformed ({error!r}).") from error
     return result
@@ -69,15 +96,16 @@ def convert_file(source: Path, target: Path, *, to_stock: bool = False) -> Conve
         results.append(convert(workflow, to_stock=to_stock))
         replace(results[-1].workflow)
     shown = [each for each in results if not is_api_format(each.workflow)] or results  # the other format repeats it
-    result = Conversion(
-        shown[0].workflow, [c for each in shown for c in each.changes], [c for each in shown for c in each.left]
-    )
+    result = Conversion(shown[0].workflow)
+    for each in shown:
+        for name in ("changes", "left", "swapped", "lost"):
+            getattr(result, name).extend(getattr(each, name))
 
     if target.suffix.lower() == ".png":
         if not is_picture or not (data := read_bytes(source, _MAX_PNG, "a PNG that is written again")).startswith(PNG):
             raise NinodesError(f"{source.name} is not a PNG, so the output cannot be one. End its name in .json.")
         output = with_workflows(data, source.name, root[0])
-    elif target.suffix.lower() in _OTHER_MEDIA:
+    elif target.suffix.lower() in OTHER_MEDIA:
         raise NinodesError(f"Only JSON and PNG can be written, not {target.suffix}. End the name in .json.")
     else:
         text = json.dumps(result.workflow if is_picture else root[0], indent=2, ensure_ascii=False)
@@ -123,12 +151,19 @@ def _note_leftover(result: Conversion, where: str, kind: str, to_stock: bool) ->
 
 def _convert_api_node(result: Conversion, key: str, to_stock: bool) -> None:
     node, where = result.workflow[key], f"node {key}"
-    old = node["class_type"]
+    if (old := node.get("class_type")) is None:
+        title = (node.get("_meta") or {}).get("title")
+        named = f'"{title}"' if title else "it"
+        result.left.append(f"{where}: {named} has no type, because its pack was missing when the file was exported")
+        return
     if to_stock and is_link(source := node["inputs"].get(PASS_THROUGH.get(old))):
         del result.workflow[key]
         for inputs in (each["inputs"] for each in result.workflow.values()):
             inputs.update({name: list(source) for name, value in inputs.items() if value == [key, 0]})
-        result.changes.append(f"{where}: {old} removed")
+        result.note_removal(where, old)
+        return
+    if old in ONLY_DISPLAY or (to_stock and old in (REPORT, *PASS_THROUGH)):
+        result.note_removal(where, old, remove_api_node(result.workflow, key))
         return
     dropped = upgrade_api_node(node) or []
     stock, node["class_type"] = _twin(node["class_type"], to_stock)
@@ -145,7 +180,10 @@ def _convert_ui_node(result: Conversion, graph: Graph, node: Node, to_stock: boo
     where = f"node {node.get('id')}" + (f" in {graph.data['name']}" if graph.data.get("name") else "")
     if to_stock and old in PASS_THROUGH:
         graph.bypass(node, PASS_THROUGH[old])
-        result.changes.append(f"{where}: {old} removed")
+        result.note_removal(where, old)
+        return
+    if old in ONLY_DISPLAY or (to_stock and old == REPORT):
+        result.note_removal(where, old, remove_ui_node(graph, node))
         return
 
     successor = successor_of(old, any(each["name"] == "clip" and each.get("link") is not None for each in inputs))
@@ -155,7 +193,7 @@ def _convert_ui_node(result: Conversion, graph: Graph, node: Node, to_stock: boo
         return
     shared, own = WIDGETS[stock] if stock else ((), ())
     if successor is None:
-        values = _widget_values(node, shared + own * old.startswith(PREFIX))
+        values = _widget_values(node, shared + own if old.startswith(PREFIX) else shared)
         names, dropped = {each["name"]: each["name"] for each in inputs}, []
     else:
         saved = _widget_values(node, successor.widgets)

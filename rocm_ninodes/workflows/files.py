@@ -19,15 +19,27 @@ _DEPTH = 6
 Workflows = dict[str, dict[str, Any]]
 
 
+class NoWorkflowError(NinodesError):
+    """A sound file that holds no workflow."""
+
+
 def is_api_format(workflow: Mapping[str, Any]) -> bool:
-    """Whether a workflow is nodes by id, as the server takes them."""
-    return bool(workflow) and all(isinstance(node, dict) and "class_type" in node for node in workflow.values())
+    """Whether a workflow is nodes by id, as the server takes them. The UI exports a missing node without a type."""
+    nodes = workflow.values()
+    if not all(isinstance(node, dict) and ("class_type" in node or "inputs" in node) for node in nodes):
+        return False
+    return any("class_type" in node for node in nodes)
 
 
 def read_workflow(path: Path) -> dict[str, Any]:
     """A file's workflow, in the API format if it has that."""
     with opened(path) as file:
         found = _by_format(document_of(file, path.name)[0])
+    for key, node in found.get("prompt", {}).items():
+        if "class_type" not in node:
+            raise NinodesError(
+                f"Node {key} of {path.name} has no type. Install its pack, and export the workflow again."
+            )
     return found.get("prompt") or found["workflow"]
 
 
@@ -54,9 +66,11 @@ def document_of(file: BinaryIO, name: str) -> tuple[Any, bool]:
             check_size(f"The {keyword} in {name}", len(text), MAX_TEXT, "a workflow")
             document[keyword] = parse_json(text, f"The {keyword} in {name}")
         if not document:
-            raise NinodesError(f"{name} holds no workflow. Editors and websites often strip it: use the original file.")
+            raise NoWorkflowError(
+                f"{name} holds no workflow. Editors and websites often strip it: use the original file."
+            )
     if not any(places([document])):
-        raise NinodesError(f"{name} is JSON, but not a ComfyUI workflow in the UI or the API format.")
+        raise NoWorkflowError(f"{name} is JSON, but not a ComfyUI workflow in the UI or the API format.")
     return document, read is not None
 
 
@@ -83,7 +97,8 @@ def _is_workflow(value: Any) -> bool:
     if not isinstance(value, dict):
         return False
     if is_api_format(value):
-        return all(isinstance(n["class_type"], str) and isinstance(n.get("inputs"), dict) for n in value.values())
+        nodes = value.values()
+        return all(isinstance(n.get("class_type", ""), str) and isinstance(n.get("inputs"), dict) for n in nodes)
     return isinstance(value.get("nodes"), list)
 
 

@@ -66,6 +66,23 @@ class Graph:
             self._remove_link(_get(source, "id"))
         self.data["nodes"].remove(node)
 
+    def remove(self, node: Node) -> None:
+        """Remove a node with its links."""
+        self.keep_inputs(node, {})
+        self.keep_outputs(node, 0)
+        self.data["nodes"].remove(node)
+
+    def readers(self, node: Node) -> list[Node]:
+        """The nodes that a node feeds."""
+        targets = [_get(link, "target_id") for link in self._links() if _get(link, "origin_id") == node["id"]]
+        return [each for each in self.nodes if each["id"] in targets]
+
+    def only_shows(self, reader: Node, source: Node) -> bool:
+        """Whether a node takes nothing but what `source` gives, and feeds nothing."""
+        origins = [_get(link, "origin_id") for link in self._links() if _get(link, "target_id") == reader["id"]]
+        feeds = any(_get(link, "origin_id") == reader["id"] for link in self._links())
+        return not feeds and all(each == source["id"] for each in origins)
+
     def origin(self, key: object) -> Any:
         """The id of the node at which a link starts, or None."""
         return (link := self._link(key)) and _get(link, "origin_id")

@@ -61,15 +61,10 @@ SUCCESSORS |= {  # the names that its later versions give the same nodes
     for old, successor in SUCCESSORS.items()
     if old.startswith("ROCM") and "V2" not in old
 }
-WITHOUT_SUCCESSOR = (
-    "ROCmGGUFLoader",
-    "ROCMVAEPerformanceMonitor",
-    "ROCMSamplerPerformanceMonitor",
-    "ROCMSamplerCustomAdvancedBenchmark",
-    "ROCMFluxBenchmark",
-    "ROCMMemoryOptimizer",
-    "ROCmTextGenerateLTX2Prompt",
-)
+_ONLY_DISPLAY = ("VAEPerformanceMonitor", "SamplerPerformanceMonitor", "FluxBenchmark", "MemoryOptimizer")
+ONLY_DISPLAY = tuple(start + name for name in _ONLY_DISPLAY for start in ("ROCM", "ROCm"))
+"""They give text for a person, and a workflow runs without them."""
+WITHOUT_SUCCESSOR = ("ROCmGGUFLoader", "ROCMSamplerCustomAdvancedBenchmark", "ROCmTextGenerateLTX2Prompt")
 CHOICES = {
     "weight_dtype": ("default", "fp8_e4m3fn", "fp8_e5m2"),
     "precision_mode": ("auto", "fp32", "fp16", "bf16"),

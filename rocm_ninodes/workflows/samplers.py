@@ -17,7 +17,7 @@ def foreign_samplers(workflow: dict[str, Any]) -> Iterator[tuple[str, str]]:
             links = {name: value[0] for name, value in node["inputs"].items() if is_link(value)}
             seeded = any(word in name for name in node["inputs"] for word in ("seed", "noise", "sigmas"))
             tuned = workflow.get(links.get("model", ""), {}).get("class_type") == _TUNE
-            if seeded and _samples(node["class_type"], links) and not tuned:
+            if seeded and "class_type" in node and _samples(node["class_type"], links) and not tuned:
                 yield key, node["class_type"]
         return
     subgraphs = {graph.data.get("id") for graph in graphs_in(workflow)}

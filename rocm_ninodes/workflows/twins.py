@@ -28,6 +28,7 @@ BLENDING = ("VAEDecodeTiled", "VAEEncodeTiled")
 """Stock's nodes whose result is not that of the whole."""
 PASS_THROUGH = {"NinodesTuneModel": "model", "NinodesTuneVAE": "vae", "NinodesForecastSteps": "model"}
 """Our nodes that have no stock twin, and the input that each hands on."""
+REPORT = "NinodesReport"
 
 
 def is_link(value: object) -> bool:

@@ -1,0 +1,1 @@
+"""Comparing the open workflow with stock, in the running ComfyUI."""

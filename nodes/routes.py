@@ -1,0 +1,127 @@
+"""What the scripts in web/ ask of the server. Input that cannot be used gets status 400 and a sentence."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from dataclasses import asdict
+from functools import wraps
+from typing import Any
+
+import nodes as stock
+from aiohttp import web
+
+from ..rocm_ninodes.errors import NinodesError
+from ..rocm_ninodes.text import parse_json
+from ..rocm_ninodes.workflows.comparing import plan_comparison
+from ..rocm_ninodes.workflows.convert import Choice, convert
+from ..rocm_ninodes.workflows.legacy import ONLY_DISPLAY, SUCCESSORS
+from .catalog import kind_of
+from .compare import session
+from .host import prompt_server, running_job
+from .reporting import report_on
+from .switch import setting
+from .switch.handler import KEY
+
+_Handler = Callable[[web.Request], Awaitable[Any]]
+_PAUSE_SECONDS, _MOST_PAUSES = 0.05, 100
+
+
+def add_routes(routes: web.RouteTableDef) -> None:
+    """ComfyUI also serves each under /api."""
+    for method, path, handler in (
+        ("GET", "switch", _switch),
+        ("POST", "switch", _set_switch),
+        ("GET", "report/{prompt_id}", _report),
+        ("POST", "convert", _convert),
+        ("POST", "compare", _begin_comparison),
+        ("GET", "compare/{id}", _comparison_result),
+        ("POST", "compare/{id}/end", _end_comparison),
+    ):
+        routes.route(method, f"/rocm-ninodes/{path}")(_answering(handler))
+
+
+def _answering(handler: _Handler) -> _Handler:
+    @wraps(handler)
+    async def answer(request: web.Request) -> web.Response:
+        try:
+            return web.json_response(await handler(request))
+        except NinodesError as error:
+            return web.json_response({"error": str(error)}, status=400)
+
+    return answer
+
+
+async def _body(request: web.Request) -> dict[str, Any]:
+    """A form on another site cannot send this content type."""
+    body = parse_json(await request.read(), "The request") if request.content_type == "application/json" else None
+    if not isinstance(body, dict):
+        raise NinodesError("Expected a JSON object, sent as application/json.")
+    return body
+
+
+async def _switch(request: web.Request) -> Any:
+    return {**asdict(setting.current()), "fixed": [setting.VARIABLES[name] for name in setting.fixed()]}
+
+
+async def _set_switch(request: web.Request) -> Any:
+    setting.change(await _body(request))
+    return await _switch(request)
+
+
+async def _report(request: web.Request) -> Any:
+    prompt_id = request.match_info["prompt_id"]
+    for _ in range(_MOST_PAUSES):  # ComfyUI announces the end of a run just before it enters the history
+        if running_job(prompt_id) is None:
+            break
+        await asyncio.sleep(_PAUSE_SECONDS)
+    entry = prompt_server().prompt_queue.get_history(prompt_id, map_function=dict).get(prompt_id)
+    if entry is None or not entry["status"]["completed"]:
+        raise NinodesError("No run with this id has finished, so there is no report.")
+    job = entry["prompt"]
+    if KEY not in job[3] and "switched" in request.query:
+        return None
+    written, switch = await asyncio.to_thread(report_on, job), job[3].get(KEY, {})
+    untouched = bool(switch.get("note")) and not switch.get("changed")
+    return {"notice": switch["note"] if untouched else written.notice, "text": written.text}
+
+
+async def _convert(request: web.Request) -> Any:
+    body = await _body(request)
+    workflow, to_stock = body.get("workflow"), body.get("to_stock", False)
+    if not isinstance(workflow, dict) or not isinstance(workflow.get("nodes"), list) or not isinstance(to_stock, bool):
+        raise NinodesError('Expected "workflow" in the UI format, and "to_stock" as true or false.')
+    result = convert(workflow, to_stock=to_stock, only=_choice(body.get("only")))
+    return {"workflow": result.workflow, "changes": result.changes, "lost": result.lost, "left": result.left}
+
+
+def _choice(only: object) -> Choice | None:
+    if only is None:
+        return None
+    if only == "legacy":
+        missing = {*SUCCESSORS, *ONLY_DISPLAY} - stock.NODE_CLASS_MAPPINGS.keys()
+        return lambda graph, node: node.get("type") in missing
+    if not isinstance(only, dict) or only.keys() != {"graph", "node"}:
+        raise NinodesError('Expected "only" as "legacy", or as the ids of a "graph" and a "node".')
+    return lambda graph, node: graph.data.get("id") == only["graph"] and str(node.get("id")) == str(only["node"])
+
+
+async def _begin_comparison(request: web.Request) -> Any:
+    body = await _body(request)
+    prompt, timed = body.get("prompt"), body.get("timed")
+    if not isinstance(prompt, dict) or not prompt or type(timed) is not int or not 1 <= timed <= session.MOST_TIMED:
+        raise NinodesError(f'Expected "prompt" with at least one node, and "timed" from 1 to {session.MOST_TIMED}.')
+    comparison = session.begin(plan_comparison(prompt, kind_of, setting.current().precision), timed)
+    runs = [
+        {"side": comparison.side(run), "prompt": comparison.plan.prompt(comparison.side(run), comparison.id, run)}
+        for run in comparison.runs
+    ]
+    return {"id": comparison.id, "runs": runs}
+
+
+async def _comparison_result(request: web.Request) -> Any:
+    return await asyncio.to_thread(session.find(request.match_info["id"]).result)
+
+
+async def _end_comparison(request: web.Request) -> Any:
+    await _body(request)
+    session.end(request.match_info["id"])
+    return {}

@@ -1,0 +1,1 @@
+"""The switch that gives every stock workflow our nodes."""

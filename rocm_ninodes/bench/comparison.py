@@ -1,0 +1,107 @@
+"""The result of Compare with stock, for an artist. Times and pictures are judged as `bench` judges them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import median
+from typing import Any
+
+from ..accuracy import in_levels
+from ..log import size_text
+from ..text import table
+from .results import differs
+
+FORMAT = 1
+HEADER = ("Stage", "Stock time", "ROCm time", "Stock memory", "ROCm memory")
+_LEAST_SECONDS = 0.05
+"""A node that is quicker than this on both sides gets no row, unless it samples or takes a VAE."""
+
+
+@dataclass(frozen=True)
+class Cost:
+    """Of one node on one side, in each timed run."""
+
+    seconds: Sequence[float]
+    peak_bytes: Sequence[int]
+
+
+@dataclass(frozen=True)
+class Measured:
+    """A node that ran in every timed run of both sides."""
+
+    title: str
+    kind: str
+    is_stage: bool
+    stock: Cost
+    ours: Cost
+
+
+@dataclass(frozen=True)
+class Likeness:
+    """Of our pictures to stock's, in the worst run."""
+
+    largest: float | None = 0.0
+    """As a share of black to white. None if the two cannot be compared."""
+    psnr: float | None = None
+    fault: str | None = None
+    """How ours breaks the bound for their precisions."""
+    excuse: str = ""
+    """Why no bound applies, as a phrase."""
+
+
+def result(nodes: Sequence[Measured], likeness: Likeness, facts: Sequence[str]) -> dict[str, Any]:
+    """Its "rows" name nodes by their titles. Its "text" names them by type, and so holds nothing of the user's."""
+    totals = [
+        [sum(run) for run in zip(*(getattr(each, side).seconds for each in nodes), strict=True)]
+        for side in ("stock", "ours")
+    ]
+    shown = [each for each in nodes if each.is_stage or max(*each.stock.seconds, *each.ours.seconds) >= _LEAST_SECONDS]
+    cells = [_cells(each.stock, each.ours) for each in shown]
+    total = ["All timed nodes", *(f"{median(each):.2f} s" for each in totals), "", ""]
+    verdict, difference = _verdict(*totals, likeness), _difference(likeness)
+    count = len(totals[0])
+    method = (
+        f"Each side ran once to warm up, and then {'once' if count == 1 else f'{count} times'} for "
+        f"{'these figures' if count == 1 else 'these medians'}. Nodes that ComfyUI had kept, such as loaders and "
+        "prompts, are not counted. Memory is the most that a stage added."
+    )
+    by_kind = table(HEADER, [*([each.kind, *row] for each, row in zip(shown, cells, strict=True)), total])
+    return {
+        "format": FORMAT,
+        "verdict": verdict,
+        "difference": difference,
+        "method": method,
+        "header": HEADER,
+        "rows": [*([each.title, *row] for each, row in zip(shown, cells, strict=True)), total],
+        "text": "\n".join(["ROCm Ninodes: compare with stock", verdict, difference, "", by_kind, "", method, *facts]),
+    }
+
+
+def _cells(stock: Cost, ours: Cost) -> list[str]:
+    times = [f"{median(each.seconds):.2f} s" for each in (stock, ours)]
+    return [*times, *(size_text(median(each.peak_bytes)) for each in (stock, ours))]
+
+
+def _verdict(stock: Sequence[float], ours: Sequence[float], likeness: Likeness) -> str:
+    if likeness.fault:
+        return "The ROCm result differs from stock's by more than rounding explains, so the times do not count."
+    before, after = median(stock), median(ours)
+    speed = "took as long as stock, within the noise"
+    if differs(stock, ours):
+        speed = f"took {after:.2f} s where stock took {before:.2f} s"
+        speed += f", {before / after:.2f} times as fast" if after < before else ", so it is slower here"
+    picture = "gave the same picture, up to rounding"
+    if likeness.largest == 0:
+        picture = "gave the very same picture"
+    elif likeness.excuse:
+        picture = f"gave a picture that differs, because {likeness.excuse}"
+    return f"{'In one timed run, ' if len(stock) == 1 else ''}ROCm {speed}, and {picture}."
+
+
+def _difference(likeness: Likeness) -> str:
+    fault = f" The ROCm result {likeness.fault}." if likeness.fault else ""
+    if likeness.largest is None:
+        return f"The difference cannot be measured.{fault}"
+    if likeness.largest == 0:
+        return f"No pixel differs.{fault}"
+    psnr = f" (PSNR {likeness.psnr:.0f} dB)" if likeness.psnr is not None else ""
+    return f"The largest difference in a pixel is {in_levels(likeness.largest)}{psnr}.{fault}"

@@ -1,0 +1,100 @@
+"""The prompts that compare one workflow with stock: each side once to warm up, then timed."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from ..errors import NinodesError
+from .building import node, sources_of
+from .convert import convert
+from .kinds import OUR_PACK, Catalog, Prompt, TypedPrompt, UnreadableError
+from .switching import switch
+from .twins import BLENDING, PASS_THROUGH
+
+STOPWATCH, KEEP = "RocmCompareStopwatch", "RocmCompareKeep"
+SIDES = STOCK, OURS = "stock", "ours"
+_OWN_ID = "rocm-compare"
+_FRESH = "rocm_compare_run"
+"""An input that no node declares. ComfyUI passes it to none, but it keeps the node from being served from the cache."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Ids are those of the user's workflow."""
+
+    sides: dict[str, TypedPrompt]
+    pictures: list[list[Any]]
+    """The links whose pictures are compared."""
+    note: str
+    """From the switch."""
+
+    @property
+    def blends(self) -> bool:
+        """Whether stock's side has a node that blends tiles."""
+        return any(self.sides[STOCK].name(key) in BLENDING for key in self.sides[STOCK].nodes)
+
+    def prompt(self, side: str, comparison: str, run: int) -> dict[str, Any]:
+        """For one run. It saves nothing, and runs every stage again."""
+        typed, tag = self.sides[side], {"comparison": comparison, "run": run}
+        nodes = {key: {**each, "inputs": dict(each.get("inputs", {}))} for key, each in typed.nodes.items()}
+        nodes[_OWN_ID] = node(STOPWATCH, **tag)
+        for index, link in enumerate(self.pictures):
+            nodes[f"{_OWN_ID}-picture-{index}"] = node(KEEP, value=link, index=index, **tag)
+        for key in stage_nodes(typed):
+            nodes[key]["inputs"][_FRESH] = f"{comparison} {run}"
+            for name, link in typed.takes(key, "VAE", "MODEL", "GUIDER").items():
+                nodes[f"{_OWN_ID}-{key}-{name}"] = node(KEEP, value=link, index=-1, **tag)
+        return nodes
+
+
+def is_comparison(prompt: Prompt) -> bool:
+    """Whether a prompt is one of a plan's, which must run as it is."""
+    return _OWN_ID in prompt
+
+
+def plan_comparison(prompt: Prompt, catalog: Catalog, precision: str) -> Plan:
+    """Stock's side has none of our nodes. Ours has those that the user has placed, and those of the switch."""
+    try:
+        TypedPrompt(prompt, catalog)
+        stock = TypedPrompt(convert(dict(prompt), to_stock=True).workflow, catalog)
+    except UnreadableError as reason:
+        raise NinodesError(f"This workflow cannot be compared, because {reason}.") from None
+    if not (pictures := _pictures(stock)):
+        raise NinodesError(
+            "This workflow has no picture to compare. It needs a sampler or a VAE node whose pictures are saved or shown."
+        )
+    switched = switch(prompt, catalog, precision)
+    sides = {}
+    for side, nodes in ((STOCK, stock.nodes), (OURS, switched.prompt)):
+        needed = sources_of(nodes, [link[0] for link in pictures])
+        sides[side] = TypedPrompt({key: nodes[key] for key in needed}, catalog)
+    if paid := [key for key, kind in sides[STOCK].kinds.items() if kind.paid]:
+        raise NinodesError(
+            f'"{stock.title(paid[0])}" calls a paid service, which a comparison would do again and again.'
+        )
+    if all(kind.pack != OUR_PACK for kind in sides[OURS].kinds.values()):
+        raise NinodesError(f"Nothing in this workflow would run differently from stock. {switched.note}".strip())
+    return Plan(sides, pictures, switched.note)
+
+
+def stage_nodes(typed: TypedPrompt) -> Iterator[str]:
+    """The nodes that sample, decode or encode."""
+    for key in typed.nodes:
+        if typed.name(key) not in PASS_THROUGH and (typed.samples(key) or typed.takes(key, "VAE")):
+            yield key
+
+
+def _pictures(typed: TypedPrompt) -> list[list[Any]]:
+    """The last pictures on the way to each output. A video is made of them by a node in between."""
+    stages, found = set(stage_nodes(typed)), []
+    waiting = [key for key, kind in typed.kinds.items() if kind.is_output]
+    seen = set(waiting)
+    for key in waiting:
+        for link in typed.takes(key, "IMAGE").values():
+            if link not in found and stages.intersection(sources_of(typed.nodes, [link[0]])):
+                found.append(link)
+        for source, _ in typed.takes(key, "VIDEO").values():
+            if source not in seen:
+                seen.add(source)
+                waiting.append(source)
+    return found

@@ -1,0 +1,87 @@
+"""An API-format workflow, read with what a running ComfyUI knows of each kind of node."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from .twins import is_link
+
+Prompt = Mapping[str, Any]
+STOCK_PACK, OUR_PACK, OTHER_PACK = "stock", "ours", "other"
+
+
+@dataclass(frozen=True)
+class Kind:
+    """A node class."""
+
+    title: str
+    pack: str = STOCK_PACK
+    outputs: tuple[str, ...] = ()
+    """The type of each."""
+    is_output: bool = False
+    reads_prompt: bool = False
+    """Whether it may look at the other nodes of the prompt, as a metadata saver does."""
+    lazy: frozenset[str] = frozenset()
+    """The inputs whose sources run only if it asks for them."""
+    paid: bool = False
+    """Whether each run calls a paid service."""
+    twin_objection: str | None = None
+    """Why our twin cannot stand in for it here."""
+
+
+Catalog = Callable[[str], Kind | None]
+"""By a node's `class_type`. None if it is not installed."""
+
+
+class TypedPrompt:
+    """A prompt whose nodes are all installed."""
+
+    def __init__(self, nodes: Prompt, catalog: Catalog) -> None:
+        """Raises UnreadableError."""
+        self.nodes = nodes
+        self.kinds: dict[str, Kind] = {}
+        self.links: dict[str, dict[str, list[Any]]] = {}
+        known: dict[str, Kind | None] = {}
+        for key, node in nodes.items():
+            if not isinstance(node, dict) or not isinstance(node.get("inputs", {}), dict):
+                raise UnreadableError(f"node {key} is malformed")
+            if not isinstance(name := node.get("class_type"), str):
+                raise UnreadableError(f"node {key} has no type")
+            if name not in known:
+                known[name] = catalog(name)
+            if (kind := known[name]) is None:
+                raise UnreadableError(f"node {key} is a {name}, which is not installed")
+            self.kinds[key] = kind
+            links = {name: value for name, value in node.get("inputs", {}).items() if is_link(value)}
+            self.links[key] = {name: link for name, link in links.items() if link[0] in nodes}
+
+    def name(self, key: str) -> str:
+        """A node's `class_type`."""
+        return str(self.nodes[key]["class_type"])
+
+    def title(self, key: str) -> str:
+        """What the editor calls a node."""
+        meta = self.nodes[key].get("_meta")
+        return str(meta.get("title") or self.kinds[key].title) if isinstance(meta, dict) else self.kinds[key].title
+
+    def carries(self, link: list[Any]) -> str:
+        """The type of the output at which a link starts, or ""."""
+        outputs = self.kinds[link[0]].outputs
+        return outputs[link[1]] if 0 <= link[1] < len(outputs) else ""
+
+    def takes(self, key: str, *types: str) -> dict[str, list[Any]]:
+        """A node's links of these types, by input."""
+        return {name: link for name, link in self.links[key].items() if self.carries(link) in types}
+
+    def gives(self, key: str, *types: str) -> bool:
+        """Whether a node has an output of one of these types."""
+        return any(each in types for each in self.kinds[key].outputs)
+
+    def samples(self, key: str) -> bool:
+        """Whether a node makes a latent or a picture with a model."""
+        makes = self.gives(key, "LATENT", "IMAGE") and not self.gives(key, "MODEL", "CONDITIONING")
+        return makes and bool(self.takes(key, "MODEL", "GUIDER"))
+
+
+class UnreadableError(ValueError):
+    """The message is the reason, as a phrase."""
