@@ -14,6 +14,7 @@ from ..rocm_ninodes.text import parse_json
 from ..rocm_ninodes.workflows.comparing import plan_comparison
 from ..rocm_ninodes.workflows.convert import Choice, convert
 from ..rocm_ninodes.workflows.legacy import ONLY_DISPLAY, SUCCESSORS
+from ..rocm_ninodes.workflows.twins import PREFIX
 from .catalog import kind_of
 from .compare import session
 from .host import prompt_server, running_job
@@ -80,8 +81,8 @@ async def _report(request: web.Request) -> Any:
     if KEY not in job[3] and "switched" in request.query:
         return None
     written, switch = await asyncio.to_thread(report_on, job), job[3].get(KEY, {})
-    untouched = bool(switch.get("note")) and not switch.get("changed")
-    return {"notice": switch["note"] if untouched else written.notice, "text": written.text}
+    all_stock = not any(each["class_type"].startswith(PREFIX) for each in job[2].values())
+    return {"notice": switch["note"] if all_stock and switch.get("note") else written.notice, "text": written.text}
 
 
 async def _convert(request: web.Request) -> Any:

@@ -101,7 +101,7 @@ def perform(node: str, device: torch.device | None, work: Callable[..., _Result]
 
 
 def _size_of(inputs: Mapping[str, Any], result: Any) -> list[int]:
-    """As `RunOutcome.size`, from pixels of `[B, T, H, W, C]` or `[B*T, H, W, C]` and their latent. Empty for the rest."""
+    """As `RunOutcome.size`, from pixels of `[B, T, H, W, C]` or `[B*T, H, W, C]` and their latent, or empty."""
     if "pixels" in inputs:
         pixels, latent = inputs["pixels"], result
     else:

@@ -1,39 +1,56 @@
-// Prepares nodes of the earlier rocm-ninodes pack for Replace All, which copies values unchecked and knows one
-// replacement for each type. rocm_ninodes/workflows/legacy.py does the same for `convert` and for prompts.
-import { api } from "../../scripts/api.js";
+// Opens workflows of the earlier rocm-ninodes pack with its nodes replaced, where that pack is not installed.
 import { app } from "../../scripts/app.js";
+import { call, tell } from "./common.js";
 
-const PRECISIONS = ["auto", "fp32", "fp16", "bf16"];
-const CLIP_INPUTS = ["clip", "strength_clip"];
+const OLD = /^ROCM/i;
+const aliases = new Set();
 
-function withoutClip(node) {
-  const linked = node.inputs?.some((input) => CLIP_INPUTS.includes(input.name) && input.link != null);
-  if (linked || node.outputs?.[1]?.links?.length) return;
-  node.type = "LoraLoaderModelOnly";
-  node.inputs = node.inputs?.filter((input) => !CLIP_INPUTS.includes(input.name));
-  node.outputs = node.outputs?.slice(0, 1);
-  node.widgets_values = node.widgets_values?.slice(0, 2);
+function hasOldNodes(graph) {
+  const missing = (type) => aliases.has(type) || (OLD.test(type) && !window.LiteGraph.registered_node_types[type]);
+  return graph.nodes?.some((node) => missing(node.type)) || graph.definitions?.subgraphs?.some(hasOldNodes);
 }
 
-function* missingNodes(graph) {
-  for (const node of graph.nodes ?? []) {
-    if (/^ROCM/i.test(node.type) && !window.LiteGraph.registered_node_types[node.type]) yield node;
+/**
+ * The editor opens a file in the API format without asking any extension, and drops each node that it does not know.
+ * So each old name is known, hidden, and makes the node that replaces it.
+ */
+function registerAlias(old, { new_node_id: successor, input_mapping: inputs }) {
+  const { LiteGraph } = window;
+  const Successor = LiteGraph.registered_node_types[successor];
+  if (!Successor || LiteGraph.registered_node_types[old]) return;
+
+  class Alias extends Successor {
+    onAdded(...given) {
+      super.onAdded?.(...given);
+      // Stock has two nodes for the old LoRA loader. The server picks one by its links, at a run or the next opening.
+      if (successor === "LoraLoader") this.comfyClass = old;
+      else this.type = successor;
+      for (const { old_id, new_id } of inputs.filter((each) => each.old_id !== each.new_id)) {
+        const widget = this.widgets.find((each) => each.name === new_id);
+        const callback = (value) => widget.options.values.includes(value) && (widget.value = value);
+        const receiver = { name: old_id, type: "hidden", hidden: true, serialize: false, options: {}, callback };
+        this.widgets.push(receiver);
+        queueMicrotask(() => this.widgets.splice(this.widgets.findIndex((each) => each.name === old_id), 1));
+      }
+    }
   }
-  for (const subgraph of graph.definitions?.subgraphs ?? []) yield* missingNodes(subgraph);
+  LiteGraph.registerNodeType(old, Alias);
+  Object.defineProperty(Alias, "skip_list", { value: true });
+  aliases.add(old);
 }
 
 app.registerExtension({
   name: "rocm-ninodes.legacy",
-  async beforeConfigureGraph(workflow) {
-    const nodes = [...missingNodes(workflow)];
-    if (!nodes.length) return;
-    const replacements = await (await api.fetchApi("/node_replacements")).json();
-    for (const node of nodes) {
-      const [replacement] = replacements[node.type] ?? [];
-      if (replacement?.new_node_id === "LoraLoader") withoutClip(node);
-      const at = replacement?.old_widget_ids?.indexOf("precision_mode") ?? -1;
-      const values = node.widgets_values;
-      if (at >= 0 && values?.length > at && !PRECISIONS.includes(values[at])) values[at] = PRECISIONS[0];
+  async registerCustomNodes() {
+    for (const [old, [replacement]] of Object.entries(await call("/node_replacements"))) {
+      if (OLD.test(old) && /^(Ninodes|LoraLoader$)/.test(replacement.new_node_id)) registerAlias(old, replacement);
     }
+  },
+  async beforeConfigureGraph(workflow) {
+    if (!hasOldNodes(workflow)) return;
+    const result = await call("/rocm-ninodes/convert", { workflow, only: "legacy" });
+    if (!result.changes.length) return;
+    Object.assign(workflow, result.workflow);
+    tell("info", ["Nodes of the earlier rocm-ninodes pack were replaced.", ...result.changes].join("\n"));
   },
 });

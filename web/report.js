@@ -2,59 +2,84 @@
 // so it survives a reload, a switch of workflows and an undo, and is in no picture that the user shares.
 import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
+import { activeWorkflow, call, element, rootGraph } from "./common.js";
 
 const TYPE = "NinodesReport";
-const PLACEHOLDER = "Run the workflow to see the report.";
+const PREFIX = "rocm-ninodes.report";
+const boxes = new WeakMap();
+const waiting = new Set(); // the keys of reports that were queued, and have not come
+
+/** A token for the open workflow. Two copies of one workflow share its id, but not its path. */
+function tab() {
+  const name = `${PREFIX}.tab:${activeWorkflow()?.path}:${rootGraph().id}`;
+  if (!sessionStorage.getItem(name)) sessionStorage.setItem(name, Math.random().toString(36).slice(2, 10));
+  return sessionStorage.getItem(name);
+}
 
 // Within a subgraph, an id is a path such as "12:3".
-const key = (workflow, id) => `rocm-ninodes.report:${workflow}:${String(id).split(":").at(-1)}`;
-const root = () => app.rootGraph ?? app.graph;
+const key = (tab, id) => `${PREFIX}:${tab}:${String(id).split(":").at(-1)}`;
 
-function reports() {
-  const graphs = [root(), ...(root().subgraphs?.values() ?? [])];
-  return graphs.flatMap((graph) => graph.nodes).filter((node) => node.type === TYPE);
+function showAll() {
+  for (const graph of [rootGraph(), ...(rootGraph().subgraphs?.values() ?? [])]) {
+    for (const node of graph.nodes.filter((each) => boxes.has(each))) {
+      boxes.get(node).value = sessionStorage.getItem(key(tab(), node.id)) ?? "";
+    }
+  }
 }
 
-function show(node) {
-  const widget = node.widgets.find((each) => each.name === "report");
-  widget.value = sessionStorage.getItem(key((node.graph.rootGraph ?? node.graph).id, node.id)) ?? "";
-}
-
-function store(workflow, id, text) {
-  sessionStorage.setItem(key(workflow, id), text);
-  reports().forEach(show);
+function store(name, text) {
+  waiting.delete(name);
+  sessionStorage.setItem(name, text);
+  showAll();
 }
 
 app.registerExtension({
   name: "rocm-ninodes.report",
   setup() {
-    let started;
-    api.addEventListener("execution_start", () => (started = root().id));
     api.addEventListener("executed", ({ detail: { node, output } }) => {
-      if (output?.workflow && output.text) store(output.workflow[0] ?? started, node, output.text.join("\n"));
+      if (output?.tab?.[0] && output.text) store(key(output.tab[0], node), output.text.join("\n"));
     });
     for (const event of ["execution_error", "execution_interrupted"]) {
-      api.addEventListener(event, () => {
-        if (started !== root().id) return;
-        for (const node of reports()) store(started, node.id, "The last run did not finish, so there is no report.");
+      api.addEventListener(event, async ({ detail }) => {
+        if (!waiting.size) return;
+        for (const [id, node] of Object.entries(await promptOf(detail.prompt_id))) {
+          const name = key(node.inputs?.report, id);
+          if (node.class_type === TYPE && waiting.has(name)) store(name, "The last run did not finish, so there is no report.");
+        }
       });
     }
   },
+  // The editor names the newly opened workflow as the active one only after this hook.
+  afterConfigureGraph: () => void setTimeout(showAll),
   nodeCreated(node) {
     if (node.comfyClass !== TYPE) return;
-    const options = { multiline: true, placeholder: PLACEHOLDER };
-    const { widget } = app.widgets.STRING(node, "report", ["STRING", options], app);
-    widget.serialize = false; // keeps it out of the workflow, as the option keeps it out of the prompt
-    Object.assign(widget.options, { ...options, serialize: false, read_only: true, getMinHeight: () => 200 });
-    widget.element.readOnly = true;
-    widget.element.style.font = "13px sans-serif";
-    widget.element.classList.add("ninodes-report");
-    node.setSize([560, 460]);
-
-    const previous = node.onAdded;
-    node.onAdded = function () {
-      previous?.apply(this, arguments);
-      show(this);
+    const placeholder = "Run the workflow to see the report.";
+    const area = element("textarea", { className: "ninodes-report", readOnly: true, placeholder, ariaLabel: "Report" });
+    area.dataset.captureWheel = "true";
+    const box = element("div", { className: "ninodes-report-box" }, area);
+    const widget = node.addDOMWidget("report", "ninodes-report", box, { getMinHeight: () => 220, hideOnZoom: false });
+    boxes.set(node, area);
+    widget.serialize = false; // keeps it out of the workflow
+    // A queued prompt carries the tab's token, and the node hands it back. An exported one carries nothing.
+    let queuing = false;
+    widget.beforeQueued = () => (queuing = true);
+    widget.serializeValue = () => {
+      if (!queuing) return undefined;
+      queuing = false;
+      waiting.add(key(tab(), node.id));
+      return tab();
     };
+    node.setSize([560, 460]);
+    setTimeout(showAll);
   },
 });
+
+/** ComfyUI announces the end of a run just before that enters its history. */
+async function promptOf(id) {
+  for (let attempt = 0; attempt < 20; attempt++) {
+    const entry = (await call(`/history/${encodeURIComponent(id)}`))[id];
+    if (entry) return entry.prompt[2];
+    await new Promise((resolve) => setTimeout(resolve, 250));
+  }
+  return {};
+}

@@ -131,9 +131,9 @@ def _doubt(trace: Trace, key: str) -> str:
             if prompt.kinds[source].pack == OTHER_PACK:
                 return f'its model comes through "{prompt.title(source)}" of another pack'
     coded = [each for each in outcomes if direction(each)]
-    if strangers := [each for each in vaes if prompt.kinds[each].pack == OTHER_PACK]:
-        if any(each.route != OURS for each in coded) or (not coded and name in WIDGETS):
-            return f'its VAE comes through "{prompt.title(strangers[0])}" of another pack'
+    strangers = [each for each in vaes if prompt.kinds[each].pack == OTHER_PACK]
+    if strangers and (any(each.route != OURS for each in coded) or (not coded and name in WIDGETS)):
+        return f'its VAE comes through "{prompt.title(strangers[0])}" of another pack'
     if coded or models:
         return ""
     if name in BLENDING:

@@ -61,7 +61,7 @@ def plan_comparison(prompt: Prompt, catalog: Catalog, precision: str) -> Plan:
         raise NinodesError(f"This workflow cannot be compared, because {reason}.") from None
     if not (pictures := _pictures(stock)):
         raise NinodesError(
-            "This workflow has no picture to compare. It needs a sampler or a VAE node whose pictures are saved or shown."
+            "This workflow has no picture to compare. It needs a sampler or a VAE whose pictures are saved or shown."
         )
     switched = switch(prompt, catalog, precision)
     sides = {}

@@ -4,12 +4,13 @@ import json
 import shutil
 
 import pytest
-from places import COMFYUI, MODELS, ROOT, WORK, lacks
+from places import ROOT, WORK, lacks
 from playwright import sync_api as playwright
+from switch_server import CLIP, changed, serve_with_another_pack
 
 from rocm_ninodes.bench.cases import image_workflow
 from rocm_ninodes.bench.forecasting import with_forecast
-from rocm_ninodes.host.server import Host, serve
+from rocm_ninodes.workflows.building import node
 
 CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
 pytestmark = pytest.mark.skipif(lacks("Chromium", CHROMIUM), reason="needs Chromium")
@@ -19,12 +20,12 @@ NODES = """app.graph.nodes.map(n => ({
 }))"""
 
 REPORT = """[...document.querySelectorAll('textarea')].find(
-    e => e.readOnly && e.checkVisibility() && e.value.includes('decode to 1 x 256x256'))"""
+    e => e.readOnly && e.checkVisibility() && e.value.includes('Decoded 1 picture at 256x256 pixels'))"""
 
 
 @pytest.fixture(scope="module")
 def server(_models):
-    with serve(Host(COMFYUI, flags=["--cpu"], environment={"ROCM_NINODES_PROFILE": "gfx1151"}), [MODELS]) as running:
+    with serve_with_another_pack() as running:
         running.call(
             "/settings",
             {"Comfy.TutorialCompleted": True, "Comfy.VueNodes.Enabled": False, "Comfy.Minimap.Visible": False},
@@ -38,9 +39,10 @@ def page(server):
         off = ("gpu", "quic", "background-networking", "component-update", "sync")
         browser = driver.chromium.launch(executable_path=CHROMIUM, args=[f"--disable-{name}" for name in off])
         page = browser.new_page(viewport={"width": 1700, "height": 950})
-        page.set_default_timeout(60_000)
+        page.set_default_timeout(25_000)
         page.on("dialog", lambda dialog: dialog.accept())
         page.route(lambda url: not url.startswith(server.url), lambda route: route.abort())
+        page.context.grant_permissions(["clipboard-read", "clipboard-write"])
         page.goto(server.url)
         page.wait_for_function(
             "window.app?.graph && window.LiteGraph?.registered_node_types.NinodesReport"
@@ -98,7 +100,7 @@ def test_an_example_offers_its_models_and_a_node_its_help(page):
     shoot(page, "help")
 
 
-def test_replace_all_keeps_the_precision_and_gives_a_graph_that_runs(page):
+def test_a_workflow_of_the_earlier_pack_opens_with_its_precision_and_without_its_monitor(page):
     workflow = json.loads((ROOT / "example_workflows" / "SDXL.json").read_bytes())
     nodes = {each["type"]: each for each in workflow["nodes"]}
     sampler, decode = nodes["NinodesKSampler"], nodes["NinodesVAEDecode"]
@@ -110,13 +112,10 @@ def test_replace_all_keeps_the_precision_and_gives_a_graph_that_runs(page):
     sampler["inputs"] = [{**sampler["inputs"][0], "link": 50}, *sampler["inputs"][1:]]
     next(link for link in workflow["links"] if link[0] == 3)[3] = 50
     workflow["nodes"].append(lora), workflow["links"].append([50, 50, 0, sampler["id"], 0, "MODEL"])
-    open_workflow(page, {**workflow, "last_node_id": 50, "last_link_id": 50}, keep_errors=True)
-    replace = page.get_by_role("button", name="Replace All", exact=True)
-    page.get_by_test_id("error-overlay-see-errors").or_(replace).first.wait_for()
-    if not replace.is_visible():
-        page.get_by_test_id("error-overlay-see-errors").click()
-    replace.click()
-    page.wait_for_function("app.graph.nodes.some(n => n.type == 'NinodesVAEDecode')")
+    monitor = {"id": 51, "type": "ROCMVAEPerformanceMonitor", "pos": [0, 0], "size": [200, 90], "widgets_values": [9]}
+    opened = open_workflow(page, {**workflow, "nodes": [*workflow["nodes"], monitor], "last_node_id": 51})
+    assert all(each["known"] or each["type"].endswith("Note") for each in opened.values())
+    assert 51 not in opened
     prompt = page.evaluate("app.graphToPrompt().then(each => each.output)")
     shoot(page, "replaced")
     assert prompt["50"]["inputs"] == {"model": ["1", 0], "lora_name": "a.safetensors", "strength_model": 0.5}
@@ -201,11 +200,17 @@ def test_that_report_survives_a_tab_switch_an_undo_a_reload_and_a_subgraph(page,
     page.reload()
     shown()
     shoot(page, f"report, Vue {vue}")
+    if vue:
+        text, frame = page.evaluate(
+            f"[{REPORT}, {REPORT}.closest('[data-node-id]')].map(each => each.getBoundingClientRect().toJSON())"
+        )
+        assert frame["top"] < text["top"] < text["bottom"] <= frame["bottom"]
+        assert frame["left"] <= text["left"] < text["right"] <= frame["right"]
     page.evaluate("app.canvas.selectItems([app.graph.nodes.find(n => n.type == 'NinodesReport')])")
     command(page, "Comfy.Graph.ConvertToSubgraph")
     page.evaluate("() => { sessionStorage.clear(); return app.queuePrompt(0) }")
     page.evaluate("() => { const n = app.graph.nodes.find(n => n.subgraph); app.canvas.openSubgraph(n.subgraph, n) }")
-    page.wait_for_function(f"{REPORT}?.value.includes('from its cache')", timeout=30_000)
+    page.wait_for_function(f"{REPORT}?.value.includes('kept by ComfyUI')", timeout=30_000)
     command(page, "Comfy.Graph.ExitSubgraph")
     page.evaluate(
         "() => { app.graph.unpackSubgraph(app.graph.nodes.find(n => n.subgraph)); return app.queuePrompt(0) }"
@@ -219,3 +224,181 @@ def test_a_forecast_tells_the_user_how_it_went(page, server):
     page.get_by_text("The model ran on 5 of 10 steps").wait_for()
     shoot(page, "forecast")
     assert "ROCm Forecast Steps (approximate)" in page.locator(".p-toast-message-info").inner_text()
+
+
+TITLE = "<img src=x onerror=window.hacked=1>"
+PROMPT = "app.graphToPrompt().then(each => each.output)"
+renderers = pytest.mark.parametrize("vue", [False, True], ids=["canvas", "Vue"])
+
+
+def open_prompt(page, prompt, name, vue=None):
+    """As a file in the API format, in a tab of its own."""
+    if vue is not None:
+        page.evaluate("vue => app.extensionManager.setting.set('Comfy.VueNodes.Enabled', vue)", vue)
+    page.evaluate("app.extensionManager.toast.removeAll()")
+    page.evaluate("([text, name]) => app.handleFile(new File([text], name))", [json.dumps(prompt), f"{name}.json"])
+    page.wait_for_function("name => app.extensionManager.workflow.activeWorkflow.filename == name", arg=name)
+
+
+def without_titles(prompt):
+    return {key: node(each["class_type"], **each["inputs"]) for key, each in prompt.items()}
+
+
+def test_a_file_of_the_earlier_pack_in_the_api_format_opens_and_runs(page):
+    old = node(
+        "ROCMOptimizedVAEDecodeV2Phase3", **CLIP["6"]["inputs"], tile_size=768, overlap=96, precision_mode="fp32"
+    )
+    open_prompt(page, {**CLIP, "6": old}, "old", False)
+    expected = node("NinodesVAEDecode", **CLIP["6"]["inputs"], precision="fp32", tile_size=768)
+    assert without_titles(page.evaluate(PROMPT)) == {**CLIP, "6": expected}
+    open_workflow(page, page.evaluate("app.graph.serialize()"))
+    assert without_titles(page.evaluate(PROMPT))["6"] == expected
+    page.evaluate("app.queuePrompt(0)")
+    page.wait_for_function("app.nodeOutputs[7]?.images.length == 5")
+
+
+def test_two_tabs_with_copies_of_one_workflow_each_show_their_own_report(page):
+    text = "[...document.querySelectorAll('.ninodes-report')].find(each => each.checkVisibility())?.value"
+    open_prompt(page, {**CLIP, "8": node("NinodesReport")}, "first")
+    page.evaluate("app.queuePrompt(0)")
+    page.wait_for_function(f"{text}?.includes('No ROCm node ran')")
+    page.evaluate("app.loadGraphData(app.graph.serialize(), true, true, 'second')")
+    page.wait_for_function(f"{text} === ''")
+    page.evaluate(
+        "app.graph.getNodeById(4).widgets[2].value = 1; app.graph.getNodeById(4).connect(0, app.graph.getNodeById(6), 0)"
+    )
+    command(page, "RocmNinodes.ToRocm")
+    page.evaluate("app.queuePrompt(0)")
+    page.wait_for_function(f"{text}?.includes('Decoded 1 picture')")
+    command(page, "Workspace.PreviousOpenedWorkflow")
+    page.wait_for_function(f"{text}?.includes('No ROCm node ran')")
+
+
+def test_the_toggle_in_settings_turns_the_switch_on_for_the_server(page, server):
+    command(page, "Comfy.ShowSettingsDialog")
+    page.get_by_role("dialog").get_by_text("ROCm Ninodes", exact=True).first.click()
+    with page.expect_response("**/rocm-ninodes/switch"):
+        page.locator("[data-setting-id='RocmNinodes.Switch'] [role=switch]").click()
+    shoot(page, "settings")
+    page.keyboard.press("Escape")
+    assert server.call("/rocm-ninodes/switch")["on"]
+    server.call("/rocm-ninodes/switch", {"on": False})
+    page.evaluate("window.dispatchEvent(new Event('focus'))")
+    page.wait_for_function("app.extensionManager.setting.get('RocmNinodes.Switch') === false")
+
+
+@pytest.fixture
+def switched(server):
+    server.call("/rocm-ninodes/switch", {"on": True})
+    yield
+    server.call("/rocm-ninodes/switch", {"on": False})
+
+
+@renderers
+def test_with_the_switch_a_subgraph_stays_stock_and_a_notice_opens_the_report(page, switched, vue):
+    workflow = {**changed(CLIP, "5", seed=20 + vue), "6": {**CLIP["6"], "_meta": {"title": TITLE}}}
+    open_prompt(page, workflow, f"switched {vue}", vue)
+    page.evaluate("app.canvas.selectItems([5, 6].map(id => app.graph.getNodeById(id)))")
+    command(page, "Comfy.Graph.ConvertToSubgraph")
+    page.evaluate("window.moved = new Set(); app.api.addEventListener('progress', e => moved.add(e.detail.node))")
+    page.evaluate("app.queuePrompt(0)")
+    notice = page.locator(".ninodes-notice")
+    playwright.expect(notice).to_contain_text("The picture is exact. What helped:", timeout=60_000)
+    shoot(page, f"notice, Vue {vue}")
+    prompt = page.evaluate(PROMPT)
+    assert {prompt[key]["class_type"] for key in page.evaluate("[...moved]")} == {"KSampler", "VAEDecode"}
+    assert "Ninodes" not in page.evaluate("JSON.stringify(app.graph.serialize())")
+    notice.get_by_text("Full report").click()
+    playwright.expect(page.locator(".ninodes-dialog pre")).to_contain_text(f"{TITLE}: ")
+    shoot(page, f"full report, Vue {vue}")
+    page.keyboard.press("Escape")
+    assert not page.evaluate("window.hacked")
+
+
+def test_an_error_in_a_tune_node_that_the_switch_has_added_shows_on_the_users_node(page, switched):
+    workflow = {**CLIP, "2": node("TheirEmptyLoader"), "8": node("TheirSaver", images=["6", 0])}
+    open_prompt(page, workflow, "no VAE", False)
+    page.evaluate("app.queuePrompt(0)")
+    page.wait_for_function("app.graph.getNodeById(6).has_errors")
+    shoot(page, "error")
+
+
+@renderers
+def test_a_nodes_menu_swaps_it_and_back_and_a_command_swaps_all_in_one_undo(page, vue):
+    def wait_for(*kinds):
+        page.wait_for_function(
+            "kinds => [1, 5, 6].every((id, at) => app.graph.getNodeById(id)?.type == kinds[at])"
+            " && !app.extensionManager.workflow.activeWorkflow.changeTracker._restoringState",
+            arg=kinds,
+        )
+
+    def choose(words):
+        page.evaluate("() => { app.canvas.centerOnNode(app.graph.getNodeById(5)); app.canvas.draw(true, true) }")
+        page.wait_for_timeout(200)
+        x, y = page.evaluate("app.canvasPosToClientPos(app.graph.getNodeById(5).pos)")
+        page.mouse.click(x + 90, y - 12, button="right")
+        page.get_by_text(words).click()
+
+    open_prompt(page, CLIP, f"twins {vue}", vue)
+    choose("Swap for its ROCm twin")
+    wait_for("UNETLoader", "NinodesKSampler", "VAEDecode")
+    twin = node("NinodesKSampler", **CLIP["5"]["inputs"], precision="auto")
+    assert without_titles(page.evaluate(PROMPT)) == {**CLIP, "5": twin}
+    shoot(page, f"twin, Vue {vue}")
+    choose("Swap for stock's node")
+    wait_for("UNETLoader", "KSampler", "VAEDecode")
+    command(page, "RocmNinodes.ToRocm")
+    wait_for("NinodesUNETLoader", "NinodesKSampler", "NinodesVAEDecode")
+    command(page, "Comfy.Undo")
+    wait_for("UNETLoader", "KSampler", "VAEDecode")
+    assert without_titles(page.evaluate(PROMPT)) == CLIP
+
+
+def test_a_node_in_a_subgraph_is_swapped_there(page):
+    open_prompt(page, CLIP, "inner twin", False)
+    page.evaluate("app.canvas.selectItems([5, 6].map(id => app.graph.getNodeById(id)))")
+    command(page, "Comfy.Graph.ConvertToSubgraph")
+    before = without_titles(page.evaluate(PROMPT))
+    page.evaluate("() => { const n = app.graph.nodes.find(n => n.subgraph); app.canvas.openSubgraph(n.subgraph, n) }")
+    page.evaluate(
+        "app.collectNodeMenuItems(app.canvas.graph.nodes.find(n => n.type == 'KSampler'))"
+        ".find(each => each?.content.includes('twin')).callback()"
+    )
+    assert page.evaluate("app.canvas.graph.nodes.map(n => n.type).sort()") == ["NinodesKSampler", "VAEDecode"]
+    command(page, "RocmNinodes.ToStock")
+    assert without_titles(page.evaluate(PROMPT)) == before
+    command(page, "Comfy.Graph.ExitSubgraph")
+
+
+@renderers
+def test_compare_warns_first_shows_both_clips_and_copies_nothing_private(page, vue):
+    open_prompt(page, {**CLIP, "6": {**CLIP["6"], "_meta": {"title": TITLE}}}, f"compared {vue}", vue)
+    command(page, "RocmNinodes.Compare")
+    dialog = page.locator(".ninodes-dialog")
+    playwright.expect(dialog).to_contain_text("runs the open workflow more than once")
+    shoot(page, "compare, before")
+    dialog.get_by_text("Quick: 4 runs").click()
+    playwright.expect(dialog.locator(".ninodes-verdict")).to_contain_text("same picture", timeout=60_000)
+    page.wait_for_function("[...document.querySelectorAll('.ninodes-pair img')].filter(e => e.naturalWidth == 48)[1]")
+    assert dialog.locator("td:first-child").all_inner_texts() == ["KSampler", TITLE, "All timed nodes"]
+    shoot(page, f"compare, Vue {vue}")
+    dialog.get_by_text("Copy as text").click()
+    dialog.get_by_text("Copied").wait_for()
+    text = page.evaluate("navigator.clipboard.readText()")
+    assert ("VAEDecode" in text, "secret" in text, TITLE in text, page.evaluate("!!window.hacked")) == (
+        True,
+        *[False] * 3,
+    )
+    dialog.get_by_text("Close").click()
+
+
+def test_cancel_ends_a_comparison_and_empties_the_queue(page, server):
+    open_prompt(page, changed(CLIP, "5", steps=9999), "cancelled", False)
+    command(page, "RocmNinodes.Compare")
+    page.get_by_text("Careful: 8 runs").click()
+    page.get_by_text("Run 1 of 8: Stock, warming up.").wait_for()
+    with page.expect_response("**/rocm-ninodes/compare/*/end"):
+        page.locator(".ninodes-dialog").get_by_text("Cancel").click()
+    queue = server.call("/queue")
+    assert not queue["queue_pending"]
+    assert all("execution_interrupted" in server.wait(job[1])["events"] for job in queue["queue_running"])

@@ -1,0 +1,39 @@
+"""A real server that also has the nodes of `other_pack`, and a stock workflow that runs on it in under a second."""
+
+import shutil
+import tempfile
+from contextlib import contextmanager
+from pathlib import Path
+
+from places import COMFYUI, MODELS
+
+from rocm_ninodes.host.server import Host, serve
+from rocm_ninodes.layout import copy_pack
+from rocm_ninodes.workflows.building import node
+
+SAMPLING = {"seed": 7, "steps": 2, "cfg": 2.0, "sampler_name": "euler", "scheduler": "simple", "denoise": 1.0}
+CLIP = {
+    "1": node("UNETLoader", unet_name="seeded_wan.safetensors", weight_dtype="default"),
+    "2": node("VAELoader", vae_name="seeded_wan_vae_tiny.safetensors"),
+    "3": node("TheirPrompt", text="a secret prompt"),
+    "4": node("EmptyHunyuanLatentVideo", width=48, height=32, length=5, batch_size=1),
+    "5": node("KSampler", model=["1", 0], positive=["3", 0], negative=["3", 0], latent_image=["4", 0], **SAMPLING),
+    "6": node("VAEDecode", samples=["5", 0], vae=["2", 0]),
+    "7": node("SaveImage", images=["6", 0], filename_prefix="clip"),
+}
+
+
+def changed(workflow, key, **inputs):
+    return {**workflow, key: workflow[key] | {"inputs": workflow[key]["inputs"] | inputs}}
+
+
+@contextmanager
+def serve_with_another_pack(*flags):
+    """The server's list of allowed packs goes by name, so the other pack takes the probe's, in a second folder."""
+    with tempfile.TemporaryDirectory() as name:
+        copy_pack(Path(name, "rocm-ninodes"))
+        Path(name, "rocm-ninodes-probe").mkdir()
+        shutil.copy(Path(__file__).with_name("other_pack.py"), Path(name, "rocm-ninodes-probe", "__init__.py"))
+        host = Host(COMFYUI, flags=["--cpu", *flags], environment={"ROCM_NINODES_PROFILE": "gfx1151"})
+        with serve(host, [MODELS], pack=Path(name)) as server:
+            yield server

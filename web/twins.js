@@ -1,0 +1,45 @@
+// Swaps a node, or all nodes, for their twins. The server does the work, with the code of `convert`.
+import { app } from "../../scripts/app.js";
+import { PACK, activeWorkflow, call, rootGraph, tell } from "./common.js";
+
+const PREFIX = "Ninodes";
+const WITHOUT_TWIN = /^(Ninodes)?(TuneModel|TuneVAE|ForecastSteps|Report)$/; // whatever another pack calls its nodes
+const known = (type) => window.LiteGraph.registered_node_types[type];
+
+async function swap(toStock, node) {
+  const workflow = activeWorkflow();
+  const tracker = workflow.changeTracker;
+  (tracker.captureCanvasState ?? tracker.checkState).call(tracker);
+  const before = tracker.activeState;
+  const only = node && { graph: node.graph.id, node: node.id };
+  const result = await call("/rocm-ninodes/convert", { workflow: rootGraph().serialize(), to_stock: toStock, only });
+  if (!result.changes.length) return tell("info", "There is nothing to swap in this workflow.");
+  if (activeWorkflow() !== workflow || tracker.activeState !== before) {
+    return tell("warn", "The workflow changed meanwhile, so nothing was swapped.");
+  }
+  // A redo loads a state and makes the present one the next undo, so the whole swap is one step.
+  tracker.store();
+  tracker.redoQueue.splice(0, Infinity, result.workflow);
+  await tracker.redo();
+  const notes = [...result.lost, ...result.left];
+  if (notes.length) tell("warn", notes.join("\n"));
+  else if (!node) tell("info", `Swapped ${result.changes.length === 1 ? "1 node" : `${result.changes.length} nodes`}.`);
+}
+
+const swapping = (toStock, node) => () => swap(toStock, node).catch((error) => tell("error", error.message));
+
+app.registerExtension({
+  name: "rocm-ninodes.twins",
+  commands: [
+    { id: "RocmNinodes.ToRocm", label: "Swap all nodes for their ROCm twins", function: swapping(false) },
+    { id: "RocmNinodes.ToStock", label: "Swap all ROCm nodes for stock's", function: swapping(true) },
+  ],
+  menuCommands: [{ path: [PACK], commands: ["RocmNinodes.ToRocm", "RocmNinodes.ToStock"] }],
+  getNodeMenuItems(node) {
+    const type = String(node.type);
+    const ours = type.startsWith(PREFIX);
+    const twin = known(ours ? type.slice(PREFIX.length) : PREFIX + type);
+    if (!twin || WITHOUT_TWIN.test(type)) return [];
+    return [{ content: ours ? "Swap for stock's node" : "Swap for its ROCm twin", callback: swapping(ours, node) }];
+  },
+});
