@@ -6,20 +6,26 @@ import { activeWorkflow, call, element, rootGraph } from "./common.js";
 
 const TYPE = "NinodesReport";
 const PREFIX = "rocm-ninodes.report";
+const NO_ID = "00000000-0000-0000-0000-000000000000";
 const boxes = new WeakMap();
 const waiting = new Set(); // the keys of reports that were queued, and have not come
+let opening = false; // meanwhile the graph is one workflow's, and the path another's
 
 /** A token for the open workflow. Two copies of one workflow share its id, but not its path. */
 function tab() {
-  const name = `${PREFIX}.tab:${activeWorkflow()?.path}:${rootGraph().id}`;
-  if (!sessionStorage.getItem(name)) sessionStorage.setItem(name, Math.random().toString(36).slice(2, 10));
-  return sessionStorage.getItem(name);
+  const name = `${PREFIX}.tab:${activeWorkflow()?.path}`;
+  let [id, token] = sessionStorage.getItem(name)?.split(" ") ?? [];
+  // A later workflow may get the same path. One that was opened from the API format gets its id only when reopened.
+  if (id !== rootGraph().id && id !== NO_ID) token = Math.random().toString(36).slice(2, 10);
+  sessionStorage.setItem(name, `${rootGraph().id} ${token}`);
+  return token;
 }
 
 // Within a subgraph, an id is a path such as "12:3".
 const key = (tab, id) => `${PREFIX}:${tab}:${String(id).split(":").at(-1)}`;
 
 function showAll() {
+  if (opening) return;
   for (const graph of [rootGraph(), ...(rootGraph().subgraphs?.values() ?? [])]) {
     for (const node of graph.nodes.filter((each) => boxes.has(each))) {
       boxes.get(node).value = sessionStorage.getItem(key(tab(), node.id)) ?? "";
@@ -49,8 +55,16 @@ app.registerExtension({
       });
     }
   },
-  // The editor names the newly opened workflow as the active one only after this hook.
-  afterConfigureGraph: () => void setTimeout(showAll),
+  beforeConfigureGraph() {
+    opening = true;
+  },
+  afterConfigureGraph() {
+    // The editor names the newly opened workflow as the active one only after this hook.
+    setTimeout(() => {
+      opening = false;
+      showAll();
+    });
+  },
   nodeCreated(node) {
     if (node.comfyClass !== TYPE) return;
     const placeholder = "Run the workflow to see the report.";

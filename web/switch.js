@@ -1,12 +1,13 @@
 // The switch's toggle, and the notice after a run. The server holds the setting; ComfyUI's own copy only mirrors it.
 import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
-import { PACK, button, call, copyButton, element, openDialog, tell } from "./common.js";
+import { PACK, button, call, copyButton, element, openDialog, rootGraph, tell } from "./common.js";
 
 const IDS = { on: "RocmNinodes.Switch", precision: "RocmNinodes.SwitchPrecision" };
+const ADDED = ":rocm-";
 const NOTICE_MILLISECONDS = 20000;
 let server; // its last answer; until there is one, a change is only ComfyUI restoring its copy
-let notice, lastReport;
+let notice, lastReport, failed;
 
 async function mirror() {
   server = await call("/rocm-ninodes/switch");
@@ -42,6 +43,19 @@ async function announce(promptId) {
   setTimeout(expire, NOTICE_MILLISECONDS);
 }
 
+/** The switch names a node that it adds as a part of the user's. Only the Vue renderer marks that one by itself. */
+function markFailed(id) {
+  failed = String(id).includes(ADDED) ? rootGraph().getNodeById(id.split(":")[0]) : undefined;
+  if (failed) failed.has_errors = true;
+  app.canvas.setDirty(true);
+}
+
+function clear() {
+  notice?.remove();
+  if (failed) failed.has_errors = false;
+  failed = undefined;
+}
+
 app.registerExtension({
   name: "rocm-ninodes.switch",
   settings: [
@@ -68,7 +82,8 @@ app.registerExtension({
   commands: [{ id: "RocmNinodes.Report", label: "Show the last ROCm report", function: showReport }],
   menuCommands: [{ path: [PACK], commands: ["RocmNinodes.Report"] }],
   async setup() {
-    api.addEventListener("execution_start", () => notice?.remove());
+    api.addEventListener("execution_start", clear);
+    api.addEventListener("execution_error", ({ detail }) => markFailed(detail.node_id));
     api.addEventListener("execution_success", ({ detail }) => announce(detail.prompt_id).catch(console.warn));
     // Another browser may have changed it meanwhile, and so may a restart with other variables.
     window.addEventListener("focus", () => mirror().catch(console.warn));

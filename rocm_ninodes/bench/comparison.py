@@ -87,8 +87,8 @@ def _verdict(stock: Sequence[float], ours: Sequence[float], likeness: Likeness) 
     before, after = median(stock), median(ours)
     speed = "took as long as stock, within the noise"
     if differs(stock, ours):
-        speed = f"took {after:.2f} s where stock took {before:.2f} s"
-        speed += f", {before / after:.2f} times as fast" if after < before else ", so it is slower here"
+        speed = f"was {before / after:.2f} times as fast as stock" if after < before else "was slower than stock"
+        speed += f" ({after:.2f} s against {before:.2f} s)"
     picture = "gave the same picture, up to rounding"
     if likeness.largest == 0:
         picture = "gave the very same picture"

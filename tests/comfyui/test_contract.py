@@ -120,8 +120,8 @@ def test_an_unwritable_folder_never_fails_the_job(captures, monkeypatch, tmp_pat
 def test_the_report_shows_the_latest_runs(wan_vae, gfx1151):
     call("NinodesVAEDecode", samples=latent(1, 16, 1, 2, 3), vae=wan_vae)
     text = call("NinodesReport")
-    assert "Policy: gfx1151" in text
-    assert "exact WAN 2.1 decode to 1 x 24x16" in text
+    assert "Decoded 1 picture at 24x16 pixels with precision fp32" in text
+    assert not re.search("policy|fast path", text, re.IGNORECASE)
 
 
 def test_old_prompts_are_left_to_the_earlier_pack_where_it_is_installed(monkeypatch):

@@ -178,7 +178,7 @@ def test_a_comparison_reruns_each_stage_on_both_sides_and_its_text_holds_nothing
     for timed in (*entries[1:3], *entries[4:]):
         assert set(timed["events"]["execution_cached"]["nodes"]) == set("1234")
     assert [row[0] for row in result["rows"]] == ["KSampler", "My secret title", "All timed nodes"]
-    assert re.fullmatch(r"ROCm took .*, and gave the (very )?same picture.*\.", result["verdict"])
+    assert re.fullmatch(r"ROCm (took|was) .*, and gave the (very )?same picture.*\.", result["verdict"])
     assert not re.search("secret|seeded|safetensors|/", result["text"])
     for name in result["pictures"][0].values():
         with Image.open(server.folder / "temp" / name) as clip:

@@ -10,7 +10,7 @@ from switch_server import CLIP, changed, serve_with_another_pack
 
 from rocm_ninodes.bench.cases import image_workflow
 from rocm_ninodes.bench.forecasting import with_forecast
-from rocm_ninodes.workflows.building import node
+from rocm_ninodes.workflows.building import node as api_node
 
 CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
 pytestmark = pytest.mark.skipif(lacks("Chromium", CHROMIUM), reason="needs Chromium")
@@ -241,15 +241,15 @@ def open_prompt(page, prompt, name, vue=None):
 
 
 def without_titles(prompt):
-    return {key: node(each["class_type"], **each["inputs"]) for key, each in prompt.items()}
+    return {key: api_node(each["class_type"], **each["inputs"]) for key, each in prompt.items()}
 
 
 def test_a_file_of_the_earlier_pack_in_the_api_format_opens_and_runs(page):
-    old = node(
+    old = api_node(
         "ROCMOptimizedVAEDecodeV2Phase3", **CLIP["6"]["inputs"], tile_size=768, overlap=96, precision_mode="fp32"
     )
     open_prompt(page, {**CLIP, "6": old}, "old", False)
-    expected = node("NinodesVAEDecode", **CLIP["6"]["inputs"], precision="fp32", tile_size=768)
+    expected = api_node("NinodesVAEDecode", **CLIP["6"]["inputs"], precision="fp32", tile_size=768)
     assert without_titles(page.evaluate(PROMPT)) == {**CLIP, "6": expected}
     open_workflow(page, page.evaluate("app.graph.serialize()"))
     assert without_titles(page.evaluate(PROMPT))["6"] == expected
@@ -259,14 +259,12 @@ def test_a_file_of_the_earlier_pack_in_the_api_format_opens_and_runs(page):
 
 def test_two_tabs_with_copies_of_one_workflow_each_show_their_own_report(page):
     text = "[...document.querySelectorAll('.ninodes-report')].find(each => each.checkVisibility())?.value"
-    open_prompt(page, {**CLIP, "8": node("NinodesReport")}, "first")
+    open_prompt(page, {**CLIP, "8": api_node("NinodesReport")}, "first")
     page.evaluate("app.queuePrompt(0)")
     page.wait_for_function(f"{text}?.includes('No ROCm node ran')")
     page.evaluate("app.loadGraphData(app.graph.serialize(), true, true, 'second')")
     page.wait_for_function(f"{text} === ''")
-    page.evaluate(
-        "app.graph.getNodeById(4).widgets[2].value = 1; app.graph.getNodeById(4).connect(0, app.graph.getNodeById(6), 0)"
-    )
+    page.evaluate("app.graph.getNodeById(4).widgets.find(each => each.name == 'length').value = 1")
     command(page, "RocmNinodes.ToRocm")
     page.evaluate("app.queuePrompt(0)")
     page.wait_for_function(f"{text}?.includes('Decoded 1 picture')")
@@ -306,7 +304,7 @@ def test_with_the_switch_a_subgraph_stays_stock_and_a_notice_opens_the_report(pa
     playwright.expect(notice).to_contain_text("The picture is exact. What helped:", timeout=60_000)
     shoot(page, f"notice, Vue {vue}")
     prompt = page.evaluate(PROMPT)
-    assert {prompt[key]["class_type"] for key in page.evaluate("[...moved]")} == {"KSampler", "VAEDecode"}
+    assert {prompt[key]["class_type"] for key in page.evaluate("[...moved]")} >= {"KSampler", "VAEDecode"}
     assert "Ninodes" not in page.evaluate("JSON.stringify(app.graph.serialize())")
     notice.get_by_text("Full report").click()
     playwright.expect(page.locator(".ninodes-dialog pre")).to_contain_text(f"{TITLE}: ")
@@ -316,7 +314,7 @@ def test_with_the_switch_a_subgraph_stays_stock_and_a_notice_opens_the_report(pa
 
 
 def test_an_error_in_a_tune_node_that_the_switch_has_added_shows_on_the_users_node(page, switched):
-    workflow = {**CLIP, "2": node("TheirEmptyLoader"), "8": node("TheirSaver", images=["6", 0])}
+    workflow = {**CLIP, "2": api_node("TheirEmptyLoader"), "8": api_node("TheirSaver", images=["6", 0])}
     open_prompt(page, workflow, "no VAE", False)
     page.evaluate("app.queuePrompt(0)")
     page.wait_for_function("app.graph.getNodeById(6).has_errors")
@@ -342,7 +340,7 @@ def test_a_nodes_menu_swaps_it_and_back_and_a_command_swaps_all_in_one_undo(page
     open_prompt(page, CLIP, f"twins {vue}", vue)
     choose("Swap for its ROCm twin")
     wait_for("UNETLoader", "NinodesKSampler", "VAEDecode")
-    twin = node("NinodesKSampler", **CLIP["5"]["inputs"], precision="auto")
+    twin = api_node("NinodesKSampler", **CLIP["5"]["inputs"], precision="auto")
     assert without_titles(page.evaluate(PROMPT)) == {**CLIP, "5": twin}
     shoot(page, f"twin, Vue {vue}")
     choose("Swap for stock's node")

@@ -200,5 +200,5 @@ def test_a_pip_install_lays_out_the_same_tree_and_the_main_job_runs(source, whee
                 **with_ours(image_workflow("seeded_flux_narrow.safetensors", 32, 2)),
                 "report": node("NinodesReport", after=["decode", 0]),
             }
-            assert "exact KL decode" in server.run(job)["outputs"]["report"]["text"][0]
+            assert "ROCm's own decoder" in server.run(job)["outputs"]["report"]["text"][0]
     assert (packs / "rocm-ninodes" / "nodes" / "extension.py").is_file()

@@ -7,8 +7,9 @@ import pytest
 from places import COMFYUI, ROOT
 
 from rocm_ninodes.bench.cases import node
+from rocm_ninodes.errors import NinodesError
 from rocm_ninodes.workflows.convert import convert
-from rocm_ninodes.workflows.files import PNG, workflows_in
+from rocm_ninodes.workflows.files import PNG, read_workflow, workflows_in
 from rocm_ninodes.workflows.graph import graphs_in
 from rocm_ninodes.workflows.twins import WIDGETS
 
@@ -87,7 +88,7 @@ def test_to_stock_removes_our_own_nodes_and_says_what_is_lost():
     result = convert(workflow, to_stock=True)
     assert result.workflow["2"] == node("VAEDecode", vae=["1", 2])
     assert "without precision = fp32" in result.changes[0]
-    assert result.left == ["node 9: NinodesReport has no counterpart"]
+    assert (result.workflow.keys(), result.left) == (API.keys(), [])
 
 
 def test_links_survive_the_removal_of_our_nodes_and_inputs():
@@ -140,7 +141,7 @@ def test_the_earlier_packs_links_carry_over_and_its_orphans_are_named():
         ("ROCMOptimizedCheckpointLoader", ["a"], [], 3),
         ("ROCMLoRALoader", ["b", 1, 1], ["model", "clip"], 2),
         ("ROCMOptimizedVAEDecode", [768, 96, True, "auto"], ["overlap", "precision_mode", "vae"], 1),
-        ("ROCMMemoryOptimizer", [], [], 1),
+        ("ROCmGGUFLoader", [], [], 1),
         links=[
             (0, 0, 1, "model"),
             (0, 1, 1, "clip"),
@@ -151,7 +152,7 @@ def test_the_earlier_packs_links_carry_over_and_its_orphans_are_named():
     )
     result, kept = convert(workflow), {(0, 0, 1, "model"), (0, 1, 1, "clip"), (0, 2, 2, "vae")}
     assert connections(result.workflow) == {*kept, (3, 0, 2, "precision")}
-    assert result.left == ["node 3: ROCMMemoryOptimizer has no counterpart"]
+    assert result.left == ["node 3: ROCmGGUFLoader has no counterpart"]
     stock = convert(workflow, to_stock=True).workflow
     assert [each["type"] for each in stock["nodes"][:3]] == ["CheckpointLoaderSimple", "LoraLoader", "VAEDecode"]
     assert connections(stock) == kept
@@ -177,7 +178,10 @@ def test_an_example_converts_to_stock_with_its_links(path):
     for bypassed in (each["id"] for each in workflow["nodes"] if each["type"] == "NinodesForecastSteps"):
         (source,) = (link[:2] for link in expected if link[2] == bypassed)
         expected = {(*source, *link[2:]) if link[0] == bypassed else link for link in expected if link[2] != bypassed}
-    assert set(connections(convert(workflow, to_stock=True).workflow)) == expected
+    reports = [each["id"] for each in workflow["nodes"] if each["type"] == "NinodesReport"]
+    stock = convert(workflow, to_stock=True).workflow
+    assert set(connections(stock)) == {link for link in expected if link[2] not in reports}
+    assert not [each for each in stock["nodes"] if each["type"].startswith("Ninodes")]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be"])
@@ -230,3 +234,85 @@ def test_bad_input_is_explained_and_nothing_is_written(cli, tmp_path, data, out,
     status, output = cli("convert", tmp_path / "in", "-o", tmp_path / out)
     assert (status, [path.read_bytes() for path in tmp_path.iterdir()]) == (2, [data])
     assert words in output
+
+
+@pytest.mark.parametrize(("kind", "to_stock"), [("NinodesReport", True), ("ROCMVAEPerformanceMonitor", False)])
+def test_a_node_that_only_gives_text_goes_with_what_only_shows_it(kind, to_stock):
+    saver = node("SaveImage", images=["3", 0], filename_prefix=["8", 0])
+    api = {**API, "8": node(kind, after=["2", 0]), "9": node("PreviewAny", source=["8", 0]), "10": saver}
+    result = convert(api, to_stock=to_stock)
+    assert result.workflow.keys() == {*API, "10"}
+    assert result.workflow["10"]["inputs"]["filename_prefix"] == ""
+    assert "node 9, which showed its text; filename_prefix of node 10 is now empty" in result.changes[-1]
+    graph = ui(
+        ("LoadImage", [], [], 1),
+        (kind, [], ["after"], 1),
+        ("PreviewAny", [], ["source"], 0),
+        ("SaveImage", [], ["images", "filename_prefix"], 0),
+        links=[(0, 0, 1, "after"), (1, 0, 2, "source"), (0, 0, 3, "images"), (1, 0, 3, "filename_prefix")],
+    )
+    converted = convert(graph, to_stock=to_stock).workflow
+    assert ([each["id"] for each in converted["nodes"]], connections(converted)) == ([0, 3], {(0, 0, 3, "images")})
+
+
+def test_a_saver_of_another_pack_is_warned_of_and_stocks_is_not():
+    api = {**API, "4": node("SaveImage", images=["2", 0]), "5": node("SaveImageWithMetaData", images=["2", 0])}
+    graph = ui(("VAELoader", ["a"], [], 1), ("SaveImage", [], [], 0), ("Image Saver", [], [], 0))
+    for workflow, kind in ((api, "SaveImageWithMetaData"), (graph, "Image Saver")):
+        (line,) = convert(workflow).left
+        assert kind in line
+        assert "The switch keeps those names" in line
+        assert convert(workflow, to_stock=True).left == []
+
+
+def test_an_export_with_a_missing_pack_is_converted_and_names_that_node(cli, tmp_path):
+    missing = {"inputs": {"UNKNOWN": 1, "model": ["1", 0], "positive": ["1", 1], "seed": 1}, "_meta": {"title": "Gone"}}
+    (tmp_path / "in.json").write_text(json.dumps({**API, "4": missing}))
+    status, output = cli("convert", tmp_path / "in.json", "-o", tmp_path / "out.json")
+    assert (status, 'node 4: "Gone" has no type' in output) == (0, True)
+    assert json.loads((tmp_path / "out.json").read_bytes()) == {**convert(API).workflow, "4": missing}
+    with pytest.raises(NinodesError, match=r"Node 4 of in\.json has no type"):
+        read_workflow(tmp_path / "in.json")
+
+
+def test_several_files_and_a_folder_are_converted_and_each_says_what_it_gains(cli, tmp_path):
+    folder, out = tmp_path / "mine", tmp_path / "mine" / "faster"
+    (folder / "old").mkdir(parents=True)
+    for path in (folder / "a.json", folder / "old" / "a.json", tmp_path / "A.json"):
+        path.write_text(json.dumps(API))
+    (folder / "plain.json").write_text(json.dumps({"1": node("LoadImage")}))
+    (folder / "photo.png").write_bytes(png()), (folder / "notes.txt").touch()
+    for _ in range(2):  # the second time, its own output is not taken for input
+        status, output = cli("convert", folder, tmp_path / "A.json", "-o", out)
+        assert (status, output.count("Gain: loading"), output.count("Gain: none"), output.count("Skipped")) == (
+            0,
+            3,
+            1,
+            1,
+        )
+    written = {path.relative_to(out).as_posix() for path in out.rglob("*.*")}
+    assert written == {"a.json", "old/a.json", "A (2).json", "plain.json"}
+    (folder / "broken\u200e.json").write_text("{")
+    status, output = cli("convert", folder, "-o", out)
+    assert (status, "3 converted, 1 failed" in output, "\u200e" in output) == (1, True, False)
+    assert "is one of the inputs" in cli("convert", folder, "-o", folder)[1]
+    assert "name a folder" in cli("convert", folder, "-o", tmp_path / "A.json")[1]
+
+
+@pytest.mark.parametrize("kind", ["Python", "GPU", "CPU"])
+def test_running_out_of_memory_ends_in_a_sentence(cli, monkeypatch, kind):
+    import torch
+
+    def exhaust(*arguments):
+        if kind == "CPU":
+            torch.empty(1 << 60, dtype=torch.uint8)
+        raise MemoryError if kind == "Python" else torch.cuda.OutOfMemoryError("HIP could not allocate")
+
+    monkeypatch.setattr("rocm_ninodes.workflows.batch.convert_all", exhaust)
+    status, output = cli("convert", "in", "-o", "out")
+    assert (status, output.startswith("rocm-ninodes: there is not enough memory")) == (2, True)
+
+
+def test_an_error_prints_no_control_character(cli):
+    status, output = cli("convert", "a\x1b[2Jb.json", "-o", "out.json")
+    assert (status, "\x1b" in output, "[2Jb.json" in output) == (2, False, True)
