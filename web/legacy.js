@@ -3,6 +3,7 @@ import { app } from "../../scripts/app.js";
 import { call, tell } from "./common.js";
 
 const OLD = /^ROCM/i;
+const PRECISIONS = ["auto", "fp32", "fp16", "bf16"]; // as in workflows/legacy.py: the old "mixed" was not ours
 const aliases = new Set();
 
 function hasOldNodes(graph) {
@@ -27,7 +28,7 @@ function registerAlias(old, { new_node_id: successor, input_mapping: inputs }) {
       else this.type = successor;
       for (const { old_id, new_id } of inputs.filter((each) => each.old_id !== each.new_id)) {
         const widget = this.widgets.find((each) => each.name === new_id);
-        const callback = (value) => widget.options.values.includes(value) && (widget.value = value);
+        const callback = (value) => PRECISIONS.includes(value) && (widget.value = value);
         const receiver = { name: old_id, type: "hidden", hidden: true, serialize: false, options: {}, callback };
         this.widgets.push(receiver);
         queueMicrotask(() => this.widgets.splice(this.widgets.findIndex((each) => each.name === old_id), 1));

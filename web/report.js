@@ -7,17 +7,22 @@ import { activeWorkflow, call, element, rootGraph } from "./common.js";
 const TYPE = "NinodesReport";
 const PREFIX = "rocm-ninodes.report";
 const NO_ID = "00000000-0000-0000-0000-000000000000";
+const WATCH_MILLISECONDS = 150;
 const boxes = new WeakMap();
 const waiting = new Set(); // the keys of reports that were queued, and have not come
-let opening = false; // meanwhile the graph is one workflow's, and the path another's
 
-/** A token for the open workflow. Two copies of one workflow share its id, but not its path. */
+// Two copies of one workflow share its id, and a later workflow may get an earlier one's path. So a tab is both.
+const tabName = () => `${PREFIX}.tab:${activeWorkflow()?.path}`;
+
+/** The open workflow's token, if it has been queued. One from the API format gets its id only when it is reopened. */
 function tab() {
-  const name = `${PREFIX}.tab:${activeWorkflow()?.path}`;
-  let [id, token] = sessionStorage.getItem(name)?.split(" ") ?? [];
-  // A later workflow may get the same path. One that was opened from the API format gets its id only when reopened.
-  if (id !== rootGraph().id && id !== NO_ID) token = Math.random().toString(36).slice(2, 10);
-  sessionStorage.setItem(name, `${rootGraph().id} ${token}`);
+  const [id, token] = sessionStorage.getItem(tabName())?.split(" ") ?? [];
+  return id === rootGraph().id || id === NO_ID ? token : undefined;
+}
+
+function queuedTab() {
+  const token = tab() ?? Math.random().toString(36).slice(2, 10);
+  sessionStorage.setItem(tabName(), `${rootGraph().id} ${token}`);
   return token;
 }
 
@@ -25,7 +30,6 @@ function tab() {
 const key = (tab, id) => `${PREFIX}:${tab}:${String(id).split(":").at(-1)}`;
 
 function showAll() {
-  if (opening) return;
   for (const graph of [rootGraph(), ...(rootGraph().subgraphs?.values() ?? [])]) {
     for (const node of graph.nodes.filter((each) => boxes.has(each))) {
       boxes.get(node).value = sessionStorage.getItem(key(tab(), node.id)) ?? "";
@@ -42,6 +46,13 @@ function store(name, text) {
 app.registerExtension({
   name: "rocm-ninodes.report",
   setup() {
+    // The editor tells no extension when a workflow has become the active one, which is some time after it is loaded.
+    let shown;
+    setInterval(() => {
+      if (shown === tabName()) return;
+      shown = tabName();
+      showAll();
+    }, WATCH_MILLISECONDS);
     api.addEventListener("executed", ({ detail: { node, output } }) => {
       if (output?.tab?.[0] && output.text) store(key(output.tab[0], node), output.text.join("\n"));
     });
@@ -54,16 +65,6 @@ app.registerExtension({
         }
       });
     }
-  },
-  beforeConfigureGraph() {
-    opening = true;
-  },
-  afterConfigureGraph() {
-    // The editor names the newly opened workflow as the active one only after this hook.
-    setTimeout(() => {
-      opening = false;
-      showAll();
-    });
   },
   nodeCreated(node) {
     if (node.comfyClass !== TYPE) return;
@@ -80,7 +81,7 @@ app.registerExtension({
     widget.serializeValue = () => {
       if (!queuing) return undefined;
       queuing = false;
-      waiting.add(key(tab(), node.id));
+      waiting.add(key(queuedTab(), node.id));
       return tab();
     };
     node.setSize([560, 460]);
