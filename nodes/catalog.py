@@ -6,6 +6,7 @@ from typing import Any
 
 import nodes as stock
 
+from ..rocm_ninodes.log import logger
 from ..rocm_ninodes.workflows.kinds import OTHER_PACK, OUR_PACK, STOCK_PACK, Kind
 from ..rocm_ninodes.workflows.twins import PREFIX, WIDGETS
 from .foreign import home_of
@@ -24,28 +25,34 @@ def kind_of(name: str) -> Kind | None:
 @cache
 def _described(name: str, node: Any) -> Kind:
     """Once for each class, because asking for its inputs may read folders."""
-    declared = _declared(node)
-    inputs = {**declared.get("required", {}), **declared.get("optional", {})}
-    hidden = [each[0] if isinstance(each, tuple) else each for each in declared.get("hidden", {}).values()]
-    is_output = bool(getattr(node, "OUTPUT_NODE", False))
-    # Some savers ask for no hidden input, and get the prompt from a hook in ComfyUI's executor.
-    saves_pictures = is_output and any(spec[0] in ("IMAGE", "VIDEO") for spec in inputs.values())
-    return Kind(
+    title, is_output = (
         str(stock.NODE_DISPLAY_NAME_MAPPINGS.get(name) or name),
-        _pack_of(node.__module__),
-        tuple(str(each) if isinstance(each, str) else "COMBO" for each in getattr(node, "RETURN_TYPES", None) or ()),
-        is_output,
-        saves_pictures or "PROMPT" in hidden or "DYNPROMPT" in hidden,
-        frozenset(key for key, spec in inputs.items() if len(spec) > 1 and _is_lazy(spec[1])),
-        bool(getattr(node, "API_NODE", False)),
+        bool(getattr(node, "OUTPUT_NODE", False)),
     )
-
-
-def _declared(node: Any) -> dict[str, Any]:
+    kind = Kind(title, _pack_of(node.__module__), is_output=is_output, paid=bool(getattr(node, "API_NODE", False)))
     try:
-        return dict(node.INPUT_TYPES())
-    except Exception:  # another pack's fault, which ComfyUI reports when it validates that node
-        return {"hidden": {"prompt": "PROMPT"}}
+        declared = node.INPUT_TYPES()
+        specs = {**declared.get("required", {}), **declared.get("optional", {})}
+        inputs = {key: _type_name(spec[0]) for key, spec in specs.items()}
+        hidden = {
+            _type_name(each[0] if isinstance(each, tuple) else each) for each in declared.get("hidden", {}).values()
+        }
+        outputs = tuple(map(_type_name, getattr(node, "RETURN_TYPES", None) or ()))
+        lazy = frozenset(key for key, spec in specs.items() if len(spec) > 1 and _is_lazy(spec[1]))
+    except Exception as error:  # another pack's code, which may declare anything
+        logger.info(
+            "ROCm Ninodes cannot read the inputs of %s (%r), and assumes that it reads the prompt.", name, error
+        )
+        return replace(kind, reads_prompt=True)
+    # Some savers ask for no hidden input, and get the prompt from a hook in ComfyUI's executor.
+    saves_pictures = is_output and any(each in ("IMAGE", "VIDEO") for each in inputs.values())
+    reads_prompt = saves_pictures or "PROMPT" in hidden or "DYNPROMPT" in hidden
+    return replace(kind, outputs=outputs, inputs=inputs, reads_prompt=reads_prompt, lazy=lazy)
+
+
+def _type_name(declared: object) -> str:
+    """As a plain string: packs use enums, and strings that claim to equal every other."""
+    return "".join(declared) if isinstance(declared, str) else "COMBO"
 
 
 def _is_lazy(options: object) -> bool:
@@ -62,7 +69,7 @@ def _pack_of(module: str) -> str:
 
 
 def _twin_objection(name: str, node: Any) -> str | None:
-    method = getattr(node, "execute", None) or getattr(node, node.FUNCTION)
+    method = getattr(node, "execute", None) or getattr(node, getattr(node, "FUNCTION", ""), None)
     if _pack_of(node.__module__) != STOCK_PACK or _pack_of(home_of(method)) != STOCK_PACK:
         return "another pack has changed that node"
     if not _covers(stock.NODE_CLASS_MAPPINGS[PREFIX + name], node):

@@ -84,6 +84,8 @@ class Stage:
     """What cannot be known of it from its outcomes, as a phrase."""
     forecaster: str = ""
     """The title of the node that has asked for its forecast."""
+    step_cache: str = ""
+    """The title of the node that may skip its steps, if that is one of stock's."""
     settings: str = ""
     """Where its precision is set, if not in the node itself, as a phrase."""
     suggestion: str = ""
@@ -123,8 +125,15 @@ class Stage:
 
     def blamed(self, level: Fidelity) -> list[str]:
         """The titles of the nodes that have made it this coarse."""
-        coarse = [each for each in self.work if fidelity_of(each) == level]
-        return [(self.forecaster or self.title) if each.node == FORECAST else self.title for each in coarse]
+        titles = []
+        for each in (each for each in self.work if fidelity_of(each) == level):
+            if each.figures.get("forecast"):
+                titles.append(self.forecaster or self.title)
+            elif each.figures.get("step caches"):
+                titles.append(self.step_cache or self.title)
+            else:
+                titles.append(self.title)
+        return titles
 
 
 @dataclass(frozen=True)

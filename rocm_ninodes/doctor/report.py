@@ -51,7 +51,7 @@ class Report:
 
 def report(account: Account) -> Report:
     """A saving is named only where a race has measured it."""
-    stages = [each for each in account.stages if each.work or each.unknown]
+    stages = [each for each in account.stages if each.work or each.unknown or _warnings(each)]
     notice = "No ROCm node ran in this workflow."
     if any(each.work for each in stages):
         notice = " ".join([*_verdict(stages), *_gain(stages)])
@@ -100,8 +100,8 @@ def _gain(stages: Sequence[Stage]) -> Iterator[str]:
 
 def _lines(stage: Stage) -> list[str]:
     if not stage.work:
-        return [f"{stage.title}: its effect on the result is not known, because {stage.unknown}."]
-    if stage.cached:
+        lines = [f"{stage.title}:"]
+    elif stage.cached:
         lines = [f"{stage.title}: kept by ComfyUI from an earlier run. That time:"]
     else:
         memory = size_text(max(each.peak_bytes for each in stage.work))
@@ -113,12 +113,14 @@ def _lines(stage: Stage) -> list[str]:
 
 
 def _warnings(stage: Stage) -> list[str]:
-    return list(dict.fromkeys(text for each in stage.work for text in each.warnings))
+    return list(dict.fromkeys(text for each in stage.outcomes for text in each.warnings))
 
 
 def _sentences(stage: Stage, outcome: RunOutcome) -> Iterator[str]:
     if outcome.node == FORECAST:
         yield _forecast(stage, outcome)
+        if outcome.figures.get("step caches"):
+            yield f"{WORDS[Fidelity.APPROXIMATE].capitalize()}: {_cause(outcome, Fidelity.APPROXIMATE)}."
         return
     yield _work(outcome)
     if helped := _listed(helps(outcome)):

@@ -50,6 +50,7 @@ def stages_of(trace: Trace) -> list[Stage]:
             if not outcomes:
                 continue
         forecaster = _nearest(prompt, key, ("MODEL", "GUIDER"), lambda name: name == f"{PREFIX}ForecastSteps")
+        step_cache = _nearest(prompt, key, ("MODEL", "GUIDER"), lambda name: name in _STEP_CACHES)
         stage = Stage(
             prompt.title(key),
             outcomes,
@@ -57,6 +58,7 @@ def stages_of(trace: Trace) -> list[Stage]:
             pictures=pictures[key],
             doubt=doubt,
             forecaster=prompt.title(forecaster) if forecaster else "",
+            step_cache=prompt.title(step_cache) if step_cache else "",
             settings=_settings(trace, key) if outcomes else "",
             suggestion="" if outcomes else _suggestion(trace, key),
         )
@@ -102,9 +104,6 @@ def _chain(prompt: TypedPrompt, key: str, types: Sequence[str]) -> list[str]:
     found = [key]
     for each in found:
         links = prompt.takes(each, *types, *(("*", "COMFY_MATCHTYPE_V3") if each != key else ()))
-        if each == key:
-            named = {name.lower() for name in types}
-            links |= {name: link for name, link in prompt.links[key].items() if name in named}
         found += [source for source in dict.fromkeys(link[0] for link in links.values()) if source not in found]
     return found[1:]
 
@@ -122,7 +121,7 @@ def _doubt(trace: Trace, key: str) -> str:
         handled = [prompt.kinds[each].pack == OUR_PACK for each in (key, *models, *vaes)]
         if any(handled) and (models or vaes):
             return FORGOTTEN
-    if models and not any("steps" in each.figures for each in outcomes):  # none of our samplers' code has watched it
+    if models and not any(each.figures.keys() & {"steps", "step caches"} for each in outcomes):  # it ran unwatched
         if foreign:
             return "it samples in another pack"
         for source in models:

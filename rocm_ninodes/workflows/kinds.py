@@ -1,7 +1,7 @@
 """An API-format workflow, read with what a running ComfyUI knows of each kind of node."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from .twins import is_link
@@ -18,6 +18,8 @@ class Kind:
     pack: str = STOCK_PACK
     outputs: tuple[str, ...] = ()
     """The type of each."""
+    inputs: Mapping[str, str] = field(default_factory=dict)
+    """The type of each, by name."""
     is_output: bool = False
     reads_prompt: bool = False
     """Whether it may look at the other nodes of the prompt, as a metadata saver does."""
@@ -70,8 +72,9 @@ class TypedPrompt:
         return outputs[link[1]] if 0 <= link[1] < len(outputs) else ""
 
     def takes(self, key: str, *types: str) -> dict[str, list[Any]]:
-        """A node's links of these types, by input."""
-        return {name: link for name, link in self.links[key].items() if self.carries(link) in types}
+        """A node's links of these types, by input. Either end may tell, since a switch's sockets take any type."""
+        declared, links = self.kinds[key].inputs, self.links[key].items()
+        return {name: link for name, link in links if self.carries(link) in types or declared.get(name) in types}
 
     def gives(self, key: str, *types: str) -> bool:
         """Whether a node has an output of one of these types."""

@@ -104,6 +104,17 @@ def test_a_metadata_saver_still_finds_stocks_ids_and_the_tune_nodes_bring_the_ga
     assert "No ROCm node ran again" in again["notice"]
 
 
+def test_a_model_and_a_picture_that_pass_through_a_switch_node_are_found(server):
+    def either(link):
+        return node("ComfySwitchNode", switch=True, on_true=link, on_false=link)
+
+    workflow = changed(changed(CLIP, "5", model=["m", 0]), "7", images=["p", 0])
+    workflow |= {"m": either(["1", 0]), "p": either(["6", 0])}
+    entry = run(server, workflow | SAVER)
+    assert (entry["notice"].startswith("The picture is exact."), "Sampled 2 steps" in entry["text"]) == (True, True)
+    assert len(server.call("/rocm-ninodes/compare", {"prompt": workflow, "timed": 1})["runs"]) == 4
+
+
 def test_the_precision_reaches_the_vae_is_remembered_and_its_advice_points_to_settings(server):
     server.call(SWITCH, {"precision": "mixed"})
     stored = json.loads((server.folder / "user" / "__rocm_ninodes" / "switch.json").read_bytes())
@@ -244,6 +255,14 @@ def test_a_node_that_another_pack_has_patched_stays_and_is_tuned(handler, monkey
     monkeypatch.setattr(nodes.VAEDecode, "decode", lambda self, vae, samples: None)
     prompt = handler(CHECKPOINT)
     assert [prompt[key]["class_type"] for key in "16"] == ["NinodesCheckpointLoaderSimple", "VAEDecode"]
+
+
+def test_a_node_whose_inputs_cannot_be_read_may_be_a_saver(handler, monkeypatch):
+    monkeypatch.setitem(
+        nodes.NODE_CLASS_MAPPINGS, "Odd", type("Odd", (), {"INPUT_TYPES": lambda: {"required": {"a": 1}}})
+    )
+    prompt = handler({**CHECKPOINT, "9": node("Odd")})
+    assert [prompt[key]["class_type"] for key in ("6", "6:rocm-vae")] == ["VAEDecode", "NinodesTuneVAE"]
 
 
 def test_500_nodes_take_under_50_ms_and_still_validate(handler):

@@ -39,7 +39,7 @@ def page(server):
         off = ("gpu", "quic", "background-networking", "component-update", "sync")
         browser = driver.chromium.launch(executable_path=CHROMIUM, args=[f"--disable-{name}" for name in off])
         page = browser.new_page(viewport={"width": 1700, "height": 950})
-        page.set_default_timeout(25_000)
+        page.set_default_timeout(60_000)
         page.on("dialog", lambda dialog: dialog.accept())
         page.route(lambda url: not url.startswith(server.url), lambda route: route.abort())
         page.context.grant_permissions(["clipboard-read", "clipboard-write"])

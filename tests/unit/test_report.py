@@ -97,7 +97,10 @@ CASES = {
         written(through("EasyCache"), sample=[sampled({"step caches": 0})]),
         ["The picture is exact.", "skipped no step"],
     ),
-    "a cache that skipped": (written(sample=[sampled({"step caches": 7})]), ["is approximate", "skipped 7 steps"]),
+    "a cache that skipped": (
+        written(through("EasyCache"), sample=[sampled({"step caches": 7})]),
+        ['approximate, because of "EasyCache"', "skipped 7 steps"],
+    ),
     "an unseen cache": (written(through("EasyCache", "KSampler"), sample=[]), [UNKNOWN, "may have skipped steps"]),
     "another pack's unseen patch": (written(through("TheirTeaCache", "KSampler"), sample=[]), [UNKNOWN, '"TeaCache"']),
     "another pack's code": (written(sample=[sampled({"unknown patches": 1})]), [UNKNOWN]),
