@@ -76,11 +76,10 @@ app.registerExtension({
     boxes.set(node, area);
     widget.serialize = false; // keeps it out of the workflow
     // A queued prompt carries the tab's token, and the node hands it back. An exported one carries nothing.
-    let queuing = false;
-    widget.beforeQueued = () => (queuing = true);
+    widget.options.serialize = false;
+    widget.beforeQueued = () => (widget.options.serialize = true);
     widget.serializeValue = () => {
-      if (!queuing) return undefined;
-      queuing = false;
+      widget.options.serialize = false;
       waiting.add(key(queuedTab(), node.id));
       return tab();
     };

@@ -129,7 +129,7 @@ class Comparison:
         for side, pictures in zip(SIDES, (stock, ours), strict=True):
             first, *rest = map(_image, pictures[shown])
             names[side] = f"rocm-compare-{self.id}-{index}-{side}.{'webp' if rest else 'png'}"
-            moving = {
+            moving: dict[str, Any] = {
                 "save_all": True,
                 "append_images": rest,
                 "duration": _FRAME_MILLISECONDS,

@@ -57,7 +57,7 @@ def result(nodes: Sequence[Measured], likeness: Likeness, facts: Sequence[str]) 
     shown = [each for each in nodes if each.is_stage or max(*each.stock.seconds, *each.ours.seconds) >= _LEAST_SECONDS]
     cells = [_cells(each.stock, each.ours) for each in shown]
     total = ["All timed nodes", *(f"{median(each):.2f} s" for each in totals), "", ""]
-    verdict, difference = _verdict(*totals, likeness), _difference(likeness)
+    verdict, difference = _verdict(totals[0], totals[1], likeness), _difference(likeness)
     count = len(totals[0])
     method = (
         f"Each side ran once to warm up, and then {'once' if count == 1 else f'{count} times'} for "
