@@ -34,7 +34,8 @@ export const button = (label, onclick, className = "") => element("button", { on
 /** A modal window. `show` replaces its content and its buttons. */
 export function openDialog(title) {
   const [body, buttons] = [element("div", { className: "ninodes-body" }), element("footer")];
-  const dialog = element("dialog", { className: "ninodes-dialog", ariaLabel: title }, element("h2", {}, title), body, buttons);
+  const dialog = element("dialog", { className: "ninodes-dialog", ariaLabel: title });
+  dialog.append(element("h2", {}, title), body, buttons);
   dialog.addEventListener("keydown", (event) => event.stopPropagation()); // or the editor behind it would act on keys
   dialog.addEventListener("close", () => dialog.remove());
   document.body.append(dialog);

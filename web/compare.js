@@ -12,16 +12,13 @@ function ask() {
   if (document.querySelector(".ninodes-dialog")) return;
   const modal = openDialog(TITLE);
   const start = (timed) => () => compare(modal, timed);
-  modal.show(
-    [
-      paragraph(
-        "This runs the open workflow more than once, with one seed: first with stock's nodes, then with the ROCm nodes. " +
-          "Each side runs once to warm up, and then for the timing. The workflow's save nodes are left out.",
-      ),
-      paragraph("Quick takes 4 runs in all. Careful takes 8, and can tell a small gain from chance. You can cancel at any time."),
-    ],
-    [button("Cancel", modal.close), button("Quick: 4 runs", start(1)), button("Careful: 8 runs", start(3), "ninodes-main")],
-  );
+  const words = [
+    "This runs the open workflow more than once, with one seed: first with stock's nodes, then with the ROCm nodes.",
+    "Each side runs once to warm up, and then for the timing. The workflow's save nodes are left out.",
+    "Quick takes 4 runs in all. Careful takes 8, and can tell a small gain from chance. You can cancel at any time.",
+  ];
+  const choices = [button("Quick: 4 runs", start(1)), button("Careful: 8 runs", start(3), "ninodes-main")];
+  modal.show(words.map((text) => paragraph(text)), [button("Cancel", modal.close), ...choices]);
 }
 
 async function compare({ dialog, show, close }, timed) {
@@ -87,9 +84,10 @@ function shown(result) {
     const src = api.apiURL(`/view?${new URLSearchParams({ filename: names[side], type: "temp" })}`);
     return element("figure", {}, element("img", { src, alt: `The ${label} result` }), element("figcaption", {}, label));
   };
+  const pair = (names) => element("div", { className: "ninodes-pair" }, ...Object.entries(SIDES).map(figure(names)));
   return [
     paragraph(result.verdict, "ninodes-verdict"),
-    ...result.pictures.map((names) => element("div", { className: "ninodes-pair" }, ...Object.entries(SIDES).map(figure(names)))),
+    ...result.pictures.map(pair),
     paragraph(result.difference),
     element("table", {}, row("th")(result.header), ...result.rows.map(row("td"))),
     paragraph(`${result.method} ${result.note}`, "ninodes-small"),

@@ -6,6 +6,7 @@ import { activeWorkflow, call, element, rootGraph } from "./common.js";
 
 const TYPE = "NinodesReport";
 const PREFIX = "rocm-ninodes.report";
+const UNFINISHED = "The last run did not finish, so there is no report.";
 const NO_ID = "00000000-0000-0000-0000-000000000000";
 const WATCH_MILLISECONDS = 150;
 const boxes = new WeakMap();
@@ -61,7 +62,7 @@ app.registerExtension({
         if (!waiting.size) return;
         for (const [id, node] of Object.entries(await promptOf(detail.prompt_id))) {
           const name = key(node.inputs?.report, id);
-          if (node.class_type === TYPE && waiting.has(name)) store(name, "The last run did not finish, so there is no report.");
+          if (node.class_type === TYPE && waiting.has(name)) store(name, UNFINISHED);
         }
       });
     }

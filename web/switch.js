@@ -63,7 +63,7 @@ app.registerExtension({
       id: IDS.precision,
       category: [PACK, "Switch", "Precision"],
       name: "VAE precision with the switch",
-      tooltip: "Choose what the self-test advises. auto suits nearly everyone; mixed is nearly exact, and may be faster.",
+      tooltip: "Choose what the self-test advises. auto suits nearly everyone. mixed is nearly exact.",
       type: "combo",
       options: ["auto", "fp32", "mixed"],
       defaultValue: "auto",
@@ -73,7 +73,9 @@ app.registerExtension({
       id: IDS.on,
       category: [PACK, "Switch", "On"],
       name: "Use the ROCm nodes in every workflow",
-      tooltip: "Stock loaders, samplers and VAE nodes run as their ROCm twins, for everyone who uses this server. Your workflows stay as they are.",
+      tooltip:
+        "Stock loaders, samplers and VAE nodes run as their ROCm twins, for everyone who uses this server. " +
+        "Your workflows stay as they are.",
       type: "boolean",
       defaultValue: false,
       onChange: (value) => change("on", value),

@@ -210,7 +210,7 @@ def _advice(account: Account) -> Iterator[str]:
                 where = f'"{stage.forecaster or stage.title}"'
                 if not advice and outcome.figures.get("forecast") and not outcome.figures.get("miss", 0) <= CLOSE:
                     advice = ["For a result nearer the full run's, lower speed."]
-            elif stage.settings:
+            elif stage.settings and not (outcome.weights_in and len(advice) == 1):  # that advice is about the loader
                 where += f" ({stage.settings})"
             yield from (f"{where}: {step}" for step in advice)
     computed = [each for stage in account.stages if not stage.cached for each in stage.work if not loads(each)]

@@ -58,7 +58,7 @@ def _swappable(typed: TypedPrompt) -> tuple[list[str], str]:
     if twins and readers:
         return [], (
             f'The switch kept stock\'s nodes, because "{typed.title(readers[0])}" may look them up by name. '
-            "So loading is stock's, and sampling and the VAE are tuned from outside."
+            "Sampling and the VAE still gain. If you swap a loader yourself, that node may miss the file's name."
         )
     kept = {key: objection for key in twins if (objection := typed.kinds[key].twin_objection)}
     notes = [f'The switch kept stock\'s "{typed.title(key)}", because {why}.' for key, why in kept.items()]

@@ -223,7 +223,7 @@ def test_a_forecast_tells_the_user_how_it_went(page, server):
     server.call("/prompt", {"prompt": workflow, "client_id": page.evaluate("app.api.clientId")})
     page.get_by_text("The model ran on 5 of 10 steps").wait_for()
     shoot(page, "forecast")
-    assert "ROCm Forecast Steps (approximate)" in page.locator(".p-toast-message-info").inner_text()
+    assert "ROCm Forecast Steps (approximate)" in page.locator(".p-toast-message-info").last.inner_text()
 
 
 TITLE = "<img src=x onerror=window.hacked=1>"
@@ -270,6 +270,12 @@ def test_two_tabs_with_copies_of_one_workflow_each_show_their_own_report(page):
     page.wait_for_function(f"{text}?.includes('Decoded 1 picture')")
     command(page, "Workspace.PreviousOpenedWorkflow")
     page.wait_for_function(f"{text}?.includes('No ROCm node ran')")
+
+
+def test_a_run_that_fails_replaces_the_report(page):
+    open_prompt(page, {**CLIP, "2": api_node("TheirEmptyLoader"), "8": api_node("NinodesReport")}, "failing")
+    page.evaluate("app.graph.getNodeById(6).connect(0, app.graph.getNodeById(8), 0) && app.queuePrompt(0)")
+    page.wait_for_function("document.querySelector('.ninodes-report')?.value.includes('did not finish')")
 
 
 def test_the_toggle_in_settings_turns_the_switch_on_for_the_server(page, server):
