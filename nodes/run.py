@@ -20,6 +20,7 @@ from ..rocm_ninodes.log import logger
 from ..rocm_ninodes.policy import Policy, policy_for
 from ..rocm_ninodes.records.journal import journal
 from ..rocm_ninodes.records.outcome import RunOutcome
+from ..rocm_ninodes.text import printable
 from . import history, host
 from .recording import describe_object, host_version, model_sources
 
@@ -55,7 +56,7 @@ class Run:
         """Tell the user that the result is not made in the usual way. The Report node passes on the `advice`."""
         self.outcome.advice += filter(None, [advice])
         self.outcome.warnings.append(message)
-        logger.warning("%s: %s", self.node, message)
+        logger.warning("%s: %s", self.node, printable(message))
         self.tell(message, warning=True)
 
     def tell(self, message: str, *, warning: bool = False) -> None:
@@ -96,7 +97,7 @@ def perform(node: str, device: torch.device | None, work: Callable[..., _Result]
 
     RECENT.append(run.outcome)
     history.record(run.outcome)
-    logger.info("%s", run.outcome.line)
+    logger.info("%s", printable(run.outcome.line))
     return result
 
 

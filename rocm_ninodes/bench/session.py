@@ -18,7 +18,7 @@ from ..text import printable, table, write_atomically
 from ..workflows.convert import convert
 from ..workflows.files import is_api_format, read_workflow
 from ..workflows.twins import WIDGETS, is_link
-from .cases import CASES, OURS, STOCK, TRAINED, Case, Setup, Variant, forecasting, seeded_files, trained_model
+from .cases import CASES, H3, OURS, STOCK, TRAINED, Case, Setup, Variant, forecasting, seeded_files, trained_model
 from .forecasting import captions, with_forecast
 from .report import TARGET_COLUMNS, machine_text, render, target_rows
 from .results import COLUMNS, FORMAT, MAGIC, Results, rows
@@ -28,6 +28,7 @@ from .targets import judge
 
 MIN_RUNS = 3
 _TRAINED_SPEED = 4.0
+_FOR_A_GPU = ("decode-2048", "attention", "wan-step", H3)
 
 
 @dataclass(frozen=True)
@@ -72,7 +73,11 @@ def run_benchmark(host: Host, request: Request) -> Results:
         cpu = facts["kind"] == "cpu"
         size = ("small" if cpu else "full") if request.size == "auto" else request.size
         setup = Setup(size, cpu, facts["stock_vae_dtype"], checkpoint, request.wan_model)
-        names = request.names or [name for name in CASES if name != TRAINED and not (cpu and name == "decode-2048")]
+        has_h3 = bool(server.call("/object_info/EmptyMiniMaxH3LatentAV"))
+        if H3 in request.names and not has_h3:
+            raise NinodesError(f"This ComfyUI has no MiniMax H3, which the case {H3} needs. Update ComfyUI.")
+        left_out = {TRAINED, *(_FOR_A_GPU if cpu else ()), *(() if has_h3 else (H3,))}
+        names = request.names or [name for name in CASES if name not in left_out]
         names = [name for name in names if name != TRAINED or _has_trained_model(server)]
         cases = {
             labels.get(name, name): _with_inner_work(server, own[name]) if name in own else CASES[name](setup)

@@ -98,7 +98,8 @@ def _redecide(entry: dict[str, Any], capture: dict[str, Any]) -> str | None:
         raise CaptureError(f"it holds a decision that this release does not know, {entry['name']!r}: update the pack")
     arguments = {name: _revive(value) for name, value in entry["arguments"].items()}
     job = arguments.get("job")
-    if job and (min(job.shape) < 1 or math.prod(job.shape) > _count(capture["inputs"]) or len(job.weights) > 5000):
+    most = 4 * _count(capture["inputs"])  # a VAE may fill up a picture's channels
+    if job and (min(job.shape) < 1 or math.prod(job.shape) > most or len(job.weights) > 5000):
         raise CaptureError("it declares a job that is absurdly larger than its inputs")
     with journal() as entries, suppress(NinodesError):  # the journal has the error
         DECISIONS[entry["name"]](**arguments)

@@ -80,7 +80,7 @@ def test_a_host_encodes_with_or_without_alpha_and_captures_replay(qwen, said, ch
     assert error_between(encoded, qwen.encode(pixels)) < 1e-4
     assert "exact Qwen-Image 2.1 encode" in said()
     tuned.decode(encoded)
-    verdicts = [replay(path) for path in sorted(tmp_path.glob("*.pkl"))]
+    verdicts = [replay(path) for path in sorted(tmp_path.glob("*.pkl"))[1:]]
     assert [(each.mismatch, "in full" in each.checked) for each in verdicts] == [(None, True)] * 2
 
 

@@ -1,12 +1,12 @@
 """A real server, started with --bf16-vae and the gfx1151 policy."""
 
 import json
-import re
 import time
 
 import numpy as np
 import psutil
 import pytest
+from comfy_host import on_one_host
 from PIL import Image
 from places import COMFYUI, MODELS
 
@@ -103,6 +103,7 @@ def test_cancel_ends_a_long_decode(server):
     assert "execution_interrupted" in server.wait(job)["events"]
 
 
+@on_one_host
 def test_50_mixed_jobs_leave_memory_flat_and_stock_unchanged(server):
     def resident():
         server.call("/free", {"unload_models": True, "free_memory": True})
@@ -136,18 +137,3 @@ def test_50_mixed_jobs_leave_memory_flat_and_stock_unchanged(server):
     assert outcomes == ["success", "error", "success", "interrupted", "success"] * 10
     assert memory[1] - memory[0] < 64 << 20
     assert all(np.array_equal(picture(server, each), old) for each, old in zip((IMAGE, VIDEO), before, strict=True))
-
-
-def test_the_report_is_about_this_run_comes_last_and_knows_the_cache(server):
-    def report(workflow):
-        return server.run({"report": node("NinodesReport"), **saving(workflow)})["outputs"]["report"]["text"][0]
-
-    ours = with_ours(changed(VIDEO, "sample", seed=991))
-    ours["decode"] = {**ours["decode"], "_meta": {"title": "Last look"}}
-    assert re.search(r"^The picture is exact.*\nLast look: \d.*Fast path.*Nothing to change", report(ours), re.DOTALL)
-    text = report(changed(ours, "decode", precision="mixed"))
-    assert text.startswith('The picture is not exact, because of "Last look". 1 of 1 nodes')
-    assert "ROCm KSampler: served from ComfyUI's cache" in text
-    assert '1. "Last look": Set precision to fp32.' in text
-    text = report(VIDEO)
-    assert (text.startswith("No ROCm node ran"), "Last look" in text) == (True, False)

@@ -31,7 +31,7 @@ def imports_of(folder):
 def test_imports_run_one_way_and_need_only_comfyuis_requirements():
     engine, adapters = (set(imports_of(folder)) - sys.stdlib_module_names for folder in ("rocm_ninodes", "nodes"))
     assert engine == {"PIL", "av", "numpy", "psutil", "pydantic", "requests", "safetensors", "torch", "triton", "yaml"}
-    assert adapters - HOST <= {"..rocm_ninodes", "PIL", "diffusers", "numpy", "safetensors", "torch"}
+    assert adapters - HOST <= {"..rocm_ninodes", "PIL", "aiohttp", "diffusers", "numpy", "safetensors", "torch"}
     shipped = (path for path in (ROOT / "nodes").rglob("*.py") if "probe" not in path.parts)
     assert not [
         path for path in shipped if "import diffusers" in (text := path.read_text("utf-8")) or "from diffusers" in text

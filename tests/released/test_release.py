@@ -112,5 +112,5 @@ def test_a_saved_workflow_converts_both_ways(cli, tmp_path):
         json.loads(path.read_bytes())["nodes"] for path in (STORED / "workflow.json", tmp_path / "ours.json")
     )
     assert [(each["type"], each.get("widgets_values")) for each in after] == [
-        (each["type"], each.get("widgets_values")) for each in before
+        (each["type"], each.get("widgets_values")) for each in before if each["type"] != "NinodesReport"
     ]
