@@ -18,7 +18,7 @@ WAVE = 32
 SCRATCH_POINTERS = 2
 """Triton gives every kernel these after its own arguments. Ours use neither."""
 _CODES = {"i32": "i", "i64": "q", "fp32": "f"}
-_SIGNATURES: dict[str, tuple[Any, ...]] = {
+SIGNATURES: dict[str, tuple[Any, ...]] = {
     "hipModuleLoadData": (c_int, POINTER(c_void_p), c_char_p),
     "hipModuleGetFunction": (c_int, POINTER(c_void_p), c_void_p, c_char_p),
     "hipModuleLaunchKernel": (c_int, c_void_p, *[c_uint] * 7, c_void_p, POINTER(c_void_p), c_void_p),
@@ -37,7 +37,7 @@ def runtime() -> ctypes.CDLL:
             raise NinodesError("torch has loaded no HIP runtime")
         packages = Path(torch.__file__).resolve().parents[1]
         library = ctypes.CDLL(str(max(mapped, key=lambda path: packages in path.parents)))
-        for name, (result, *arguments) in _SIGNATURES.items():
+        for name, (result, *arguments) in SIGNATURES.items():
             getattr(library, name).restype, getattr(library, name).argtypes = result, arguments
     except (OSError, AttributeError, psutil.Error) as error:
         raise NinodesError(f"torch's HIP runtime cannot be opened ({error})") from error

@@ -76,7 +76,7 @@ def test_cancel_and_a_wrong_latent(h3):
 
 
 def test_on_paper_h3_at_its_real_width_is_faster_in_the_same_memory_and_waits_often():
-    stock, ours = (warm_h3(node, 2) for node in ("VAEDecode", "NinodesVAEDecode"))
+    stock, ours = (warm_h3(node, 2, (1, 24, 7, 30, 54)) for node in ("VAEDecode", "NinodesVAEDecode"))
     assert ours.seconds < stock.seconds  # docs/performance.md has the ratio, and `bench` judges it
     assert ours.peak_bytes <= 1.1 * stock.peak_bytes
     assert ours.waits.total() >= ours.seconds // 1

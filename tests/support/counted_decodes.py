@@ -51,7 +51,7 @@ def warm_decode(decode, precision=None, kernels="auto", loader="NinodesVAELoader
     return count
 
 
-def warm_h3(node, layers=36, shape=(1, 24, 7, 30, 54)):
+def warm_h3(node, layers=36, shape=(1, 24, 12, 30, 54)):
     """MiniMax H3's decode at its real width. One layer's weights stand for all."""
     management.unload_all_models(), gc.collect()
     vae = seeded.h3_vae(32, 1)
@@ -90,6 +90,14 @@ def _in_the_cache():
     return mock.patch.object(blocks, "choose_convolution", choose)
 
 
+def _rows(decode, found):
+    """Stock comes first."""
+    stock = next(iter(found.values()))
+    for way, each in found.items():
+        counts = (each.operators, each.waits, f"{each.flops / 1e12:.1f}", f"{each.moved / 2**30:.0f}")
+        yield [decode, way, *map(str, counts), f"{each.seconds:.2f} s", f"{each.seconds / stock.seconds:.2f}"]
+
+
 def main():
     rows = []
     for decode in (each for each in DECODES | LARGE if each.startswith(tuple(sys.argv[1:]) or "")):
@@ -98,16 +106,16 @@ def main():
         if decode in DECODES:
             found["bf16"] = figures(warm_decode(decode, "bf16"))
             found |= {
-                f"{way}, no Triton": figures(warm_decode(decode, way, "off")) for way in ("auto", "mixed", "bf16")
+                f"{way}, no kernels": figures(warm_decode(decode, way, "off")) for way in ("auto", "mixed", "bf16")
             }
             found["auto, stock's loader"] = figures(warm_decode(decode, "auto", loader="VAELoader"))
             with _in_the_cache():
                 found["auto, blocks in the cache"] = figures(warm_decode(decode, "auto"))
-        for way, each in found.items():
-            counts = (each.operators, each.waits, f"{each.flops / 1e12:.1f}", f"{each.moved / 2**30:.0f}")
-            rows.append(
-                [decode, way, *map(str, counts), f"{each.seconds:.2f} s", f"{each.seconds / stock.seconds:.2f}"]
-            )
+        rows += _rows(decode, found)
+    if "MiniMax H3".startswith(tuple(sys.argv[1:]) or ""):
+        stock, ours = (warm_h3(node) for node in ("VAEDecode", "NinodesVAEDecode"))
+        rows += _rows("MiniMax H3 864x480x39", {"stock, fp16": figures(stock), "auto": figures(ours)})
+        print(f"H3's peak memory besides its weights is {ours.peak_bytes / stock.peak_bytes:.2f} of stock's.")
     print(table(("decode", "way", "operators", "waits", "TFLOP", "GB moved", "on paper", "of stock's"), rows))
 
 
