@@ -9,8 +9,8 @@ class RegistryClassifiers(MetadataHookInterface):
     """Hatchling asks it only if some field of the project is dynamic."""
 
     def update(self, metadata: dict[str, Any]) -> None:
-        """The Registry reads pyproject.toml as it stands, so the dynamic field is one that it does not use."""
-        metadata["keywords"] = ["ComfyUI", "ROCm", "gfx1151", "Strix Halo"]
+        """The dynamic field is one that no source archive records, so that it stays dynamic in a build from one."""
+        metadata["gui-scripts"] = {}
 
     def get_known_classifiers(self) -> list[str]:
         """Besides PyPI's."""

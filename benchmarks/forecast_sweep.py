@@ -20,8 +20,8 @@ SCHEDULERS = (
     *("simple", "sgm_uniform", "karras", "exponential", "ddim_uniform", "beta", "normal", "linear_quadratic"),
     "kl_optimal",
 )
-HELD_OUT = range(40_000, 41_500)
-"""The method was tuned on the seeds below 32,000."""
+HELD_OUT = range(50_000, 51_500)
+"""The method was tuned on the seeds below 42,000."""
 _TWO_CALLS = ("heun", "dpm_2", "exp_heun_2_x0")
 _SHAPE = (1, 3, 32, 32)
 _PATCH, _MODES = 12, 6

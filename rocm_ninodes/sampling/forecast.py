@@ -37,7 +37,7 @@ class Forecaster:
     ) -> None:
         """`calls` are to be real. At those in `changes` the model may become another, so the one before each is too.
 
-        A call at which it does change is real as well, and earns the rest of the run `per_change` more.
+        A call at which it does change is real as well, and earns the run `per_change` more.
         `parts` are the sizes of the latents that are packed along the last axis. `mask` is where x may change.
         """
         self._schedule, self._calls, self._changes, self._parts = schedule, calls, changes, list(parts)
@@ -46,7 +46,9 @@ class Forecaster:
         self._known: list[tuple[float, Tensor]] = []
         self._drift: Tensor | None = None
         """In units of sigma, because a sampler shrinks any offset in x as it shrinks the noise."""
-        self._last, self._due, self._left = -1, 0, calls
+        self._early = {at: round(per_change * at / len(schedule.calls)) for at in changes}
+        """Of the further calls for a change that is foreseen, those that the part of the run before it gets."""
+        self._last, self._due, self._left = -1, 0, calls + sum(self._early.values())
         self._misses: list[Tensor] = []
         self.real = self.forecast = 0
         self.stopped = False
@@ -71,7 +73,7 @@ class Forecaster:
             return picture
         self.real += 1
         if changed:
-            self._left += self._per_change
+            self._left += self._per_change - self._early.get(index, 0)
         elif index >= self._due:
             self._left -= 1
         picture = self._learn(x, index, picture, changed)

@@ -84,6 +84,14 @@ def test_nor_over_a_seeded_sweep_that_it_was_not_tuned_on():
     assert not any(each.forecast for seed, each in verdicts.items() if seed not in forecast)
 
 
+@pytest.mark.parametrize("seed", [1, 41305])
+def test_a_late_change_gives_its_further_steps_to_the_run_before_it(seed):
+    verdict = Trial(
+        comfy_host, Case(seed, "flow", 1.0, "euler", "sgm_uniform", 20, 6, 3.0, 1.0, "prompt", 0.84)
+    ).verdict()
+    assert (verdict.calls <= 7, verdict.gain > 3) == (True, True), verdict
+
+
 @pytest.mark.parametrize("change", ["prompt", "cfg"])
 @pytest.mark.parametrize("change_at", [0.03, 0.08, 0.13])
 @pytest.mark.parametrize(("shift", "scheduler"), [(3.0, "simple"), (8.0, "beta")])

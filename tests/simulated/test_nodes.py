@@ -123,7 +123,7 @@ def test_a_nan_step_is_noticed_without_a_wait_for_each_step(flux):
             call(node, positive=prompt(), **inputs)
         waits.append(count.waits.total())
     assert waits[2] - waits[1] <= 6
-    with pytest.raises(NinodesError, match="at step 1 of 6 in fp32"):
+    with pytest.raises(NinodesError, match=r"at step 1 of 6 .* positive prompt holds NaN"):
         call(
             "NinodesKSampler", positive=[[prompt()[0][0], {"pooled_output": torch.full((1, 768), torch.nan)}]], **inputs
         )

@@ -44,7 +44,9 @@ def warm_decode(decode, precision=None, kernels="auto", loader="NinodesVAELoader
         os.environ, ROCM_NINODES_KERNELS="off", ROCM_NINODES_SMALL_PICTURE="0"
     ):  # what is checked once needs real values
         call(node, samples=latent(*shape[:2], *[1] * (len(shape) - 2)), vae=vae, **options)
-    with simulated_gpu.switched(shapes_only=True), mock.patch.dict(os.environ, ROCM_NINODES_KERNELS=kernels):
+    # The race against stock loads the weights again, which shapes alone cannot do.
+    alone = mock.patch.object(pack("nodes.vae.exact"), "stocks_lead", return_value=None)
+    with simulated_gpu.switched(shapes_only=True), mock.patch.dict(os.environ, ROCM_NINODES_KERNELS=kernels), alone:
         for _ in range(2):
             with simulated_gpu.counted() as count:
                 call(node, samples=latent(*shape), vae=vae, **options)
