@@ -125,7 +125,7 @@ def h3_vae(heads: int, layers: int, dtype: torch.dtype | None = None) -> Any:
     model.load_state_dict({name: each * (0.3 if "scale" in name else 1) for name, each in weights.items()})
     with torch.device("meta"):
         marks = {
-            "decoder.transformer_blocks.0.scale1": 2048,
+            "decoder.transformer_blocks.0.scale1": (2048,),
             "encoder.down.5.block.0.conv1.weight": (1024, 512, 3, 3, 3),
         }
         vae = comfy.sd.VAE({name: torch.empty(size) for name, size in marks.items()}, dtype=dtype)

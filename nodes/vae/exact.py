@@ -109,7 +109,7 @@ class EngineRun:
             return self._outcome(plan, clip, lambda done: management.throw_exception_if_processing_interrupted()).output
 
         named = f"kernels {kernels.identity(VAE_OPERATIONS)}" if kernels else "no kernels"
-        lead, dtype = stocks_lead(run, self._vae, job, self._clip, self._scales, engine, named), stocks_dtype(self._vae)
+        lead, dtype = stocks_lead(run, self._vae, job, self._clip, engine, named), stocks_dtype(self._vae)
         if lead and dtype == job.dtype:
             raise SlowerError(f"it is {lead:.2g}x as fast as our engine on this device")
         if lead:

@@ -12,7 +12,7 @@ from ...rocm_ninodes.errors import KernelError
 from ...rocm_ninodes.policy import dtype_name
 from ...rocm_ninodes.store import store_for
 from ...rocm_ninodes.tuning.race import clear_winner, times_for
-from ...rocm_ninodes.vae.families.record import Scales
+from ...rocm_ninodes.vae.networks import family_of
 from ...rocm_ninodes.vae.plan import Job
 from ..recording import host_version
 from ..run import Run
@@ -33,12 +33,13 @@ def stocks_dtype(vae: Any) -> torch.dtype:
 
 
 def stocks_lead(
-    run: Run, vae: Any, job: Job, clip: Tensor, scales: Scales, engine: Callable[[Tensor], Tensor], kernels: str
+    run: Run, vae: Any, job: Job, clip: Tensor, engine: Callable[[Tensor], Tensor], kernels: str
 ) -> float | None:
     """How many times as fast stock's whole decode is in its own dtype, if it is clearly the faster and fits.
 
     `engine` decodes a clip, and `kernels` names those that it uses. It may leave another clone of the VAE loaded.
     """
+    scales = family_of(job.network).scales(dict(job.weights))
     edge = SAMPLE_EDGES["clip" if scales.frames and clip.shape[1] > 1 else "picture"] // scales.pixels
     sample, dtype = clip[:1, :2, :edge, :edge], stocks_dtype(vae)
     samples = clip.numel() / sample.numel()

@@ -57,8 +57,10 @@ def test_behind_a_loader_that_rounds_it_is_not_called_exact_and_the_advice_makes
         assert ("picture is exact" in report, "load the VAE with ROCm Load VAE" in report) == (exact, not exact)
 
 
-def test_the_capture_of_a_flat_pictures_encode_replays(vaes, monkeypatch, tmp_path):
+@pytest.mark.parametrize("name", ["flat", "black"])
+def test_the_capture_of_a_flat_pictures_encode_replays(vaes, name, monkeypatch, tmp_path):
+    """Whether plain fp32 is beyond the bound here, so that fp64 decides, depends on the machine's threads."""
     monkeypatch.setenv("ROCM_NINODES_DEBUG", "1"), monkeypatch.setenv("ROCM_NINODES_CAPTURE_DIR", str(tmp_path))
-    latent = call("NinodesVAEEncode", pixels=PICTURES["flat"], vae=vaes[1])
-    assert error_between(latent["samples"], vaes[0].encode(PICTURES["flat"])) > EXACT
-    assert replay(next(tmp_path.glob("*.pkl"))).mismatch is None
+    call("NinodesVAEEncode", pixels=PICTURES[name], vae=vaes[1])
+    verdict = replay(next(tmp_path.glob("*.pkl")))
+    assert (verdict.mismatch, "also in plain torch" in verdict.checked) == (None, True)
