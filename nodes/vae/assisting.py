@@ -36,7 +36,7 @@ def assisted(run: Run, vae: Any, latent: Tensor | None) -> Iterator[None]:
         if attending := attending_modules(original):
             weights = sum(outputs * inputs * count for (outputs, inputs), count in shapes.items())
             vae.first_stage_model = rewired(original, _Attention(run, router, weights / len(attending)).wrap)
-        if router.fused.wanted:
+        if router.fused.wanted and shapes:  # one without linear layers has a single wide head, or none
             stack.enter_context(DirectCalls(router))
         if races_linear_layers(run) and 0 < scratch_bytes(shapes, vae.vae_dtype.itemsize) < run.policy.budget / 2:
             stack.enter_context(forms)
