@@ -94,8 +94,9 @@ def test_in_stocks_dtype_the_faster_runs_and_on_auto_the_report_gives_the_cost(f
 
     monkeypatch.setenv("ROCM_NINODES_CACHE_DIR", str(tmp_path)), monkeypatch.setenv("ROCM_NINODES_KERNELS", "off")
     monkeypatch.setattr(Decoder, "__call__", fused_by_a_newer_host)
-    monkeypatch.setitem(pack("nodes.vae.rivalry").SAMPLE_EDGES, "picture", 32)
-    vae, samples = call("NinodesVAELoader", vae_name="seeded_flux2_vae.safetensors"), latent(1, 128, 2, 4)
+    monkeypatch.setitem(pack("nodes.vae.rivalry").SAMPLE_EDGES, "picture", 16)
+    vae = call("NinodesCheckpointLoaderSimple", ckpt_name="seeded_flux_narrow.safetensors")[2]
+    samples = latent(1, 16, 2, 4)
     exact = call("NinodesVAEDecode", samples=samples, vae=vae)
     assert (last().route, last().precision) == ("ours", "fp32")
     assert ("x as long here as stock's in bf16" in "".join(last().advice)) == faster
