@@ -11,8 +11,9 @@ from functools import partial
 from itertools import product
 from pathlib import Path
 
-from rocm_ninodes.bench.cases import Case, Variant, video_workflow, with_ours
+from rocm_ninodes.bench.case import Case, Variant
 from rocm_ninodes.bench.runner import record_of, run_once
+from rocm_ninodes.bench.workflows import video_workflow, with_ours
 from rocm_ninodes.host.server import Host, serve
 from tools import environment
 from tools.check import SIMULATION

@@ -13,7 +13,7 @@ from PIL import Image, ImageDraw, ImageFont
 from torch import Tensor
 
 from rocm_ninodes.accuracy import LEVELS, error_of, in_levels
-from rocm_ninodes.bench.cases import Case, Variant
+from rocm_ninodes.bench.case import Case, Variant
 from rocm_ninodes.bench.runner import machine_facts, record_of, run_once
 from rocm_ninodes.cli import add_host_options
 from rocm_ninodes.errors import NinodesError

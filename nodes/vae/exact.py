@@ -24,10 +24,10 @@ from ...rocm_ninodes.vae.tiles import blend, tile_plan
 from .. import host, memory
 from ..run import Run
 from .clips import from_clip, to_clip
-from .rivalry import stocks_dtype, stocks_lead
+from .rivalry import stocks_lead
 from .stock import REFUSAL, SHORT_OF_MEMORY
 from .verification import verify
-from .weights import BorrowedWeights, stored_precision
+from .weights import BorrowedWeights, stocks_dtype, stored_precision
 
 SMALL_EDGE = 256
 """On less than this squared, preparing weights and racing cost a picture more than the engine saves."""

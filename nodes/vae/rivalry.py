@@ -18,18 +18,13 @@ from ..recording import host_version
 from ..run import Run
 from .clips import from_clip
 from .stock import in_dtype
+from .weights import stocks_dtype
 
 SAMPLE_EDGES = {"picture": 512, "clip": 256}
 """In pixels. A clip's sample has two latent frames."""
 _LEAST_SAMPLES = 2
 """A smaller job is not worth a race."""
 _ENGINE, _STOCK = "engine", "stock"
-
-
-def stocks_dtype(vae: Any) -> torch.dtype:
-    """What ComfyUI alone would decode in."""
-    dtype: torch.dtype = getattr(vae, "ninodes_host_dtype", None) or vae.vae_dtype
-    return dtype
 
 
 def stocks_lead(

@@ -16,7 +16,7 @@ from .clips import from_clip, to_clip
 from .exact import EngineRun, SlowerError
 from .stock import Tiles, run_stock
 from .structure import recognise
-from .weights import stored_precision
+from .weights import stocks_dtype, stored_precision
 
 
 def require_vae(vae: Any) -> None:
@@ -126,7 +126,7 @@ def _route(
         run.outcome.reason = reason
         return result
     except NonFiniteError:
-        dtype = dtype or getattr(vae, "ninodes_host_dtype", None) or getattr(vae, "vae_dtype", torch.float32)
+        dtype = dtype or stocks_dtype(vae)
         if dtype == torch.float32:
             raise
     run.warn(

@@ -16,6 +16,12 @@ def stored_precision(vae: Any) -> str:
     return dtype_name(getattr(vae, "vae_dtype", torch.float32))
 
 
+def stocks_dtype(vae: Any) -> torch.dtype:
+    """What ComfyUI alone would compute in."""
+    dtype: torch.dtype = getattr(vae, "ninodes_host_dtype", None) or getattr(vae, "vae_dtype", torch.float32)
+    return dtype
+
+
 class BorrowedWeights(Mapping[str, Tensor]):
     """Borrows one layer at a time, because `.weight` may be unpatched, offloaded or mapped from a file."""
 

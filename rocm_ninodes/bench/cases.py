@@ -1,16 +1,16 @@
 """What a benchmark runs: each case is a few workflows that should give the same result."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypeVar
 
 from ..host.server import Workflow
 from ..workflows.building import instrument, node
-from ..workflows.twins import PREFIX, WIDGETS
+from .case import OURS, STOCK, Case, Variant
 from .forecasting import FEWER, FORECAST, with_fewer_steps, with_forecast
+from .workflows import image_workflow, sampler_node, video_workflow, with_ours
 
-STOCK, OURS = "stock", "ours"
 SIZES = ("full", "small", "tiny")
 """Small suits a CPU. Tiny only shows that a case runs."""
 H3 = "h3-decode"
@@ -18,28 +18,6 @@ ATTENTION_TOKENS, ATTENTION_HEADS = 33_600, 40
 """Of WAN 2.2 14B at 640x640x81."""
 _UNFOLDING = ("stock, unfolding", "ours, unfolding")
 _Choice = TypeVar("_Choice")
-
-
-@dataclass(frozen=True)
-class Variant:
-    """A workflow, and the conditions that the probe sets up around its measured nodes."""
-
-    workflow: Workflow
-    conditions: tuple[str, ...] = ()
-    comparable: bool = True
-    """Whether its result should be stock's. If not, it need only be the same in every run."""
-
-
-@dataclass(frozen=True)
-class Case:
-    """The variants share their node ids, and are compared with the one called "stock"."""
-
-    title: str
-    weights: str
-    variants: Mapping[str, Variant]
-    measured: Sequence[str]
-    counted: bool = False
-    """Whether one more run counts the floating-point operations."""
 
 
 @dataclass(frozen=True)
@@ -56,54 +34,6 @@ class Setup:
     def pick(self, full: _Choice, small: _Choice, tiny: _Choice) -> _Choice:
         """The one for this size."""
         return (full, small, tiny)[SIZES.index(self.size)]
-
-
-def with_ours(workflow: Workflow, keys: Sequence[str] | None = None) -> Workflow:
-    """A copy with our twin in place of each stock node, or of those with these ids."""
-    swapped = [key for key in keys or workflow if workflow[key]["class_type"] in WIDGETS]
-    return {
-        **workflow,
-        **{key: {**workflow[key], "class_type": PREFIX + workflow[key]["class_type"]} for key in swapped},
-    }
-
-
-def image_workflow(checkpoint: str, edge: int, steps: int, cfg: float = 1.0) -> Workflow:
-    """Load, sample and decode one picture. The sampler fits the empty latent to the model."""
-    prompt = partial(instrument, "Prompt", model=["load", 0], clip=["load", 1])
-    return {
-        "load": node("CheckpointLoaderSimple", ckpt_name=checkpoint),
-        "positive": prompt(text="a lighthouse on a cliff at dawn"),
-        "negative": prompt(text="blurry"),
-        "empty": node("EmptyLatentImage", width=edge, height=edge, batch_size=1),
-        "sample": _sampler(steps, cfg),
-        "decode": node("VAEDecode", samples=["sample", 0], vae=["load", 2]),
-    }
-
-
-def video_workflow(model: str, vae: str, edge: int, frames: int, steps: int) -> Workflow:
-    """Load, sample and decode a WAN clip, with prompts of 60 tokens padded to 512 as WAN's text encoder pads them."""
-    prompt = partial(instrument, "Prompt", model=["load", 0], tokens=60, length=512)
-    return {
-        "load": node("UNETLoader", unet_name=model, weight_dtype="default"),
-        "load vae": node("VAELoader", vae_name=vae),
-        "positive": prompt(text="waves break on a cliff"),
-        "negative": prompt(text="still"),
-        "empty": node("EmptyHunyuanLatentVideo", width=edge, height=edge, length=frames, batch_size=1),
-        "sample": _sampler(steps, 5.0),
-        "decode": node("VAEDecode", samples=["sample", 0], vae=["load vae", 0]),
-    }
-
-
-def _sampler(steps: int, cfg: float) -> dict[str, Any]:
-    links = {
-        "model": ["load", 0],
-        "positive": ["positive", 0],
-        "negative": ["negative", 0],
-        "latent_image": ["empty", 0],
-    }
-    return node(
-        "KSampler", **links, seed=7, steps=steps, cfg=cfg, sampler_name="euler", scheduler="simple", denoise=1.0
-    )
 
 
 def _pair(setup: Setup, stock: Workflow, keys: Sequence[str] | None = None) -> dict[str, Variant]:
@@ -315,7 +245,7 @@ def _trained(setup: Setup) -> Case:
     links = {"positive": ["load", 1], "negative": ["load", 1], "latent_image": ["load", 2]}
     stock = {
         "load": trained_model(setup.pick(6, 6, 3)),
-        "sample": node("KSampler", **_sampler(20, 1.0)["inputs"] | links),
+        "sample": node("KSampler", **sampler_node(20, 1.0)["inputs"] | links),
         "sheet": node("NinodesProbeSheet", samples=["sample", 0]),
     }
     variants = {STOCK: Variant(stock), OURS: Variant(with_ours(stock))}
@@ -349,12 +279,3 @@ CASES: dict[str, Callable[[Setup], Case]] = {
     "forecast": _forecast,
     TRAINED: _trained,
 }
-_FOLDERS = {"ckpt_name": "checkpoints", "unet_name": "diffusion_models", "vae_name": "vae"}
-
-
-def seeded_files(workflows: Sequence[Workflow]) -> list[str]:
-    """The seeded model files that workflows name, each with its folder."""
-    inputs = (item for workflow in workflows for each in workflow.values() for item in each["inputs"].items())
-    return sorted(
-        {f"{_FOLDERS[key]}/{name}" for key, name in inputs if key in _FOLDERS and str(name).startswith("seeded_")}
-    )

@@ -8,7 +8,7 @@ from typing import Any
 from ..errors import NinodesError
 from ..log import size_text
 from ..text import read_json
-from .cases import OURS, STOCK
+from .case import OURS, STOCK
 from .forecasting import FEWER, FORECAST
 
 FORMAT = 1

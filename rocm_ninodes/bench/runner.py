@@ -18,7 +18,7 @@ from ..errors import NinodesError
 from ..host.server import Server
 from ..workflows.building import instrument, sources_of
 from ..workflows.twins import BLENDING
-from .cases import OURS, STOCK, Case, Variant
+from .case import OURS, STOCK, Case, Variant
 from .checking import bound_for, difference, fault_of, psnr
 
 _NEAR = 0.1

@@ -18,13 +18,15 @@ from ..text import printable, table, write_atomically
 from ..workflows.convert import convert
 from ..workflows.files import is_api_format, read_workflow
 from ..workflows.twins import WIDGETS, is_link
-from .cases import CASES, H3, OURS, STOCK, TRAINED, Case, Setup, Variant, forecasting, seeded_files, trained_model
+from .case import OURS, STOCK, Case, Variant
+from .cases import CASES, H3, TRAINED, Setup, forecasting, trained_model
 from .forecasting import captions, with_forecast
 from .report import TARGET_COLUMNS, machine_text, render, target_rows
 from .results import COLUMNS, FORMAT, MAGIC, Results, rows
 from .runner import file_stem, machine_facts, measurable, run_case
 from .summary import sentences
 from .targets import judge
+from .workflows import seeded_files
 
 MIN_RUNS = 3
 _TRAINED_SPEED = 4.0

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from statistics import median
 from typing import Any
 
-from .cases import OURS, STOCK
+from .case import OURS, STOCK
 from .forecasting import FEWER, FORECAST
 from .results import NO_DIFFERENCE, differs, fallbacks, faults
 

@@ -9,7 +9,8 @@ from typing import Any
 
 from ..accuracy import EXACT
 from ..policy import MEMORY_SHARE
-from .cases import ATTENTION_HEADS, ATTENTION_TOKENS, H3, OURS, STOCK
+from .case import OURS, STOCK
+from .cases import ATTENTION_HEADS, ATTENTION_TOKENS, H3
 from .results import NO_DIFFERENCE, differs, fallbacks, faults
 
 Cases = Mapping[str, Any]

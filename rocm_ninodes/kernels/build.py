@@ -11,8 +11,9 @@ from ..errors import NinodesError
 from ..store import kernel_dir
 from ..text import table, write_atomically
 from .cache import FORMAT, compile_missing, compiler_version, read
-from .ops import VARIANTS
-from .shipped import MANIFEST, source_digest
+from .operation import digest_of
+from .ops import OPERATIONS, VARIANTS
+from .shipped import MANIFEST
 
 
 def build_all(target: str, out: Path | None, warm: bool) -> str:
@@ -22,7 +23,12 @@ def build_all(target: str, out: Path | None, warm: bool) -> str:
     if out is None and not warm:
         raise NinodesError("Give --out DIR to write the code objects, --warm to fill the nodes' cache, or both.")
 
-    manifest = {"format": FORMAT, "target": target, "triton": compiler_version(), "source_sha256": source_digest()}
+    manifest = {
+        "format": FORMAT,
+        "target": target,
+        "triton": compiler_version(),
+        "source_sha256": digest_of(OPERATIONS),
+    }
     kernels: list[dict[str, object]] = []
     rows = []
     with tempfile.TemporaryDirectory(prefix="rocm-ninodes-") as scratch:

@@ -1,6 +1,5 @@
 """Getting kernels ready before a run, so that the run only launches them. Each is used or given up by itself."""
 
-import hashlib
 import os
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -12,7 +11,7 @@ from ..hardware import Hardware
 from ..log import logger
 from ..policy import MIXED, dtype_name
 from ..store import kernel_dir
-from .operation import Launch, Operation, Variant
+from .operation import Launch, Operation, Variant, digest_of
 from .ops import VAE_OPERATIONS
 from .supplies import Supply, is_interpreted, supplies_for
 from .trial import failures, title
@@ -42,8 +41,7 @@ class Kernels:
 
     def identity(self, operations: Iterable[Operation]) -> str:
         """For the name of a race. It changes with their source and the compiler, so that the race is run again."""
-        digest = hashlib.sha256("".join(each.digest for each in operations).encode()).hexdigest()
-        return f"{digest[:8]} on {self.compiler}"
+        return f"{digest_of(operations)[:8]} on {self.compiler}"
 
     def run(self, variant: Variant, /, **arguments: object) -> None:
         """Launch a variant. If that fails, its operation is turned off with a warning, and KernelError is raised."""

@@ -6,7 +6,7 @@ Declaring one does not import Triton: `compiler.jitted` gives a source its `tl` 
 import hashlib
 import inspect
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from types import SimpleNamespace
@@ -184,6 +184,11 @@ class Variant:
         """
         lanes = self.constants.get(self.operation.lanes, 1)
         return math.ceil(channels / lanes) * (lanes + 8)
+
+
+def digest_of(operations: Iterable[Operation]) -> str:
+    """It changes with any one's source."""
+    return hashlib.sha256("".join(each.digest for each in operations).encode()).hexdigest()
 
 
 def over(count: int, each: int) -> int:

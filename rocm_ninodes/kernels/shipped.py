@@ -11,18 +11,13 @@ import torch
 from ..errors import NinodesError
 from . import hip
 from .cache import FORMAT
-from .operation import Launch, Variant
+from .operation import Launch, Variant, digest_of
 from .ops import OPERATIONS
 
 TARGET = "gfx1151"
 FOLDER = Path(__file__).with_name(TARGET)
 MANIFEST = "manifest.json"
 _REMEDY = "install the pack again"
-
-
-def source_digest() -> str:
-    """Of all kernels."""
-    return hashlib.sha256("".join(each.digest for each in OPERATIONS).encode()).hexdigest()
 
 
 def lack() -> str | None:
@@ -72,7 +67,7 @@ def _manifest(folder: Path) -> tuple[str, dict[str, tuple[Any, int]]]:
     """Triton's version, and each file's checksum and shared memory."""
     try:
         whole = json.loads((folder / MANIFEST).read_bytes())
-        if (whole["format"], whole["target"], whole["source_sha256"]) != (FORMAT, TARGET, source_digest()):
+        if (whole["format"], whole["target"], whole["source_sha256"]) != (FORMAT, TARGET, digest_of(OPERATIONS)):
             raise NinodesError(f"the shipped kernels were built from another version of their source: {_REMEDY}")
         listed = [each for each in whole["kernels"] if "file" in each]
         return str(whole["triton"]), {each["file"]: (each["sha256"], int(each["shared_bytes"])) for each in listed}

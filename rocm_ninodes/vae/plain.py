@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.nn import functional
 
 Weights = Mapping[str, Tensor]
+Layer = Callable[[Weights, str, Tensor], Tensor]
 
 
 def run_plainly(network: str, weights: Weights, clip: Tensor) -> Tensor:
@@ -81,17 +82,22 @@ def _kl_norm(w: Weights, name: str, x: Tensor) -> Tensor:
     return functional.group_norm(x, 32, w[f"{name}.weight"], w[f"{name}.bias"], 1e-6)
 
 
-def _kl_block(w: Weights, name: str, x: Tensor) -> Tensor:
-    h = _conv(w, f"{name}.conv1", functional.silu(_kl_norm(w, f"{name}.norm1", x)))
-    h = _conv(w, f"{name}.conv2", functional.silu(_kl_norm(w, f"{name}.norm2", h)))
-    return h + (_conv(w, f"{name}.nin_shortcut", x) if f"{name}.nin_shortcut.weight" in w else x)
+def _block(conv: Layer, norm: Layer, w: Weights, name: str, x: Tensor) -> Tensor:
+    """KL's and Hunyuan's, which differ in their convolution and their norm."""
+    h = conv(w, f"{name}.conv1", functional.silu(norm(w, f"{name}.norm1", x)))
+    h = conv(w, f"{name}.conv2", functional.silu(norm(w, f"{name}.norm2", h)))
+    shortcut = f"{name}.nin_shortcut"
+    return h + (conv(w, shortcut, x) if any(key.startswith(f"{shortcut}.") for key in w) else x)
 
 
-def _kl_middle(w: Weights, name: str, x: Tensor) -> Tensor:
-    x = _kl_block(w, f"{name}.block_1", x)
-    h = _kl_norm(w, f"{name}.attn_1.norm", x)
+def _middle(conv: Layer, norm: Layer, w: Weights, name: str, x: Tensor) -> Tensor:
+    x = _block(conv, norm, w, f"{name}.block_1", x)
+    h = norm(w, f"{name}.attn_1.norm", x)
     h = _attend(*(_conv(w, f"{name}.attn_1.{part}", h) for part in "qkv"))
-    return _kl_block(w, f"{name}.block_2", x + _conv(w, f"{name}.attn_1.proj_out", h))
+    return _block(conv, norm, w, f"{name}.block_2", x + _conv(w, f"{name}.attn_1.proj_out", h))
+
+
+_kl_block, _kl_middle = partial(_block, _conv, _kl_norm), partial(_middle, _conv, _kl_norm)
 
 
 def _kl_statistics(w: Weights) -> tuple[Tensor, Tensor]:
@@ -236,17 +242,7 @@ def _hunyuan_conv(w: Weights, name: str, x: Tensor) -> Tensor:
     return _conv(w, f"{name}.conv", x, "replicate", "replicate")
 
 
-def _hunyuan_block(w: Weights, name: str, x: Tensor) -> Tensor:
-    h = _hunyuan_conv(w, f"{name}.conv1", functional.silu(_rms(w, f"{name}.norm1", x)))
-    h = _hunyuan_conv(w, f"{name}.conv2", functional.silu(_rms(w, f"{name}.norm2", h)))
-    return h + (_hunyuan_conv(w, f"{name}.nin_shortcut", x) if f"{name}.nin_shortcut.conv.weight" in w else x)
-
-
-def _hunyuan_middle(w: Weights, name: str, x: Tensor) -> Tensor:
-    x = _hunyuan_block(w, f"{name}.block_1", x)
-    h = _rms(w, f"{name}.attn_1.norm", x)
-    h = _attend(*(_conv(w, f"{name}.attn_1.{part}", h) for part in "qkv"))
-    return _hunyuan_block(w, f"{name}.block_2", x + _conv(w, f"{name}.attn_1.proj_out", h))
+_hunyuan_block, _hunyuan_middle = partial(_block, _hunyuan_conv, _rms), partial(_middle, _hunyuan_conv, _rms)
 
 
 def _hunyuan_decode(w: Weights, x: Tensor) -> Tensor:

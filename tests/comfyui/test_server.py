@@ -10,8 +10,9 @@ from comfy_host import on_one_host
 from PIL import Image
 from places import COMFYUI, MODELS
 
-from rocm_ninodes.bench.cases import image_workflow, instrument, node, video_workflow, with_ours
+from rocm_ninodes.bench.workflows import image_workflow, video_workflow, with_ours
 from rocm_ninodes.host.server import Host, serve
+from rocm_ninodes.workflows.building import instrument, node
 from rocm_ninodes.workflows.legacy import SUCCESSORS
 
 IMAGE = image_workflow("seeded_flux.safetensors", 32, 2)

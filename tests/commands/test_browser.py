@@ -8,8 +8,8 @@ from places import ROOT, WORK, lacks
 from playwright import sync_api as playwright
 from switch_server import CLIP, changed, serve_with_another_pack
 
-from rocm_ninodes.bench.cases import image_workflow
 from rocm_ninodes.bench.forecasting import with_forecast
+from rocm_ninodes.bench.workflows import image_workflow
 from rocm_ninodes.workflows.building import node as api_node
 
 CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)

@@ -12,9 +12,10 @@ from places import COMFYUI, MODELS, ROOT, SIMULATION, lacks
 from trained_vae import fetched
 
 from rocm_ninodes.accuracy import EXACT, error_of
-from rocm_ninodes.bench.cases import Case, Variant, with_ours
+from rocm_ninodes.bench.case import Case, Variant
 from rocm_ninodes.bench.results import faults
 from rocm_ninodes.bench.runner import run_case
+from rocm_ninodes.bench.workflows import with_ours
 from rocm_ninodes.capture.reader import load_capture
 from rocm_ninodes.host.server import Host, serve
 from rocm_ninodes.workflows.building import node

@@ -11,8 +11,9 @@ import torch
 from places import COMFYUI, MODELS, ROOT, SEEDED_MIXED, SIMULATION, lacks
 
 from rocm_ninodes.accuracy import EXACT
-from rocm_ninodes.bench.cases import Case, Variant, video_workflow, with_ours
+from rocm_ninodes.bench.case import Case, Variant
 from rocm_ninodes.bench.runner import run_once
+from rocm_ninodes.bench.workflows import video_workflow, with_ours
 from rocm_ninodes.host.server import Host, serve
 
 pytestmark = pytest.mark.skipif(lacks("torch's CUDA build", bool(torch.version.cuda)), reason="the simulation needs it")

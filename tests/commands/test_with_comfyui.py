@@ -15,13 +15,14 @@ import psutil
 import pytest
 from places import CAPTURES, COMFYUI, MODELS, ROOT
 
-from rocm_ninodes.bench.cases import image_workflow, node, video_workflow, with_ours
+from rocm_ninodes.bench.workflows import image_workflow, video_workflow, with_ours
 from rocm_ninodes.capture import commands
 from rocm_ninodes.capture.reader import load_capture
 from rocm_ninodes.capture.replay import Settings
 from rocm_ninodes.capture.rerun import rerunner
 from rocm_ninodes.host.server import Host, serve
 from rocm_ninodes.layout import copy_pack
+from rocm_ninodes.workflows.building import node
 
 VIDEO = video_workflow("seeded_wan.safetensors", "seeded_wan_vae_tiny.safetensors", 16, 5, 2)
 

@@ -9,12 +9,13 @@ import pytest
 import torch
 from places import ROOT
 
-from rocm_ninodes.bench.cases import CASES, SIZES, Setup, seeded_files
+from rocm_ninodes.bench.cases import CASES, SIZES, Setup
 from rocm_ninodes.bench.checking import bound_for, fault_of
 from rocm_ninodes.bench.forecasting import with_fewer_steps, with_forecast
 from rocm_ninodes.bench.report import render
 from rocm_ninodes.bench.results import baseline_of, is_slower, load_results, regressions
 from rocm_ninodes.bench.targets import judge
+from rocm_ninodes.bench.workflows import seeded_files
 from rocm_ninodes.workflows.building import node
 from rocm_ninodes.workflows.twins import is_link
 

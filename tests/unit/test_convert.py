@@ -6,8 +6,8 @@ import zlib
 import pytest
 from places import COMFYUI, ROOT
 
-from rocm_ninodes.bench.cases import node
 from rocm_ninodes.errors import NinodesError
+from rocm_ninodes.workflows.building import node
 from rocm_ninodes.workflows.convert import convert
 from rocm_ninodes.workflows.files import PNG, read_workflow, workflows_in
 from rocm_ninodes.workflows.graph import graphs_in

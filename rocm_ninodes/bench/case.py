@@ -1,0 +1,30 @@
+"""What is measured: a case, and its variants."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from ..host.server import Workflow
+
+STOCK, OURS = "stock", "ours"
+
+
+@dataclass(frozen=True)
+class Variant:
+    """A workflow, and the conditions that the probe sets up around its measured nodes."""
+
+    workflow: Workflow
+    conditions: tuple[str, ...] = ()
+    comparable: bool = True
+    """Whether its result should be stock's. If not, it need only be the same in every run."""
+
+
+@dataclass(frozen=True)
+class Case:
+    """The variants share their node ids, and are compared with the one called "stock"."""
+
+    title: str
+    weights: str
+    variants: Mapping[str, Variant]
+    measured: Sequence[str]
+    counted: bool = False
+    """Whether one more run counts the floating-point operations."""
