@@ -67,9 +67,15 @@ def command(page, name):
     page.evaluate("name => app.extensionManager.command.execute(name)", name)
 
 
+def pause(page, milliseconds):
+    """On the page's own clock, so that its earlier timers and frames have run however busy the machine is."""
+    page.evaluate("time => new Promise(done => setTimeout(() => requestAnimationFrame(done), time))", milliseconds)
+
+
 def test_our_nodes_are_found_by_a_problem(page):
     open_workflow(page, {"nodes": [], "links": [], "version": 0.4})
-    page.mouse.dblclick(800, 500)
+    # Not by a double click: the canvas drops one whose presses fall on the same tick of its clock.
+    command(page, "Workspace.SearchBox.Toggle")
     for words, titles in {
         "strix halo": ["ROCm VAE Decode", "ROCm KSampler", "ROCm Load Checkpoint"],
         "black image": ["ROCm KSampler", "ROCm VAE Decode"],
@@ -196,7 +202,7 @@ def test_that_report_survives_a_tab_switch_an_undo_a_reload_and_a_subgraph(page,
     command(page, "Comfy.Undo")
     page.wait_for_function(f"app.graph.nodes.length && app.graph.nodes[0].title != 'changed {vue}'")
     shown()
-    page.wait_for_timeout(1500)  # the frontend stores its draft after a pause
+    pause(page, 1500)  # the frontend stores its draft after a pause
     page.reload()
     shown()
     shoot(page, f"report, Vue {vue}")
@@ -221,9 +227,9 @@ def test_a_forecast_tells_the_user_how_it_went(page, server):
     stock = image_workflow("seeded_flux_narrow.safetensors", 32, 10)
     workflow = {**with_forecast(stock, 2), "show": {"class_type": "PreviewImage", "inputs": {"images": ["decode", 0]}}}
     server.call("/prompt", {"prompt": workflow, "client_id": page.evaluate("app.api.clientId")})
-    page.get_by_text("The model ran on 5 of 10 steps").wait_for()
+    toast = page.locator(".p-toast-message-info", has_text="The model ran on 5 of 10 steps")
+    assert "ROCm Forecast Steps (approximate)" in toast.inner_text()
     shoot(page, "forecast")
-    assert "ROCm Forecast Steps (approximate)" in page.locator(".p-toast-message-info").last.inner_text()
 
 
 TITLE = "<img src=x onerror=window.hacked=1>"
@@ -308,6 +314,7 @@ def test_with_the_switch_a_subgraph_stays_stock_and_a_notice_opens_the_report(pa
     page.evaluate("app.queuePrompt(0)")
     notice = page.locator(".ninodes-notice")
     playwright.expect(notice).to_contain_text("The picture is exact. What helped:", timeout=60_000)
+    notice.hover()  # which keeps it from expiring
     shoot(page, f"notice, Vue {vue}")
     prompt = page.evaluate(PROMPT)
     assert {prompt[key]["class_type"] for key in page.evaluate("[...moved]")} >= {"KSampler", "VAEDecode"}
@@ -338,7 +345,7 @@ def test_a_nodes_menu_swaps_it_and_back_and_a_command_swaps_all_in_one_undo(page
 
     def choose(words):
         page.evaluate("() => { app.canvas.centerOnNode(app.graph.getNodeById(5)); app.canvas.draw(true, true) }")
-        page.wait_for_timeout(200)
+        pause(page, 200)
         x, y = page.evaluate("app.canvasPosToClientPos(app.graph.getNodeById(5).pos)")
         page.mouse.click(x + 90, y - 12, button="right")
         page.get_by_text(words).click()
