@@ -1,7 +1,7 @@
 """Handing open files to ComfyUI's own constructors, and checking what they built."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -25,7 +25,7 @@ from ..run import Run, perform
 from ..vae.structure import is_customised, recognise
 from ..vae.tuned import tune
 from .files import ModelFile, model_files
-from .refusals import explained, known_cause, unrecognised
+from .refusals import check_scales, explained, known_cause, unrecognised
 from .unset import Unset, guard_layers, mostly_unset, refuse_to_run, trained, unset_weights
 
 WEIGHT_DTYPES: dict[str, dict[str, Any]] = {
@@ -44,7 +44,7 @@ def load_checkpoint(
     dtype = _stored_dtype(precision)
     with (
         model_files(run, "checkpoints", [ckpt_name]) as (file,),
-        explained(run, [file], "a checkpoint"),
+        explained([file], "a checkpoint"),
         unset_weights("diffusion_model") as unset,
         unset_weights("transformer") as unset_in_clip,
     ):
@@ -64,7 +64,8 @@ def load_checkpoint(
         model, clip, vae = built[:3]
         if model is not None:
             _check_denoiser(run, file, "a checkpoint", unset)
-        _guard_text_encoders(clip, ckpt_name, unset_in_clip)
+        if clip is not None:
+            _check_text_encoders(clip, [file], unset_in_clip)
         if vae is None and only in (None, 2):
             vae, problem = _build_vae(run, _vae_part(vae_tensors, model, file), file, precision)
             if problem:  # the model may still be used with another VAE
@@ -82,7 +83,7 @@ def load_denoiser(run: Run, unet_name: str, weight_dtype: str, **flags: bool) ->
         raise NinodesError(f"weight_dtype {weight_dtype} is newer than this pack. Use stock's Load Diffusion Model.")
     with (
         model_files(run, "diffusion_models", [unet_name]) as (file,),
-        explained(run, [file], wanted),
+        explained([file], wanted),
         unset_weights("diffusion_model") as unset,
     ):
         options = dict(WEIGHT_DTYPES[weight_dtype])
@@ -100,7 +101,7 @@ def load_text_encoder(run: Run, type: str, device: str, disable_dynamic: bool = 
     wanted = "a text encoder"
     with (
         model_files(run, "text_encoders", list(names.values())) as files,
-        explained(run, files, wanted),
+        explained(files, wanted),
         unset_weights("transformer") as unset,
     ):
         clip = comfy.sd.load_text_encoder_state_dicts(
@@ -117,7 +118,7 @@ def load_text_encoder(run: Run, type: str, device: str, disable_dynamic: bool = 
                 f"{' and '.join(names.values())} leaves a text encoder of type {type} without weights. "
                 "Check the type and the files."
             )
-        _guard_text_encoders(clip, " and ".join(names.values()), unset)
+        _check_text_encoders(clip, files, unset)
     _set_reload(clip, load_text_encoder, 0, type=type, device=device, **names)
     return (clip,)
 
@@ -130,7 +131,7 @@ def load_vae(run: Run, vae_name: str, precision: str, **flags: bool) -> tuple[An
         run.outcome.work = f"{vae_name} by stock's loader"
         run.outcome.route, run.outcome.reason = STOCK, "it is a built-in VAE"
         return (_tuned(loader().load_vae(vae_name)[0], precision),)
-    with model_files(run, "vae", [vae_name]) as (file,), explained(run, [file], "a VAE"):
+    with model_files(run, "vae", [vae_name]) as (file,), explained([file], "a VAE"):
         vae, problem = _build_vae(run, file.tensors, file, precision)
         if vae.first_stage_model is None:
             raise unrecognised(file, "a VAE")
@@ -164,6 +165,7 @@ def _build_vae(run: Run, tensors: Mapping[str, Tensor], file: ModelFile, precisi
             vae = build(dtype)
     if vae.first_stage_model is None:
         return vae, None
+    check_scales([file], vae.first_stage_model)
     run.outcome.details.append(f"VAE in {dtype_name(vae.vae_dtype)}")
     lacking = _guard_vae(vae, file.name, missing).get("decode")
     return _tuned(vae, precision), f"lacks the weights {listing(lacking)}" if lacking else None
@@ -182,10 +184,12 @@ def _guard_vae(vae: Any, name: str, missing: set[str]) -> dict[str, list[str]]:
     return lacking
 
 
-def _guard_text_encoders(clip: Any, name: str, unset: Unset) -> None:
+def _check_text_encoders(clip: Any, files: Sequence[ModelFile], unset: Unset) -> None:
     """Many files of CLIP-L rightly lack its projection, whose result the models that use them ignore."""
-    for part in clip.cond_stage_model.modules() if clip is not None else ():
+    name = " and ".join(file.name for file in files)
+    for part in clip.cond_stage_model.modules():
         if part in unset:
+            check_scales(files, part)
             missing = dict(part.named_parameters()) if unset[part] is None else trained(unset[part])
             guard_layers(part, name, [key for key in missing if "text_projection" not in key])
 
@@ -211,6 +215,7 @@ def _vae_part(tensors: dict[str, Tensor], model: Any, file: ModelFile) -> dict[s
 
 def _check_denoiser(run: Run, file: ModelFile, wanted: str, unset: Unset) -> None:
     for denoiser, keys in unset.items():
+        check_scales([file], denoiser)
         layers = ((name, each) for name, each in denoiser.named_modules() if hasattr(each, "in_features"))
         empty = {f"{name}.weight" for name, each in layers if getattr(each, "weight", 0) is None}  # a quantized one
         if keys is None or not (missing := sorted(trained(keys) | empty)):

@@ -12,10 +12,10 @@ import comfy.model_management as management
 import comfy.utils
 import folder_paths
 from comfy.quant_ops import QUANT_ALGOS
-from torch import Tensor
+from torch import Size, Tensor
 
 from ...rocm_ninodes.errors import UnsupportedError
-from ...rocm_ninodes.loading.formats import Format, naming_of, quantization_of
+from ...rocm_ninodes.loading.formats import Format, naming_of, quantization_of, scaled_shapes
 from ...rocm_ninodes.loading.header import Header, read_header
 from ...rocm_ninodes.loading.holes import check_filled
 from ...rocm_ninodes.loading.identity import HEAD_BYTES, bad_file, container_of, kind_of
@@ -42,10 +42,12 @@ class ModelFile:
     kind: str | None
     tensors: dict[str, Tensor]
     metadata: dict[str, str] | None
-    quantization: Format | None = None
+    quantization: Format | None
     """One that ComfyUI does not read."""
-    naming: Format | None = None
+    naming: Format | None
     """Another program's, which ComfyUI may not read."""
+    scaled: frozenset[Size]
+    """The shapes of the weights that need a scale."""
 
 
 def file_state(folder: str, *names: str | None) -> str:
@@ -83,8 +85,8 @@ def model_files(run: Run, folder: str, names: Sequence[str]) -> Iterator[list[Mo
                 stack.callback(reader.close)
                 tensors, metadata = stack.enter_context(lazy_state_dict(reader, header.entries)), header.metadata
                 readers.append(reader)
-            quantization = quantization_of(tensors, metadata, QUANT_ALGOS)
-            opened.append(ModelFile(name, kind_of(tensors), tensors, metadata, quantization, naming_of(tensors)))
+            form = quantization_of(tensors, metadata, QUANT_ALGOS), naming_of(tensors), scaled_shapes(tensors)
+            opened.append(ModelFile(name, kind_of(tensors), tensors, metadata, *form))
         if reasons := dict.fromkeys(header for header in headers if isinstance(header, str)):
             run.outcome.route, run.outcome.reason = STOCK, " and ".join(reasons)
         yield opened

@@ -3,11 +3,13 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
+from comfy.quant_ops import QuantizedTensor
+from torch import nn
+
 from ...rocm_ninodes.errors import NinodesError
-from ...rocm_ninodes.loading.formats import REPACKAGED, Format, shard_of
+from ...rocm_ninodes.loading.formats import REPACKAGED, UNREAD_SCALES, Format, holds_bare_numbers, shard_of
 from ...rocm_ninodes.loading.identity import bad_file, wrong_kind
 from .. import host
-from ..run import Run
 from .files import ModelFile
 
 _RAW_ERRORS = (LookupError, RuntimeError, AttributeError, TypeError, ValueError, ArithmeticError, AssertionError)
@@ -34,8 +36,17 @@ def unrecognised(file: ModelFile, wanted: str) -> NinodesError:
     return known_cause([file], wanted) or wrong_kind(file.name, file.kind, wanted)
 
 
+def check_scales(files: Sequence[ModelFile], built: nn.Module | None) -> None:
+    """Raise if quantized numbers had the right shapes, so that ComfyUI has taken them without their scales."""
+    if built is None or any(isinstance(each, QuantizedTensor) for each in built.parameters()):
+        return
+    for file in files:
+        if holds_bare_numbers(built.parameters(), file.scaled):
+            raise _is(file, file.quantization or UNREAD_SCALES)
+
+
 @contextmanager
-def explained(run: Run, files: Sequence[ModelFile], wanted: str) -> Iterator[None]:
+def explained(files: Sequence[ModelFile], wanted: str) -> Iterator[None]:
     """Name the file, and its format if that is the cause, when ComfyUI trips over it or leaves weights unset."""
     try:
         yield
@@ -48,9 +59,6 @@ def explained(run: Run, files: Sequence[ModelFile], wanted: str) -> Iterator[Non
         if host.is_out_of_memory(error) and not any(file.quantization for file in files):
             raise
         raise known_cause(files, wanted) or _tripped(files, wanted, error) from error
-    for file in files:
-        if file.quantization:  # its numbers have the right shapes, so ComfyUI has taken them without their scales
-            run.warn(f"{_is(file, file.quantization)} Otherwise the result may be noise.", file.quantization.advice)
 
 
 def _unusable(files: Sequence[ModelFile]) -> NinodesError | None:

@@ -1,12 +1,11 @@
 """Sound files that ComfyUI's own loaders cannot use: other programs' quantizations and namings, and shards.
 
-These explain a load that has failed, or warn of one that has ignored the scales. None of them is ever the reason
-to refuse a file.
+These explain a load that has failed or has ignored the scales. A tensor's name alone is never the reason to refuse.
 """
 
 import json
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple
 
 import torch
@@ -14,6 +13,9 @@ from torch import Tensor
 
 _PLAIN = "an fp8 or bf16 version of the model"
 REPACKAGED = "Download the single file that is packaged for ComfyUI, which the model's template links to."
+_SCALES = ("weight_scale", "weight_scale_inv", "scale_weight", "scale")
+_UNSCALED = 16
+"""Quantizers spread their numbers up to 127 or 448, and a layer's true weights lie near 0."""
 _SHARD = re.compile(r"[-_.]0*(\d+)-of-0*(\d+)\.\w+$")
 
 
@@ -28,6 +30,12 @@ class _Mark(NamedTuple):
     pattern: str
     """Found in a tensor's name."""
     format: Format
+
+
+UNREAD_SCALES = Format(
+    "quantized in a way that this ComfyUI does not read: it would ignore the scales, and the result would be noise",
+    "Use the file that the model's template links to, or an fp16 or bf16 version. If it is that one, update ComfyUI.",
+)
 
 
 def _quantized(by: str, loader: str = "") -> Format:
@@ -84,6 +92,23 @@ def quantization_of(
         return found
     packed = (getattr(each, "dtype", None) == torch.uint32 for key, each in tensors.items() if key.endswith(".weight"))
     return _quantized("Apple's MLX") if any(key.endswith(".biases") for key in tensors) and any(packed) else None
+
+
+def scaled_shapes(tensors: Mapping[str, Tensor]) -> frozenset[torch.Size]:
+    """Of the weights that mean nothing without a scale, whoever quantized them: integers, and fp8 that has one."""
+
+    def is_scaled(layer: str, weight: Tensor) -> bool:
+        if not weight.is_floating_point():
+            return True
+        return weight.itemsize == 1 and any(layer + name in tensors for name in _SCALES)
+
+    weights = ((key, each) for key, each in tensors.items() if key.endswith(".weight") and isinstance(each, Tensor))
+    return frozenset(each.shape for key, each in weights if each.ndim > 1 and is_scaled(key[: -len("weight")], each))
+
+
+def holds_bare_numbers(weights: Iterable[Tensor], shapes: Collection[torch.Size]) -> bool:
+    """Whether a built model has taken numbers of those shapes as its weights, without their scales."""
+    return any(each[:8].float().abs().max() > _UNSCALED for each in weights if each.shape in shapes and each.numel())
 
 
 def naming_of(names: Collection[str]) -> Format | None:

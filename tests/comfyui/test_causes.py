@@ -127,6 +127,11 @@ def octets(*shape):
     return torch.ones(shape, dtype=torch.uint8)
 
 
+def spread(weight, dtype):
+    return (weight.float() * (448 if dtype == FP8 else 127) / weight.float().abs().max()).to(dtype)
+
+
+FP8 = torch.float8_e4m3fn
 QUANTIZATIONS = {
     "NF4.*ComfyUI_bitsandbytes_NF4": lambda w: {
         "weight": octets(w.numel() // 2, 1),
@@ -136,6 +141,15 @@ QUANTIZATIONS = {
     "SVDQuant.*NVIDIA": lambda w: {"qweight": octets(len(w), 4), "wscales": torch.ones(2)},
     "GPTQ or AWQ": lambda w: {"qweight": octets(len(w), 4), "qzeros": octets(2)},
     "quanto": lambda w: {"weight._data": octets(*w.shape), "weight._scale": torch.ones(2)},
+    "FP4": lambda w: {"weight": octets(w.numel() // 2, 1), "weight.quant_state.bitsandbytes__fp4": octets(9)},
+    "bitsandbytes int8": lambda w: {"weight": spread(w, torch.int8), "SCB": torch.ones(len(w))},
+    "torchao": lambda w: {"_weight_qdata": spread(w, torch.int8), "_weight_scale": torch.ones(len(w))},
+    "HQQ": lambda w: {"W_q": octets(len(w), 4), "scale": torch.ones(2), "zero": torch.ones(2)},
+    "compressed-tensors": lambda w: {"weight_packed": octets(len(w), 4), "weight_scale": torch.ones(2)},
+    "block-wise fp8": lambda w: {"weight": spread(w, FP8), "weight_scale_inv": torch.ones(1, 1)},
+    "DFloat11": lambda w: {"encoded_exponent": octets(99), "sign_mantissa": octets(w.numel())},
+    "SDNQ": lambda w: {"weight": spread(w.abs(), torch.uint8), "scale": torch.ones(2), "zero_point": torch.ones(2)},
+    "MLX": lambda w: {"weight": octets(len(w), 8).view(torch.uint32), "scales": octets(2), "biases": octets(2)},
     "'int3_new'.*Update ComfyUI": lambda w: {
         "weight": octets(*w.shape),
         "comfy_quant": torch.tensor(list(json.dumps({"format": "int3_new"}).encode()), dtype=torch.uint8),
@@ -150,10 +164,52 @@ def test_a_quantization_that_comfyui_does_not_read_is_named(folder, words):
         load(folder, quantized(seeded.flux(prefix="model.diffusion_model."), QUANTIZATIONS[words]))
 
 
-def test_one_whose_scales_comfyui_ignores_is_a_warning():
-    load("diffusion_models", quantized(seeded.flux(), lambda w: {"weight": w.to(torch.int8), "SCB": torch.ones(2)}))
-    (warning,) = pack("nodes.run").RECENT[-1].warnings
-    assert "bitsandbytes int8" in warning
+@pytest.mark.parametrize(
+    "stored",
+    [
+        lambda w: {"weight": spread(w, FP8), "weight_scale": torch.ones(len(w), 1) / 448},
+        lambda w: {"weight": spread(w, FP8), "scale_weight": torch.tensor(1 / 448)},
+        lambda w: {"weight": spread(w, torch.int8), "their_own_name": torch.tensor(1 / 127)},
+    ],
+    ids=["fp8 by row", "fp8 without its marker", "int8"],
+)
+@pytest.mark.parametrize("folder", ["checkpoints", "diffusion_models", "text_encoders"])
+def test_one_whose_scales_comfyui_would_ignore_is_refused(folder, stored):
+    weights = narrow_t5() if folder == "text_encoders" else seeded.flux(prefix="model.diffusion_model.")
+    with pytest.raises(NinodesError, match="^file.safetensors is quantized .* ignore the scales.*noise"):
+        load(folder, quantized(weights, stored))
+
+
+def narrow_t5():
+    """One layer, which is enough for ComfyUI to build T5-base."""
+    return {"encoder.block.0.layer.0.SelfAttention.k.weight": latent(768, 768)["samples"]}
+
+
+def test_so_is_a_vae_in_comfyuis_own_int8_on_a_version_that_reads_that_only_for_other_models():
+    weights, layer = seeded.wan_vae(8), "decoder.middle.1.proj."
+    marker = torch.tensor(list(b'{"format": "int8_tensorwise"}'), dtype=torch.uint8)
+    stored = {"weight": spread(weights[f"{layer}weight"], torch.int8), "weight_scale": torch.tensor(0.01)}
+    weights |= {layer + end: each for end, each in {**stored, "comfy_quant": marker}.items()}
+    with pytest.raises(NinodesError, match="^file.safetensors is quantized .*[Uu]pdate ComfyUI"):
+        load("vae", weights)
+
+
+@pytest.mark.parametrize("left_over", ["scale_weight", "weight_scale_inv"])
+def test_scales_that_a_merge_has_left_beside_true_weights_do_no_harm(left_over):
+    plain = quantized(seeded.flux(), lambda w: {"weight": w.to(FP8)})
+    merged = quantized(seeded.flux(), lambda w: {"weight": w.to(FP8), left_over: torch.tensor([0.01])})
+    assert error_between(*(sample(load("diffusion_models", each)) for each in (plain, merged))) == 0
+
+
+@pytest.mark.parametrize("folder", ["diffusion_models", "text_encoders"])
+def test_scales_that_comfyui_reads_are_left_to_it(folder):
+    if IS_OLDEST and folder == "text_encoders":
+        pytest.skip("this ComfyUI builds a quantized encoder only from all of its weights")
+    t5_xxl = {"encoder.block.23.layer.1.DenseReluDense.wi_1.weight": torch.ones(10240, 4096)}
+    weights = t5_xxl if folder == "text_encoders" else seeded.flux()
+    weights = quantized(weights, lambda w: {"weight": spread(w, FP8), "scale_weight": w.float().abs().max() / 448})
+    built = load(folder, {**weights, "scaled_fp8": torch.zeros(0, dtype=FP8)})
+    assert any(type(each).__name__ == "QuantizedTensor" for each in getattr(built, "patcher", built).model.parameters())
 
 
 @pytest.mark.parametrize(
@@ -205,6 +261,7 @@ def test_a_bad_ckpt_is_named_with_its_cause(folder):
         (zipped(readme="hello"), "is a zip archive.*Unpack"),
         (saved({**weights, "options": argparse.ArgumentTypeError()}), "holds Python objects.*argparse.*safetensors"),
         (saved([torch.ones(2), torch.ones(2)]), "holds no named weights"),
+        (zipped(**{"model/data.pkl": b"", "model/constants.pkl": b""}), "is a TorchScript program"),
     ):
         with pytest.raises(NinodesError, match=f"^file.ckpt .*({words})"):
             load(folder, content, "file.ckpt")
