@@ -12,16 +12,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-SAMPLERS = (
-    *("euler", "dpmpp_2m", "res_multistep", "uni_pc", "uni_pc_bh2", "deis"),
-    *("heun", "dpm_2", "exp_heun_2_x0"),
-)
+SAMPLERS = ("euler", "dpmpp_2m", "res_multistep", "uni_pc", "uni_pc_bh2", "heun", "dpm_2", "exp_heun_2_x0")
 SCHEDULERS = (
     *("simple", "sgm_uniform", "karras", "exponential", "ddim_uniform", "beta", "normal", "linear_quadratic"),
     "kl_optimal",
 )
-HELD_OUT = range(50_000, 51_500)
-"""The method was tuned on the seeds below 42,000."""
+HELD_OUT = range(1_000_000, 1_001_500)
+"""The method was tuned on lower seeds."""
 _TWO_CALLS = ("heun", "dpm_2", "exp_heun_2_x0")
 _SHAPE = (1, 3, 32, 32)
 _PATCH, _MODES = 12, 6

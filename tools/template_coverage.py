@@ -13,6 +13,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from rocm_ninodes.sampling.needs import Course, problem_with
+from rocm_ninodes.sampling.schedule import Schedule
 from rocm_ninodes.text import table
 from rocm_ninodes.workflows.graph import graphs_in
 
@@ -29,7 +31,9 @@ _DECODERS = {
 _HEADS_OF_64_OR_128 = (
     r"minimax_h3|fasth3|qwen_image|z_image|krea2|wan[2_]|flux(1|\.1|2|-2)|chroma|ltx-2|sd_xl|sd3|hunyuan_?video"
 )
-_SMOOTH, _LEAST_STEPS = ("dpmpp_2m", "res_multistep", "deis", "uni_pc"), 15
+_SMOOTH = {"euler": "euler", "dpmpp_2m": "dpmpp_2m", "res_multistep": "res_multistep", "uni_pc": "unipc"}
+_NOT_FLOWS = r"sd_xl|v1-5|sd15|dreamshaper|svd"
+_CFG_AT = {"KSampler": 3, "KSamplerAdvanced": 4, "CFGGuider": 0, "SamplerCustom": 3}
 _CHECKPOINTS = ("CheckpointLoaderSimple", "ImageOnlyCheckpointLoader", "unCLIPCheckpointLoader")
 _SAMPLER_AT = {"KSamplerSelect": 0, "KSampler": 4, "KSamplerAdvanced": 5}
 _STEPS_AT = {"KSampler": 2, "KSamplerAdvanced": 3, "BasicScheduler": 1, "Flux2Scheduler": 0, "LTXVScheduler": 0}
@@ -64,9 +68,15 @@ class Template(NamedTuple):
                 yield f"a decode of ours: {ASSISTED}, where an int8 file keeps ComfyUI's own int8 kernels"
         if any(re.search(_HEADS_OF_64_OR_128, name, re.IGNORECASE) for name in models):
             yield "fused attention"
-        samplers, steps = self.widgets(_SAMPLER_AT), min(self.widgets(_STEPS_AT), default=0)
-        if samplers and all(each == "euler" or (each in _SMOOTH and steps >= _LEAST_STEPS) for each in samplers):
+        samplers, course = self.widgets(_SAMPLER_AT), self.course(models)
+        if samplers and not any(problem_with(_SMOOTH.get(each), course) for each in samplers):
             yield "forecast steps, with its own sampler"
+
+    def course(self, models: list[str]) -> Course:
+        """At speed 2. Sigmas that are typed in count as 8 steps, and a flow as shifted."""
+        steps, cfg = min(self.widgets(_STEPS_AT), default=8), max(self.widgets(_CFG_AT), default=1)
+        flow = not any(re.search(_NOT_FLOWS, name, re.IGNORECASE) for name in models)
+        return Course(Schedule(range(steps, -1, -1), flow, middle=0.75), 2, cfg, changes=False, even=True)
 
 
 def _decoder(name: str) -> str:

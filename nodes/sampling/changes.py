@@ -1,9 +1,10 @@
 """Where the conditioning or the guidance of a run changes, so that earlier steps say little about later ones."""
 
 import re
-from collections.abc import Hashable, Iterable, Iterator, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from types import FunctionType, MethodType
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 from torch import Tensor
 
@@ -12,6 +13,14 @@ from .patches import closure_of
 Edge = tuple[float, bool]
 """A sigma, and whether something ends there: it holds down to and at that sigma. Otherwise it starts at it."""
 _SIGMA_NAME = re.compile(r"sigma_(start|end|hi|lo)|(start|end)_sigma")
+
+
+class State(NamedTuple):
+    """What steers the model on one call."""
+
+    scheduled: Hashable
+    numbers: dict[str, float]
+    """The guider's own, such as cfg, which a wrapper or a callback may set at any step."""
 
 
 class Changes:
@@ -25,10 +34,33 @@ class Changes:
         """Equal for two sigmas unless something starts or ends between them."""
         return tuple(sigma >= edge if ends else sigma <= edge for edge, ends in self._edges)
 
-    def now(self, sigma: float) -> Hashable:
-        """The same with the guider's own numbers, such as cfg, which a wrapper or a callback may set at any step."""
-        numbers = sorted((name, value) for name, value in vars(self._guider).items() if isinstance(value, int | float))
-        return self.scheduled(sigma), *numbers
+    def among(self, sigmas: Sequence[float]) -> set[int]:
+        """The indexes at which something has started or ended since the sigma before."""
+        states = list(map(self.scheduled, sigmas))
+        return {index for index in range(1, len(states)) if states[index] != states[index - 1]}
+
+    def now(self, sigma: float) -> State:
+        """Equal for two calls unless there is a change between them."""
+        return State(self.scheduled(sigma), _numbers_of(self._guider))
+
+    @contextmanager
+    def undone(self, before: State) -> Iterator[None]:
+        """Within the block, the guider has the numbers that it had then."""
+        present = _numbers_of(self._guider)
+        vars(self._guider).update({name: before.numbers.get(name, value) for name, value in present.items()})
+        try:
+            yield
+        finally:
+            vars(self._guider).update(present)
+
+
+def cfg_of(guider: Any) -> float:
+    """The highest, where a guider has several."""
+    return max((value for name, value in _numbers_of(guider).items() if "cfg" in name), default=1.0)
+
+
+def _numbers_of(guider: Any) -> dict[str, float]:
+    return {name: value for name, value in vars(guider).items() if isinstance(value, int | float)}
 
 
 def _in_conditions(conds: Mapping[str, Any]) -> Iterator[Edge]:

@@ -1,9 +1,10 @@
 """Forecast steps in any sampler's run. They need only what the guider returns, so no architecture matters."""
 
 import math
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
+from dataclasses import replace
+from functools import cached_property, partial
 from itertools import pairwise
 from typing import Any
 
@@ -14,17 +15,19 @@ from torch import Tensor
 from ...rocm_ninodes.records.outcome import STOCK
 from ...rocm_ninodes.sampling.advice import check_speed, forecast_advice, speed_advice
 from ...rocm_ninodes.sampling.forecast import Forecaster
+from ...rocm_ninodes.sampling.needs import Course, Needs, needs_of, sampler_objection
 from ...rocm_ninodes.sampling.schedule import Schedule, allowed_calls
 from ..foreign import home_of
 from ..run import Run, perform
-from .changes import Changes
+from .changes import Changes, State, cfg_of
 from .feature import Feature, attached
 from .patches import has_unknown_patch
 from .skips import Skips, has_stock_cache, watching_skips
-from .smooth import needs_of, rehearsed, sampler_objection, smooth_name
+from .smooth import evenly_spaced, rehearsed, smooth_name
 
 KEY = "rocm_ninodes_forecast"
 _CHANGES = "changes of prompt or guidance"
+
 _ONE_OF_TWO = "Keep only one of the two"
 _SKIPPED_TOO = f"another node skips steps too. {_ONE_OF_TWO}"
 
@@ -57,14 +60,30 @@ class Forecast(Feature):
             float(sampling.sigmas[len(sampling.sigmas) // 2]) if hasattr(sampling, "sigmas") else 1.0,
             getattr(type(sampling), "calculate_denoised", None) is comfy.model_sampling.EPS.calculate_denoised,
         )
-        self.needs = needs_of(smooth_name(sampler), self.schedule)
+
         self.wary = False
-        """Whether it has spent a real call because another node may change the guidance unannounced."""
+        """Whether it allows for a change of guidance that nothing announces."""
         self.forecaster: Forecaster | None = None
         self.stopped: str | None = None
         """Why it gave up during the run."""
         self._index = -1
-        self._state: Hashable = None
+        self._state: State | None = None
+
+    @cached_property
+    def _changes(self) -> Changes:
+        return Changes(self.guider)
+
+    @cached_property
+    def course(self) -> Course:
+        """Only for a guider of ComfyUI's own."""
+        changes = bool(self._changes.among(self.schedule.sigmas[:-1]))
+        even = evenly_spaced(self.schedule.sigmas, self.guider.inner_model.model_sampling)
+        return Course(self.schedule, self.speed, cfg_of(self.guider), changes, even)
+
+    @property
+    def needs(self) -> Needs:
+        """Of this run's sampler."""
+        return needs_of(smooth_name(self._sampler), self.course)
 
     def objection(self) -> str | None:
         if self.speed == 1:
@@ -72,30 +91,33 @@ class Forecast(Feature):
         if reason := self._ruled_out():
             return reason
         # All that the user can mend, so that following the advice is enough.
-        reasons = [sampler_objection(smooth_name(self._sampler), self.schedule, self.speed) or self._rehearse()]
+        reasons = [sampler_objection(smooth_name(self._sampler), self.course) or self._rehearse()]
         if has_stock_cache(self.guider):
             reasons.insert(0, f"another node skips steps already (EasyCache or LazyCache). {_ONE_OF_TWO}")
         return ". Also, ".join(filter(None, reasons)) or None
 
     def _ruled_out(self) -> str | None:
         """With any sampler."""
-        sigmas, euler = self.schedule.sigmas, needs_of("euler", self.schedule)
-        if self.schedule.steps < euler.steps:
-            return f"a forecast needs at least {euler.calls} real steps, and more steps than that to save any"
-        if not all(a > b >= 0 for a, b in pairwise(sigmas)):
-            return "the noise level does not fall from each step to the next"
         # ComfyUI imports its extra nodes under their full paths.
         methods = (getattr(self.guider, name, None) for name in ("predict_noise", "__call__"))
         if not all(home.startswith("comfy.") or "comfy_extras" in home for home in map(home_of, methods)):
             return "the guider comes from another pack, and may change its guidance unseen"
+        sigmas, euler = self.schedule.sigmas, needs_of("euler", self.course)
+        if self.schedule.steps < euler.steps:
+            least = f"at least {euler.calls} real steps, in a run of {euler.steps} or more"
+            return f"a forecast{self.course.at_cfg} needs {least}"
+        if not all(a > b >= 0 for a, b in pairwise(sigmas)):
+            return "the noise level does not fall from each step to the next"
+
         if "denoise_mask_function" in self.guider.model_options and self._mask is not None:
             return "the mask changes at every step"
         return None
 
     def _rehearse(self) -> str | None:
         """Learn the sampler's calls. Returns an objection if they are such that no forecast is safe."""
+        schedule = replace(self.schedule, heed=self.needs.heed)
         try:
-            self.schedule = schedule = rehearsed(self.schedule, self._sampler, self.guider)
+            self.schedule = schedule = rehearsed(schedule, self._sampler, self.guider)
         except (RuntimeError, ValueError, ArithmeticError, IndexError) as error:
             return f"this sampler fails on these noise levels ({error}). Use euler"
         leverages = map(schedule.leverage, range(len(schedule.calls)))
@@ -105,28 +127,20 @@ class Forecast(Feature):
 
     @contextmanager
     def attached(self) -> Iterator[None]:
-        changes, calls = Changes(self.guider), self.schedule.calls
-        states = [changes.scheduled(call.sigma) for call in calls]
-        due = {index for index in range(1, len(calls)) if states[index] != states[index - 1]}
-        # No hindsight reaches across an unannounced change, so the run must not meet one before it knows a trend.
+        calls, per_change = self.schedule.calls, self.needs.per_change
+        due = self._changes.among([call.sigma for call in calls])
+        # Another pack's wrapper may set cfg on any step, and the run must then still have something left to save.
         wrappers = self.guider.model_options["transformer_options"]["wrappers"][WrappersMP.PREDICT_NOISE]
         self.wary = not due and any(not str(key).startswith("rocm_ninodes") for key in wrappers)
-        sizes, expected = _packed_sizes(self.guider), {2} if self.wary else due
-        allowed = allowed_calls(len(calls), self.speed, self.needs.calls, len(expected) * (2 + self.needs.per_change))
-        self.forecaster = Forecaster(self.schedule, allowed, expected, sizes, self._mask, self.needs.per_change)
+        expected = 1 if self.wary else len(due)
+        allowed = allowed_calls(len(calls), self.speed, self.needs.calls, expected * (2 + per_change))
+        self.forecaster = Forecaster(self.schedule, allowed, due, _packed_sizes(self.guider), self._mask, per_change)
         # Innermost, where other wrappers have set this step's cfg.
-        with self.wrapping(WrappersMP.PREDICT_NOISE, partial(self._predict, self.forecaster, changes)):
+        with self.wrapping(WrappersMP.PREDICT_NOISE, partial(self._predict, self.forecaster)):
             yield
 
     def _predict(
-        self,
-        forecaster: Forecaster,
-        changes: Changes,
-        executor: Any,
-        x: Tensor,
-        timestep: Tensor,
-        *args: Any,
-        **kw: Any,
+        self, forecaster: Forecaster, executor: Any, x: Tensor, timestep: Tensor, *args: Any, **kw: Any
     ) -> Tensor:
         previous, index = self._index, self.skips.calls - 1
         self._index = index
@@ -141,17 +155,21 @@ class Forecast(Feature):
                 stop(_SKIPPED_TOO)
             return picture
 
+        def former(state: State, x: Tensor) -> Tensor:
+            with self._changes.undone(state):
+                return model(x)
+
         if not previous < index < len(self.schedule.calls) or x.shape != self._shape:
             stop("another node asks the model about other pictures than the sampler's")
             return model(x)
         if index > previous + 1:  # a wrapper around this one has answered in the model's place
             stop(_SKIPPED_TOO)
-        before, self._state = self._state, changes.now(float(timestep.flatten()[0]))
-        changed = before is not None and before != self._state
-        if changed:
-            self.counts[_CHANGES] += 1
+        before, self._state = self._state, self._changes.now(float(timestep.flatten()[0]))
         self.skips.note_forecast(True)
-        return forecaster.denoise(x, index, model, changed)
+        if before is None or before == self._state:
+            return forecaster.denoise(x, index, model)
+        self.counts[_CHANGES] += 1
+        return forecaster.denoise(x, index, model, partial(former, before))
 
 
 def _sample(executor: Any, guider: Any, sigmas: Tensor, *args: Any, **kwargs: Any) -> Tensor:
@@ -183,12 +201,15 @@ def _sample(executor: Any, guider: Any, sigmas: Tensor, *args: Any, **kwargs: An
 def _report(run: Run, feature: Forecast) -> None:
     outcome, skips, steps = run.outcome, feature.skips, feature.schedule.steps
     skipped, forecasts = skips.count(), skips.forecasts
-    real, unit = skips.calls - forecasts - skipped, "steps" if skips.calls == steps else "calls"
+    repeats = feature.forecaster.repeats if feature.forecaster else 0
+    real, unit = skips.calls + repeats - forecasts - skipped, "steps" if skips.calls == steps else "calls"
     cacheable = "unknown patches" in outcome.figures or has_stock_cache(feature.guider)
     unsure = cacheable and not skips.seen
     if cacheable or skipped:
         skips.record(outcome, steps)
     outcome.work = f"the model ran on {'at most ' if unsure else ''}{real} of {skips.calls} {unit}"
+    if repeats:
+        outcome.details.append("counting twice each one on which another node changed the guidance")
     if skipped:
         outcome.details.append(f"another node skipped {skipped}")
 
@@ -204,11 +225,12 @@ def _report(run: Run, feature: Forecast) -> None:
             outcome.aside["forecasting stopped"] = feature.stopped
             outcome.advice.append(f"ROCm Forecast Steps stopped forecasting, because {feature.stopped}.")
         elif real > skips.calls / feature.speed + 1e-6:
-            why = f"a forecast with this sampler needs at least {feature.needs.calls}"
+            why = f"a forecast of this sampler{feature.course.at_cfg} needs at least {feature.needs.calls}"
             if feature.counts[_CHANGES]:
                 why = "each change of prompt or guidance takes up to four more"
-            elif feature.wary and real > feature.needs.calls:
-                why = "another node may change the guidance at any step"
+            elif feature.wary and not forecasts:
+                why = "another node may change the guidance at any step, which would leave too little to save"
+
             outcome.details.append(f"which is more than speed {feature.speed:g} asks for: {why}")
         if (miss := feature.forecaster.miss()) is not None:
             outcome.figures["miss"] = miss

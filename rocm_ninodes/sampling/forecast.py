@@ -22,6 +22,9 @@ _MOST_BEND = 0.4
 _MOST_WEIGHT = 9.0
 """For the sizes of a curve's weights, added up. Points that lie close would magnify the model's rounding."""
 
+Model = Callable[[Tensor], Tensor]
+"""From x to the picture in it, at the sigma of the call in hand."""
+
 
 class Forecaster:
     """For one run. It keeps at most four latents: three velocities, and what the sampler's x is still off by."""
@@ -46,38 +49,32 @@ class Forecaster:
         self._known: list[tuple[float, Tensor]] = []
         self._drift: Tensor | None = None
         """In units of sigma, because a sampler shrinks any offset in x as it shrinks the noise."""
-        self._early = {at: round(per_change * at / len(schedule.calls)) for at in changes}
-        """Of the further calls for a change that is foreseen, those that the part of the run before it gets."""
-        self._last, self._due, self._left = -1, 0, calls + sum(self._early.values())
+        self._last, self._due, self._left = -1, 0, calls + sum(map(self._early, changes))
         self._misses: list[Tensor] = []
-        self.real = self.forecast = 0
+        self.repeats = 0
+        """The calls on which the model has run twice."""
         self.stopped = False
         """Once this is set, even by `model` as it answers, every call is left to the model and nothing is learned."""
 
-    def denoise(self, x: Tensor, index: int, model: Callable[[Tensor], Tensor], changed: bool = False) -> Tensor:
+    def denoise(self, x: Tensor, index: int, model: Model, former: Model | None = None) -> Tensor:
         """The picture that the model sees in `x` on call `index`, or a forecast of it.
 
-        `changed` says that the model has become another since the call before.
+        If the model has become another since the call before, `former` answers as it did then.
         """
-        schedule, sigma = self._schedule, self._schedule.calls[index].sigma
-        if self._drift is not None:
-            x = torch.add(x, self._drift * self._mask, alpha=sigma)
-        # The call before a change is real, so that the change can be told from what the forecasts had missed.
-        forced = self.stopped or changed or index + 1 in self._changes
-        if index < self._due and not forced:
-            self.forecast += 1
-            return self._expected(x, sigma)
-
-        picture = model(x)
-        if self.stopped:
-            return picture
-        self.real += 1
+        changed, sigma = former is not None, self._schedule.calls[index].sigma
+        # Only the model as it was can show what the forecasts before a change have missed. So the call before one
+        # that is foreseen is real, and one that comes after a forecast is asked both ways.
+        if former is not None and index > self._last + 1 and not self.stopped:
+            self.repeats += 1
+            self._ask(x, index, former, False)
+        if index < self._due and not (self.stopped or changed or index + 1 in self._changes):
+            return self._expected(self._corrected(x, sigma), sigma)
         if changed:
-            self._left += self._per_change - self._early.get(index, 0)
+            self._left += self._per_change - self._early(index)
         elif index >= self._due:
             self._left -= 1
-        picture = self._learn(x, index, picture, changed)
-        self._last, self._due = index, schedule.next_real(index, self._left, self._calls)
+        picture = self._ask(x, index, model, changed)
+        self._due = self._schedule.next_real(index, self._left, self._calls)
         return picture
 
     def remainder(self) -> Tensor | None:
@@ -96,6 +93,20 @@ class Forecaster:
     @property
     def _velocities(self) -> list[Tensor]:
         return [velocity for _, velocity in self._known]
+
+    def _early(self, change: int) -> int:
+        """Of a change's further calls, those for the part of the run before it. An unforeseen one goes without."""
+        return round(self._per_change * change / len(self._schedule.calls))
+
+    def _corrected(self, x: Tensor, sigma: float) -> Tensor:
+        return x if self._drift is None else torch.add(x, self._drift * self._mask, alpha=sigma)
+
+    def _ask(self, x: Tensor, index: int, model: Model, changed: bool) -> Tensor:
+        x = self._corrected(x, self._schedule.calls[index].sigma)
+        picture = model(x)
+        if not self.stopped:
+            picture, self._last = self._learn(x, index, picture, changed), index
+        return picture
 
     def _expected(self, x: Tensor, sigma: float) -> Tensor:
         schedule = self._schedule

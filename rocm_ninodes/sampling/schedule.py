@@ -12,9 +12,12 @@ SWAMPED = 150
 """A noise-predicting model's error grows with sigma, and near this one it is as large as the picture."""
 _ROOT = 0.6
 """A velocity moves as the root of the time since pure noise at first. This much of that goes into the curves' axis."""
-_ENDS = 2 / 3
+_MIDDLES = (0.75, 0.8)
+"""The time by which half of the real calls are spent is the model's own middle, within these. Guidance bends the
+path early, even where a model's timesteps pass quickly over that part."""
+_FIRST, _TAIL = 2 / 3, 0.55
 """The first gap between real steps, and what is left after the last, as shares of the other gaps."""
-_LEAN, _MOST_LEAN = 0.04, 1.4
+_LEAN, _MOST_LEAN = 0.04, 1.25
 """The power by which gaps narrow toward the end: its rise with each call after the fifth, and its limit."""
 _MOST_REAL = 0.8
 """Where changes bring the real calls to this share, plain steps do as well, so every call is real."""
@@ -42,6 +45,8 @@ class Schedule:
     middle: float
     """The sigma half-way through the model's own timesteps."""
     predicts_noise: bool = False
+    heed: float = 0.0
+    """The weight of the sigmas' own spacing in the choice of real calls, beside a weight of 1 for the noise level."""
     calls: Sequence[Call] = ()
     """In order, from `rehearsed`. They go by their index, because two sigmas may be as close as they like."""
 
@@ -85,12 +90,14 @@ class Schedule:
         """Time, stretched so that a velocity is most nearly straight over it."""
         return self.time(sigma) - _ROOT * math.sqrt(max(0.0, 1 - self.time(sigma)))
 
-    def place(self, sigma: float, total: int) -> float:
-        """Time, stretched so that `total` real calls do best evenly spread over it."""
-        time, middle = min(self.time(sigma), 1.0), min(max(self.time(self.middle), 0.5), 0.8)
+    def place(self, index: int, total: int) -> float:
+        """Of a call, or of the run's end: its time, stretched so that `total` real calls do best evenly spread."""
+        sigma = self.calls[index].sigma if index < len(self.calls) else self.sigmas[-1]
+        time, middle = min(self.time(sigma), 1.0), min(max(self.time(self.middle), _MIDDLES[0]), _MIDDLES[1])
         # Given calls to spare, a noise-predicting model runs again before its first, swamped output has done much.
         early = 0.1 * min(max((total - 7) / 3, 0), 1) * math.log1p(5 * sigma / SWAMPED) if self.predicts_noise else 0
-        return time * (1 - middle) / (time * (1 - middle) + (1 - time) * middle) + early
+        level = time * (1 - middle) / (time * (1 - middle) + (1 - time) * middle)
+        return level + early + self.heed * (1 - index / len(self.calls))
 
     def next_real(self, index: int, left: int, total: int) -> int:
         """The call on which the model runs again after call `index`, with `left` of `total` real ones to spend."""
@@ -99,11 +106,14 @@ class Schedule:
             return count
         # Nothing corrects the steps after the last real one, so with more calls they lean toward the end.
         lean = min(max(1.0, 1 + _LEAN * (total - 5)), _MOST_LEAN)
-        here, end = (self.place(each, total) ** (1 / lean) for each in (self.calls[index].sigma, self.sigmas[-1]))
-        share, tail = _ENDS / lean if index == 0 else 1, _ENDS / lean**3
-        goal = (here - (here - end) * share / (share + left - 1 + tail)) ** lean
+
+        def place(each: int) -> float:
+            return math.pow(self.place(each, total), 1 / lean)
+
+        share, tail = _FIRST / lean if index == 0 else 1, _TAIL / lean**3
+        goal = place(index) - (place(index) - place(count)) * share / (share + left - 1 + tail)
         latest = max(index + 1, count - left)  # leave a call for each that is left
-        return min(range(index + 1, latest + 1), key=lambda each: abs(self.place(self.calls[each].sigma, total) - goal))
+        return min(range(index + 1, latest + 1), key=lambda each: abs(place(each) - goal))
 
 
 def allowed_calls(calls: int, speed: float, least: int, extra: int = 0) -> int:

@@ -38,6 +38,13 @@ class Spectrum(torch.nn.Module):
 MODELS = {flow: trained.trained_model(flow, Spectrum()) for flow in (True, False)}
 
 
+def unshifted(model):
+    return call("ModelSamplingSD3", model=model, shift=1.0)
+
+
+TWO_PROMPTS = [*prompt(), *call("ConditioningSetTimestepRange", conditioning=prompt(seed=3), start=0.5, end=1.0)]
+
+
 def sample(model, speed=None, node="KSampler", **settings):
     """The latent, and how often the guider ran the model."""
     calls = []
@@ -78,10 +85,49 @@ def test_nor_over_a_seeded_sweep_that_it_was_not_tuned_on():
     verdicts = {seed: Trial(comfy_host, draw(seed)).verdict() for seed in HELD_OUT[:100]}
     forecast = {seed: each for seed, each in verdicts.items() if each.calls < each.whole}
     assert len(forecast) > 40
-    # One picture can flip a detail in either run. docs/forecasting.md counts those, and the cases that lose on average.
-    for seed in (seed for seed, each in forecast.items() if not each.gain >= 0):
-        assert sum(Trial(comfy_host, draw(seed)).verdict(noise).gain for noise in range(9)) > 0, seed
+    assert not {seed: each.gain for seed, each in forecast.items() if not each.gain >= 0}
     assert not any(each.forecast for seed, each in verdicts.items() if seed not in forecast)
+
+
+@on_one_host
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case(62199, "eps", 8.0, "euler", "ddim_uniform", 20, 5, 6.0, 1.0, "cfg", 0.79),
+        Case(60373, "eps", 3.0, "euler", "simple", 15, 6, 3.0, 1.0, "cfg", 0.8),
+        Case(68301, "flow", 1.0, "dpmpp_2m", "sgm_uniform", 20, 2, 4.0, 1.0, None, 0),
+        Case(64407, "flow", 1.0, "dpmpp_2m", "simple", 20, 6, 1.0, 1.0, "prompt", 0.41),
+        Case(72117, "flow", 8.0, "euler", "sgm_uniform", 20, 6, 6.0, 1.0, None, 0),
+        Case(90823, "flow", 3.0, "euler", "simple", 4, 5, 1.0, 0.6, None, 0),
+    ],
+    ids=["late cfg", "late cfg, few calls", "no shift", "no shift, a change", "strong cfg", "four steps"],
+)
+def test_nor_in_the_hardest_kinds_of_run(case):
+    verdicts = [Trial(comfy_host, case).verdict(noise) for noise in range(3)]
+    assert all(each.calls < each.whole and each.gain > 0 for each in verdicts), verdicts
+
+
+def test_a_step_on_which_cfg_changes_unannounced_runs_both_ways_and_is_counted_so():
+    model, seen = call("NinodesForecastSteps", model=MODELS[True], speed=4), []
+    change = float(call("BasicScheduler", model=model, scheduler="simple")[12])
+
+    def set_cfg(run, x, sigma, *others):
+        run.class_obj.cfg = wanted = 2.0 if float(sigma[0]) > change else 1.5
+        picture = run(x, sigma, *others)
+        assert run.class_obj.cfg == wanted
+        return picture
+
+    def note(given):
+        seen.append((float(given["sigma"][0]), given["cond_scale"]))
+        return given["denoised"]
+
+    model.add_wrapper("predict_noise", set_cfg)
+    model.set_model_sampler_post_cfg_function(note)
+    _, calls = sample(model, cfg=2.0)
+    assert [cfg for sigma, cfg in seen if sigma == change] == [2.0, 1.5]
+    assert f"ran on {len(calls)} of 20 steps, counting twice" in outcome().summary
+    full, _ = sample(call("NinodesForecastSteps", model=model, speed=1), cfg=2.0, steps=8)
+    assert error_between(sample(model, cfg=2.0, steps=8)[0], full) == 0
 
 
 @pytest.mark.parametrize("seed", [1, 41305])
@@ -89,7 +135,7 @@ def test_a_late_change_gives_its_further_steps_to_the_run_before_it(seed):
     verdict = Trial(
         comfy_host, Case(seed, "flow", 1.0, "euler", "sgm_uniform", 20, 6, 3.0, 1.0, "prompt", 0.84)
     ).verdict()
-    assert (verdict.calls <= 7, verdict.gain > 3) == (True, True), verdict
+    assert (verdict.calls <= 4 + 4, verdict.gain > 3) == (True, True), verdict
 
 
 @pytest.mark.parametrize("change", ["prompt", "cfg"])
@@ -99,7 +145,7 @@ def test_an_early_change_does_not_use_up_the_real_steps(change, change_at, shift
     verdict = Trial(
         comfy_host, Case(0, "flow", shift, "euler", scheduler, 20, 6, 3.0, 1.0, change, change_at)
     ).verdict()
-    assert 3 < verdict.calls <= 7
+    assert 4 < verdict.calls <= 4 + 4  # cfg 3 needs four, and the change up to four more
     assert verdict.gain > 0
     assert "takes up to four more" in outcome().summary
 
@@ -111,7 +157,7 @@ def test_every_schedule_that_falls_is_forecast(scheduler):
         (1.73, 25, "euler"),
         (3.1, 20, "euler"),
         (3, 8, "euler"),
-        (5, 4, "euler"),
+        (5, 4 if scheduler in ("simple", "sgm_uniform") else 6, "euler"),
         (7, 50, "euler"),
         (8, 30, "uni_pc"),
         (12, 40, "res_multistep"),
@@ -141,7 +187,7 @@ def test_the_count_and_the_miss_are_true_with_every_sampler(sampler_name):
     model.add_wrapper("predict_noise", lambda run, *given: asked.append(network.calls) or run(*given))
     forecaster, forecasts, answers = pack("rocm_ninodes.sampling.forecast").Forecaster, {}, {}
 
-    def denoise(self, x, index, model, changed, own=forecaster.denoise):
+    def denoise(self, x, index, model, own=forecaster.denoise):
         def real(x):
             answers[index] = model(x)
             return answers[index]
@@ -150,7 +196,7 @@ def test_the_count_and_the_miss_are_true_with_every_sampler(sampler_name):
             twin = copy.copy(self)
             twin._due, twin._changes = math.inf, ()
             forecasts[index] = own(twin, x, index, None)
-        return own(self, x, index, real, changed)
+        return own(self, x, index, real)
 
     with mock.patch.object(forecaster, "denoise", denoise):
         _, calls = sample(model, sampler_name=sampler_name)
@@ -206,8 +252,7 @@ def test_beside_any_step_cache_it_stops_and_the_count_is_true(flux, where):
     assert "Keep only one" in outcome().advice[0]
 
     sample(cached(flux, where, lambda count: False)[0], 2, **settings)
-    real = 9 if where == "predict_noise" else 8  # a wrapper there may set cfg, which takes one more
-    assert {"real": real, "step caches": 0, "unknown patches": 1}.items() <= outcome().figures.items()
+    assert {"real": 8, "step caches": 0, "unknown patches": 1}.items() <= outcome().figures.items()
     assert not any(each._forward_pre_hooks for each in flux.model.modules())
 
 
@@ -257,13 +302,13 @@ def test_no_patch_of_another_pack_makes_it_crash():
 
 
 @pytest.mark.parametrize("flow", MODELS, ids=["flow", "noise"])
-@pytest.mark.parametrize(("steps", "speed"), [(20, 2), (8, 2), (20, 1.5)])
-def test_every_sampler_that_it_advises_is_forecast(flow, steps, speed):
-    sample(MODELS[flow], speed, steps=steps, sampler_name="euler_ancestral")
+@pytest.mark.parametrize(("steps", "speed", "cfg"), [(20, 2, 1.0), (8, 2, 1.0), (20, 1.5, 1.0), (12, 2, 4.0)])
+def test_every_sampler_that_it_advises_is_forecast(flow, steps, speed, cfg):
+    sample(MODELS[flow], speed, steps=steps, cfg=cfg, sampler_name="euler_ancestral")
     advised = re.split(", | or ", outcome().reason.partition(". Use ")[2])
     assert ("uni_pc" in advised) == (flow and (steps, speed) == (20, 2))
     for name in advised:
-        sample(MODELS[flow], speed, steps=steps, sampler_name=name)
+        sample(MODELS[flow], speed, steps=steps, cfg=cfg, sampler_name=name)
         assert outcome().figures["forecast"] > 0
 
 
@@ -343,22 +388,22 @@ def test_a_change_of_prompt_control_or_guidance_forces_a_real_step(sd15):
     }
     _, sigmas = sample(model, **inputs)
     early, late = (
-        call("ConditioningSetTimestepRange", conditioning=text, start=a, end=b) for a, b in ((0, 0.37), (0.37, 1))
+        call("ConditioningSetTimestepRange", conditioning=text, start=a, end=b) for a, b in ((0, 0.3), (0.3, 1))
     )
-    controlled = [[text[0][0], {"control": Control().set_cond_hint(torch.zeros(1, 3, 8, 8), 1.0, (0.0, 0.37))}]]
+    controlled = [[text[0][0], {"control": Control().set_cond_hint(torch.zeros(1, 3, 8, 8), 1.0, (0.0, 0.3))}]]
     sigma_end, ranged, rescaled = (
-        model.get_model_object("model_sampling").percent_to_sigma(0.37),
+        model.get_model_object("model_sampling").percent_to_sigma(0.3),
         model.clone(),
         model.clone(),
     )
     ranged.set_model_sampler_post_cfg_function(lambda given: given["denoised"] * (1 + (given["sigma"][0] < sigma_end)))
 
     def set_cfg(run, x, sigma, *others):
-        run.class_obj.cfg = 2.0 if float(sigma[0]) > sigmas[5] else 1.0
+        run.class_obj.cfg = 2.0 if float(sigma[0]) > sigmas[4] else 1.0
         return run(x, sigma, *others)
 
     rescaled.add_wrapper("predict_noise", set_cfg)
-    assert sigmas[5] not in sample(model, 3, **inputs)[1]
+    assert sigmas[4] not in sample(model, 3, **inputs)[1]
     for each, change in (
         (model, {"positive": early + late}),
         (model, {"positive": controlled}),
@@ -366,7 +411,7 @@ def test_a_change_of_prompt_control_or_guidance_forces_a_real_step(sd15):
         (rescaled, {}),
     ):
         _, calls = sample(each, 3, **inputs | change)
-        assert sigmas[5] in calls
+        assert sigmas[4] in calls
         assert 4 < len(calls) <= 8
         assert outcome().choices == {"changes of prompt or guidance": 1}
 
@@ -379,8 +424,15 @@ def test_a_change_of_prompt_control_or_guidance_forces_a_real_step(sd15):
         ({"sampler_name": "euler_cfg_pp"}, None, "can follow"),
         ({"sampler_name": "gradient_estimation"}, None, "magnifies the errors"),
         ({"sampler_name": "lms"}, None, "magnifies the errors"),
+        ({"sampler_name": "deis"}, None, "magnifies the errors"),
         ({"sampler_name": "dpmpp_2m", "steps": 8}, None, "under 15 steps"),
         ({"steps": 3}, None, "at least 3 real steps"),
+        ({"steps": 12, "cfg": 6.0}, None, "at cfg 6 needs at least 7 real steps, in a run of 20 or more"),
+        ({"sampler_name": "dpmpp_2m", "cfg": 9.0}, None, "above cfg 8"),
+        ({"steps": 4, "scheduler": "beta"}, None, "under 6 steps"),
+        ({"sampler_name": "uni_pc"}, unshifted, "shift under 2, "),
+        ({"sampler_name": "dpmpp_2m", "cfg": 6.0}, unshifted, "shift under 2 at cfg 6"),
+        ({"sampler_name": "dpmpp_2m", "cfg": 5.0, "positive": TWO_PROMPTS}, None, "changes in a run at cfg 5"),
         ({}, lambda model: call("EasyCache", model=model), "skips steps already"),
         ({}, lambda model: call("LazyCache", model=model), "skips steps already"),
     ],
@@ -420,6 +472,9 @@ def test_custom_samplers_and_guiders():
 
     model = call("NinodesForecastSteps", model=MODELS[True], speed=4)
     dual = call("DualCFGGuider", model=model, cond1=prompt(), cond2=prompt(), negative=prompt())
+    custom(model, guider=dual)
+    assert "at cfg 8 needs at least 9" in outcome().summary
+    dual.set_cfg(3.0, 2.0)
     for given in ({}, {"guider": dual}, {"sampler": call("SamplerEulerAncestral", eta=0.0)}):
         custom(model, **given)
         assert outcome().figures["real"] == 5

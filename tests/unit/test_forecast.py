@@ -1,5 +1,6 @@
 import gc
 import math
+from functools import partial
 
 import pytest
 import torch
@@ -27,12 +28,13 @@ def euler(schedule, denoise, x):
     return x
 
 
-def forecast(schedule, model, x, calls, changes=(), **options):
+def forecast(schedule, model, x, calls, changes=(), unforeseen=(), **options):
     forecaster, ran = Forecaster(schedule, calls, changes, **options), []
 
     def denoise(x, sigma):
         step = schedule.sigmas.index(sigma)
-        return forecaster.denoise(x, step, lambda x: ran.append(step) or model(x, sigma), step in changes)
+        former = (lambda x: ran.append(step) or model(x, sigma, True)) if step in (*changes, *unforeseen) else None
+        return forecaster.denoise(x, step, lambda x: ran.append(step) or model(x, sigma), former)
 
     result, remainder = euler(schedule, denoise, x), forecaster.remainder()
     return result if remainder is None else result + remainder, ran, forecaster
@@ -59,6 +61,22 @@ def test_a_change_and_the_call_before_it_are_real_and_use_up_no_others(changes, 
     _, ran, _ = forecast(schedule_of(20), lambda x, sigma: x.tanh(), noise(4), calls, changes)
     assert changes | {step - 1 for step in changes} <= set(ran)
     assert calls <= len(ran) <= calls + 2 * len(changes)
+
+
+@pytest.mark.parametrize("at", range(1, 20))
+def test_an_unforeseen_change_is_asked_both_ways_and_costs_no_more_error_than_none(at):
+    schedule, (a, b, jump, x) = schedule_of(20), noise(4, 50).double()
+
+    def model(x, sigma, formerly=False, size=0):
+        level = a + size * jump * (sigma <= schedule.sigmas[at] and not formerly)
+        return x - sigma * (level + b * schedule.axis(sigma) ** 2)
+
+    errors = []
+    for each in (model, partial(model, size=5)):
+        result, ran, forecaster = forecast(schedule, each, x, 4, unforeseen={at})
+        errors.append(result - euler(schedule, each, x))
+        assert ran.count(at) == 1 + forecaster.repeats == (1 if at - 1 in ran else 2)
+    assert torch.allclose(*errors)
 
 
 @pytest.mark.parametrize("flow", [True, False])
@@ -100,11 +118,11 @@ def test_it_keeps_four_latents_and_touches_each_a_few_times_a_step():
 
     schedule, x = schedule_of(50), noise(12345)
     with Counting() as ours:
-        _, _, forecaster = forecast(schedule, lambda x, sigma: x, x, 25)
+        _, ran, forecaster = forecast(schedule, lambda x, sigma: x, x, 25)
     del _
     gc.collect()
     held = [each for each in gc.get_objects() if type(each) is torch.Tensor and each.numel() == 12345 and each is not x]
-    assert (len(held), forecaster.real) == (4, 25)
+    assert (len(held), len(ran), forecaster.repeats) == (4, 25, 0)
     assert ours.count < 25 * 50
 
 
