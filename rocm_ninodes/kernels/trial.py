@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..accuracy import KERNEL, error_of
-from ..device.subprocess import PASSED, run_each, work_through
+from ..device.subprocess import FAILED, PASSED, run_each, work_through
 from ..device.trials import WrongError, is_alive, on_trial, remember, verdict_of
 from ..hardware import Hardware
 from ..policy import DTYPES
@@ -72,7 +72,10 @@ def failures(
     device: torch.device,
     checkpoint: Callable[[], None],
 ) -> dict[Variant, str]:
-    """Why each of these variants must not be used, for those that must not. Each is compiled and tried by itself."""
+    """Why each of these variants must not be used, for those that must not. Each is compiled and tried by itself.
+
+    Raises InterruptedError if a trial has ended for a reason that says nothing about its variant.
+    """
     store, keys = store_for(hardware), {each: trial_key(each, supply) for each in variants}
     failed = {each: reason for each in variants if (reason := earlier_failure(each, supply, hardware))}
     fresh = [each for each in variants if each not in failed]
@@ -81,10 +84,13 @@ def failures(
         failed[variant] = f"{variant.name} does not compile ({verdict['reason']})"
     untried = [each.name for each in fresh if each not in failed and store.get(keys[each]) is None]
     arguments = [supply.name, hardware.arch, str(device)]
-    for name, verdict in run_each("kernels.trial", untried, arguments, {}, checkpoint).items():
+    verdicts = run_each("kernels.trial", untried, arguments, {}, checkpoint)
+    for name, verdict in verdicts.items():
         remember(store, keys[VARIANTS[name]], verdict)
         if verdict["status"] != PASSED:
             failed[VARIANTS[name]] = f"{title(VARIANTS[name], supply)} failed its trial ({verdict['reason']})"
+    if any(each["status"] == FAILED and "out of memory" in str(each["reason"]).lower() for each in verdicts.values()):
+        raise InterruptedError("the device had no memory to spare for their trial")
     return failed
 
 

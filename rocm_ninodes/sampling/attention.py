@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..accuracy import is_close
 from ..hardware import CACHE_BYTES
 from ..kernels.ops.attention import TILINGS
 from ..tuning.candidates import Candidate, in_each_tiling
@@ -30,6 +31,7 @@ _WITHOUT_BIAS = ("attention_flash", "attention_sage", "attention3_sage")
 """These hand a call with a mask on to torch, some with a warning each time."""
 SAMPLE_QUERIES = (2048, 4096)
 """A race takes a quarter of the queries, within these."""
+_JUDGED_QUERIES = 256
 
 
 def in_torch(q: Tensor, k: Tensor, v: Tensor, heads: int, mask: Tensor | None = None, **options: Any) -> Tensor:
@@ -119,6 +121,21 @@ class Call(NamedTuple):
         has_rows = isinstance(mask, Tensor) and mask.ndim > 1
         options = {**self.options, "mask": mask[..., :count, :]} if mask is not None and has_rows else self.options
         return self._replace(q=self.q[..., :count, :], options=options)
+
+    def is_exact(self, result: Tensor) -> bool:
+        """Whether a result is within rounding of fp32's, on queries all along a call that the kernel can do."""
+        (q, k, v), mask = self.by_head(), self.mask_by_head()
+        rows, share = slice(None, None, math.ceil(q.shape[2] / _JUDGED_QUERIES)), q.shape[1] // k.shape[1]
+        if not self.options.get("skip_output_reshape"):
+            result = result.unflatten(2, (q.shape[1], -1)).transpose(1, 2)
+        if mask is not None:
+            mask = (mask if mask.dtype == torch.bool else mask.float()).expand(*q.shape[:3], -1)[:, :, :1]
+        right = torch.empty_like(result[:, :, rows], dtype=torch.float32)
+        for head in range(q.shape[1]):  # one at a time, to take little memory
+            keys, values = (each[:, head // share, None].float() for each in (k, v))
+            queries, bias = q[:, head, None, rows].float(), None if mask is None else mask[:, head, None]
+            right[:, head] = in_torch(queries, keys, values, 1, bias, scale=self.options.get("scale"))[:, 0]
+        return is_close(result[:, :, rows], right, result.dtype)
 
 
 @dataclass(frozen=True)

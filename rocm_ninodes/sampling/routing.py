@@ -70,7 +70,10 @@ class Router:
         winner, reason = STOCK, objections[FUSED]
         if field := [each for each in REWRITES if objections[each.name] is None]:
             key, sample = _key(call, field), call.sample()
-            race = Race(key, lambda run: partial(run, sample), call.q.shape[-2] / sample.q.shape[-2], _CALLS_PER_RUN)
+            # ComfyUI's split and sub-quadratic attention round their scores to 16 bits, so they can be far from exact.
+            judge = sample.is_exact if reason is None else None
+            size = call.q.shape[-2] / sample.q.shape[-2]
+            race = Race(key, lambda run: partial(run, sample), size, _CALLS_PER_RUN, judge)
             wanted = forced_kernel(field, call) if self.fused and self.fused.forced else None
             winner = self.tuner.choose(key, [STOCK, *field], [call], race, wanted)
             reason = reason or self.tuner.aside[key].get(FUSED)

@@ -38,16 +38,18 @@ def times_for(
     checkpoint: Callable[[], None],
     coarse: Collection[str],
     thorough: bool,
+    is_right: Callable[[Tensor], bool] | None = None,
 ) -> Times | None:
     """The stored times, after a race if there are none. None if the sample is not finite, and so can judge nothing.
 
     The first entrant is the reference: another that fails or disagrees with it is never chosen. Times are
     stored, not winners, so one race serves every size. `checkpoint` may raise to cancel. The entrants in
     `coarse` round their operands to fp16. A `thorough` race times the reference again even if it is far behind.
+    Where the reference may itself be the inexact one, `is_right` has the last word on a result that disagrees.
     """
     if _is_complete(stored := store.get(key), entrants):
         return dict(stored)
-    times = _race(key, entrants, samples, device, checkpoint, coarse, thorough)
+    times = _race(key, entrants, samples, device, checkpoint, coarse, thorough, is_right)
     if _is_complete(theirs := store.get(key), entrants):  # another ComfyUI has raced meanwhile
         return dict(theirs)
     if times is not None:
@@ -83,6 +85,7 @@ def _race(
     checkpoint: Callable[[], None],
     coarse: Collection[str],
     thorough: bool,
+    is_right: Callable[[Tensor], bool] | None,
 ) -> Times | None:
     def timed(action: Callable[[], _Result]) -> tuple[_Result, float]:
         checkpoint()
@@ -109,7 +112,8 @@ def _race(
     for name in others:
         try:
             result, times[name] = heat(name, 1)
-            if not is_close(result, reference, torch.float16 if name in coarse else result.dtype):
+            agrees = is_close(result, reference, torch.float16 if name in coarse else result.dtype)
+            if not (agrees or (is_right and result.shape == reference.shape and is_right(result))):
                 raise ArithmeticError("its result differs from the reference")
         except (torch.cuda.OutOfMemoryError, KernelError):
             raise  # says nothing about this entrant alone, so it must not be stored

@@ -27,6 +27,8 @@ class Race(NamedTuple):
     """The size of the real work."""
     calls: int = 1
     """How many such pieces of work one preparation serves."""
+    is_right: Callable[[Tensor], bool] | None = None
+    """Judges a sample's result that differs from the reference's, where that may be the less exact."""
 
 
 @dataclass
@@ -96,7 +98,9 @@ class Tuner:
         if (key := (race.key, size, *names)) not in self._decided:
             entrants = {name: partial(race.prepare, each.run) for name, each in field.items()}
             coarse = [name for name, each in field.items() if each.coarse]
-            times = times_for(store, race.key, entrants, size, self.device, self.checkpoint, coarse, self.cautious)
+            times = times_for(
+                store, race.key, entrants, size, self.device, self.checkpoint, coarse, self.cautious, race.is_right
+            )
             if times is None:
                 self._decided[key] = names[0], 0.0, {}
             elif self.cautious:

@@ -54,6 +54,39 @@ def plain(q, k, v, heads, mask=None, skip_reshape=False, skip_output_reshape=Fal
     return out if skip_output_reshape else out.transpose(1, 2).flatten(2)
 
 
+def with_rounded_scores(q, k, v, heads, mask=None, scale=None, skip_output_reshape=False):
+    """As inexact as the attentions of ComfyUI's that keep their scores in 16 bits."""
+    q, k, v = (each.unflatten(2, (-1, 64)).transpose(1, 2) for each in (q, k, v))
+    k, v = (each.repeat_interleave(2, 1) for each in (k, v))
+    scores = (q @ k.mT * (scale or 0.125)).float()
+    if mask is not None:
+        scores = scores.masked_fill(~mask, -torch.inf) if mask.dtype == torch.bool else scores + mask[:, None]
+    out = scores.softmax(-1).to(v) @ v
+    return out if skip_output_reshape else out.transpose(1, 2).flatten(2)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"scale": 0.3}, {"skip_output_reshape": True}, {"mask": noise(2, 1, 20).half()}, {"mask": noise(1, 20) > 0}],
+    ids=lambda options: "".join(options),
+)
+@pytest.mark.parametrize("broken", [False, True])
+def test_where_stock_is_the_inexact_one_fp32_decides(router, monkeypatch, options, broken):
+    router.is_dense, (q, k, v) = lambda attention: True, joined()
+    given = q + 3, k + 3, v, 4
+    stock, right = (each(*given, **options) for each in (with_rounded_scores, plain))
+    assert not is_close(stock, right, torch.float16)
+    if broken:
+        own = fused.FusedAttention.__call__
+        monkeypatch.setattr(fused.FusedAttention, "__call__", lambda *arguments: own(*arguments).mul_(1.01))
+        monkeypatch.setattr(
+            tuner, "clear_winner", lambda key, names, times, size: (FUSED if times[FUSED] else "stock", 0)
+        )
+    result = router.override()(with_rounded_scores, *given, **options)
+    assert is_close(result, stock if broken else right, torch.float16)
+    assert router.tuner.counts == ({} if broken else {FUSED: 1})
+
+
 def joined(dtype=torch.float16, size=64, keys=20):
     return [
         noise(2, length, heads * size, seed=at).to(dtype)

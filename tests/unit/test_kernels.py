@@ -216,6 +216,16 @@ def test_ctrl_c_during_the_first_trial_is_not_held_against_the_kernels(children)
     assert kernels_for(STRIX, CPU, torch.float32).launches
 
 
+@needs_triton
+def test_nor_is_a_device_that_is_full_at_the_time(children, caplog):
+    (jobs, verdicts), name = children, "moments-fp32-32x64"
+    verdicts[name] = {"status": "failed", "reason": "OutOfMemoryError: HIP out of memory"}
+    assert kernels_for(STRIX, CPU, torch.float32) is None
+    assert "again in the next run, because the device had no memory" in caplog.text
+    jobs.clear(), verdicts.clear()
+    assert (kernels_for(STRIX, CPU, torch.float32).off, jobs) == ({}, [name])
+
+
 @pytest.mark.parametrize("error", [subprocess.CalledProcessError(1, "gcc"), type("TritonError", (Exception,), {})()])
 @pytest.mark.parametrize("raced", [False, True], ids=["after the race", "in the race"])
 def test_a_launch_that_fails_means_one_warning_and_the_right_result_from_the_others(error, raced, tmp_path, caplog):
