@@ -2,7 +2,7 @@
 
 from comfy_api.latest import ComfyExtension, io
 
-from .compare.instruments import Keep, Stopwatch
+from .compare.instruments import Keep, Look, Stopwatch
 from .host import prompt_server
 from .loading.schemas import (
     NinodesCheckpointLoaderSimple,
@@ -66,4 +66,4 @@ class Ninodes(ComfyExtension):
 
     async def get_node_list(self) -> list[type[io.ComfyNode]]:
         """Every node of the pack, and the two that a comparison adds to its prompts."""
-        return [*NODES, Stopwatch, Keep]
+        return [*NODES, Stopwatch, Keep, Look]

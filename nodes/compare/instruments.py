@@ -1,4 +1,4 @@
-"""The two nodes that a comparison adds to its prompts. They are hidden in the editor."""
+"""The nodes that a comparison adds to its prompts. They are hidden in the editor."""
 
 from contextlib import ExitStack
 from typing import Any
@@ -12,7 +12,7 @@ from torch import Tensor
 from ...rocm_ninodes.device.meter import Reading, measure
 from ...rocm_ninodes.hardware import synchronize
 from ...rocm_ninodes.policy import dtype_name
-from ...rocm_ninodes.workflows.comparing import KEEP, STOPWATCH
+from ...rocm_ninodes.workflows.comparing import KEEP, LOOK, STOPWATCH
 from .. import history
 from ..host import compute_dtype
 from . import session
@@ -70,27 +70,39 @@ class Stopwatch(io.ComfyNode):
 
 
 class Keep(io.ComfyNode):
-    """Takes a picture to be judged, or a model whose precision decides how it is judged."""
+    """Takes a picture to be judged."""
 
     @classmethod
     def define_schema(cls) -> io.Schema:
-        schema = _schema(KEEP, "keep", io.Int.Input("index", min=-1), io.AnyType.Input("value"))
+        schema = _schema(KEEP, "keep", io.Int.Input("index", min=0), io.AnyType.Input("value"))
         schema.is_input_list = True
         return schema
 
     @classmethod
     def execute(cls, comparison: list[str], run: list[int], index: list[int], value: list[Any]) -> io.NodeOutput:
         found = session.find(comparison[0])
-        if index[0] >= 0:
-            found.outcomes += history.outcomes_so_far()
-            found.keep(run[0], index[0], _joined(value))
-            return io.NodeOutput()
-        for each in (getattr(each, "model_patcher", each) for each in value):
-            if hasattr(each, "get_model_object"):
-                found.precisions[True].add(dtype_name(compute_dtype(each)))
-            elif hasattr(each, "vae_dtype"):
-                found.precisions[False].add(dtype_name(each.vae_dtype))
+        found.outcomes += history.outcomes_so_far()
+        found.keep(run[0], index[0], _joined(value))
         return io.NodeOutput()
+
+
+class Look(io.ComfyNode):
+    """Hands on a model whose precision decides how a picture is judged. In a branch that is not taken, none loads."""
+
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        schema = _schema(LOOK, "look", io.AnyType.Input("value"))
+        schema.is_output_node, schema.outputs = False, [io.AnyType.Output()]
+        return schema
+
+    @classmethod
+    def execute(cls, comparison: str, run: int, value: Any) -> io.NodeOutput:
+        found, model = session.find(comparison), getattr(value, "model_patcher", value)
+        if hasattr(model, "get_model_object"):
+            found.precisions[True].add(dtype_name(compute_dtype(model)))
+        elif hasattr(model, "vae_dtype"):
+            found.precisions[False].add(dtype_name(model.vae_dtype))
+        return io.NodeOutput(value)
 
 
 def _joined(batches: list[Tensor]) -> Tensor:

@@ -10,6 +10,7 @@ import comfy.model_management as management
 import torch
 from torch import Tensor
 
+from ...rocm_ninodes.doctor.account import SLOWER
 from ...rocm_ninodes.errors import BudgetError, NinodesError, UnsupportedError
 from ...rocm_ninodes.kernels.launch import Kernels, kernels_for
 from ...rocm_ninodes.kernels.ops import VAE_OPERATIONS
@@ -113,7 +114,7 @@ class EngineRun:
         if lead and dtype == job.dtype:
             raise SlowerError(f"it is {lead:.2g}x as fast as our engine on this device")
         if lead:
-            run.outcome.figures["times as long as stock"] = lead
+            run.outcome.figures[SLOWER] = lead
             run.outcome.advice.append(
                 f"In {job.precision} this decode takes about {lead:.2g}x as long here as stock's in "
                 f"{dtype_name(dtype)}. For stock's speed, with stock's rounding, set precision to {dtype_name(dtype)}."

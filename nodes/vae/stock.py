@@ -26,10 +26,13 @@ from .. import host, memory
 from ..run import Run
 from .assisting import assisted
 from .structure import is_customised
+from .tile_batches import is_h3
 
 _TILES = (1024, 512, 256, 128)
 _WHOLE_CLIP, _FRAME_COUNTS = 1 << 20, (64, 16)
 _OWN_FALLBACKS = ("decode_tiled_", "decode_tiled_3d", "encode_tiled_", "encode_tiled_3d")
+_MODELS_OWN = ("_decode_tiled_owned", "_encode_tiled_owned")
+"""These ask the model for its tiles. SeedVR2 blends them, and H3 gives what it always gives."""
 SHORT_OF_MEMORY = "For the exact picture, close other programs or use a smaller size."
 REFUSAL = "Use a smaller size, batch or frame count, close other programs, or raise ROCM_NINODES_MEMORY_GB."
 
@@ -140,7 +143,8 @@ def in_dtype(run: Run, vae: Any, dtype: torch.dtype | None) -> Any:
 def _watched(vae: Any, used: list[str]) -> Any:
     """A copy that notes when ComfyUI, out of memory, turns to tiles by itself."""
     other = copy.copy(vae)
-    for name in _OWN_FALLBACKS:
+    blends = getattr(vae, "handles_tiling", False) and not is_h3(vae.first_stage_model)
+    for name in _OWN_FALLBACKS + _MODELS_OWN if blends else _OWN_FALLBACKS:
         setattr(other, name, lambda *a, _name=name, **k: used.append(_name) or getattr(vae, _name)(*a, **k))  # type: ignore[func-returns-value]
     return other
 

@@ -14,10 +14,15 @@ _WIDTHS_HELD = 18
 MOST_TILES = 4
 
 
+def is_h3(model: Any) -> bool:
+    """Whether it is H3's VAE, whose own tiles define its output."""
+    return type(model).__module__ == _HOME
+
+
 def decodes_in_tiles(model: Any) -> bool:
     """Whether it is H3's VAE, with the parts that `TileBatches` relies on."""
     parts = ("_decode_pixels", "tiled_decode", "split_tiles", "tokens_chunk_size", "token_drop", "vae_ratio")
-    own = type(model).__module__ == _HOME and not vars(model).keys() & {"_decode_pixels", "tiled_decode"}
+    own = is_h3(model) and not vars(model).keys() & {"_decode_pixels", "tiled_decode"}
     return own and all(hasattr(model, name) for name in parts) and hasattr(model.decoder, "x_embedder")
 
 

@@ -10,6 +10,7 @@ from ..workflows.twins import PASS_THROUGH
 
 FUSED = "fused attention"
 SAVED, SAVED_BY_FUSED = "seconds saved", "seconds saved by fused attention"
+SLOWER = "times as long as stock"
 FORECAST, TUNED_SAMPLING = "NinodesForecastSteps.sample", "NinodesTuneModel.sample"
 FORGOTTEN = "ComfyUI has kept its result from a run that is no longer remembered"
 SIXTEEN_BITS = ("bf16", "fp16")
@@ -61,7 +62,8 @@ def helps(outcome: RunOutcome) -> list[str]:
     if loads(outcome) and outcome.route == OURS:
         found.append("lean loading")
     if direction(outcome) and outcome.route == OURS:
-        found.append(f"ROCm's own {direction(outcome)}r")
+        if SLOWER not in outcome.figures:
+            found.append(f"ROCm's own {direction(outcome)}r")
     elif outcome.choices.keys() - {FUSED}:
         found.append("shortcuts in the model's arithmetic")
     if FUSED in outcome.choices:
@@ -88,6 +90,8 @@ class Stage:
     """The title of the node that may skip its steps, if that is one of stock's."""
     settings: str = ""
     """Where its precision is set, if not in the node itself, as a phrase."""
+    by_switch: bool = False
+    """Whether that place is the switch's setting, which has nothing as coarse as stock's 16 bits."""
     suggestion: str = ""
     """How it could gain from this pack, as a sentence."""
 

@@ -15,6 +15,7 @@ from .account import (
     SAVED,
     SAVED_BY_FUSED,
     SIXTEEN_BITS,
+    SLOWER,
     Account,
     Fidelity,
     Stage,
@@ -210,6 +211,8 @@ def _advice(account: Account) -> Iterator[str]:
                 where = f'"{stage.forecaster or stage.title}"'
                 if not advice and outcome.figures.get("forecast") and not outcome.figures.get("miss", 0) <= CLOSE:
                     advice = ["For a result nearer the full run's, lower speed."]
+            elif stage.by_switch and SLOWER in outcome.figures:
+                where += " (first swap it for its ROCm twin, which the node's menu does)"
             elif stage.settings and not (outcome.weights_in and len(advice) == 1):  # that advice is about the loader
                 where += f" ({stage.settings})"
             yield from (f"{where}: {step}" for step in advice)

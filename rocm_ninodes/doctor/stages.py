@@ -51,6 +51,7 @@ def stages_of(trace: Trace) -> list[Stage]:
                 continue
         forecaster = _nearest(prompt, key, ("MODEL", "GUIDER"), lambda name: name == f"{PREFIX}ForecastSteps")
         step_cache = _nearest(prompt, key, ("MODEL", "GUIDER"), lambda name: name in _STEP_CACHES)
+        settings = _settings(trace, key) if outcomes else ""
         stage = Stage(
             prompt.title(key),
             outcomes,
@@ -59,7 +60,8 @@ def stages_of(trace: Trace) -> list[Stage]:
             doubt=doubt,
             forecaster=prompt.title(forecaster) if forecaster else "",
             step_cache=prompt.title(step_cache) if step_cache else "",
-            settings=_settings(trace, key) if outcomes else "",
+            settings=settings,
+            by_switch=settings == _IN_SETTINGS,
             suggestion="" if outcomes else _suggestion(trace, key),
         )
         stages.append(stage)
@@ -84,9 +86,14 @@ def _pictures(trace: Trace, order: Sequence[str]) -> dict[str, frozenset[str]]:
     """By node, the last picture-making nodes that it feeds."""
     prompt = trace.prompt
     found: dict[str, frozenset[str]] = dict.fromkeys(order, frozenset())
+    shown = set(trace.outputs)  # and what reaches an output other than as a latent
     for key in reversed(order):
         decodes = any(direction(each) == "decode" and each.size for each in trace.outcomes.get(key, ()))
-        if not found[key] and (prompt.gives(key, "IMAGE", "VIDEO") or (decodes and prompt.kinds[key].is_output)):
+        if key in shown:
+            latents = prompt.takes(key, "LATENT")
+            shown |= {link[0] for name, link in prompt.links[key].items() if name not in latents}
+        makes = prompt.gives(key, "IMAGE", "VIDEO") or (decodes and prompt.kinds[key].is_output)
+        if makes and key in shown and not found[key]:
             found[key] = frozenset([key])
         for source, _ in prompt.links[key].values():
             if source in found:

@@ -7,13 +7,14 @@ from typing import Any
 from ..errors import NinodesError
 from .building import node, sources_of
 from .convert import convert
-from .kinds import OUR_PACK, Catalog, Prompt, TypedPrompt, UnreadableError
+from .kinds import OUR_PACK, STOCK_PACK, Catalog, Prompt, TypedPrompt, UnreadableError
 from .switching import switch
 from .twins import BLENDING, PASS_THROUGH
 
-STOPWATCH, KEEP = "RocmCompareStopwatch", "RocmCompareKeep"
+STOPWATCH, KEEP, LOOK = "RocmCompareStopwatch", "RocmCompareKeep", "RocmCompareLook"
 SIDES = STOCK, OURS = "stock", "ours"
 _OWN_ID = "rocm-compare"
+_MEDIA = ("IMAGE", "VIDEO", "LATENT")
 _FRESH = "rocm_compare_run"
 """An input that no node declares. ComfyUI passes it to none, but it keeps the node from being served from the cache."""
 
@@ -43,7 +44,8 @@ class Plan:
         for key in stage_nodes(typed):
             nodes[key]["inputs"][_FRESH] = f"{comparison} {run}"
             for name, link in typed.takes(key, "VAE", "MODEL", "GUIDER").items():
-                nodes[f"{_OWN_ID}-{key}-{name}"] = node(KEEP, value=link, index=-1, **tag)
+                nodes[look := f"{_OWN_ID}-{key}-{name}"] = node(LOOK, value=link, **tag)
+                nodes[key]["inputs"][name] = [look, 0]
         return nodes
 
 
@@ -55,7 +57,7 @@ def is_comparison(prompt: Prompt) -> bool:
 def plan_comparison(prompt: Prompt, catalog: Catalog, precision: str) -> Plan:
     """Stock's side has none of our nodes. Ours has those that the user has placed, and those of the switch."""
     try:
-        TypedPrompt(prompt, catalog)
+        prompt = _around_savers(TypedPrompt(prompt, catalog))
         stock = TypedPrompt(convert(dict(prompt), to_stock=True).workflow, catalog)
     except UnreadableError as reason:
         raise NinodesError(f"This workflow cannot be compared, because {reason}.") from None
@@ -68,6 +70,8 @@ def plan_comparison(prompt: Prompt, catalog: Catalog, precision: str) -> Plan:
     for side, nodes in ((STOCK, stock.nodes), (OURS, switched.prompt)):
         needed = sources_of(nodes, [link[0] for link in pictures])
         sides[side] = TypedPrompt({key: nodes[key] for key in needed}, catalog)
+    if savers := [key for key in sides[STOCK].nodes if _saves(stock, key)]:
+        raise NinodesError(f'"{stock.title(savers[0])}" may save files on each run of a comparison. Bypass it first.')
     if paid := [key for key, kind in sides[STOCK].kinds.items() if kind.paid]:
         raise NinodesError(
             f'"{stock.title(paid[0])}" calls a paid service, which a comparison would do again and again.'
@@ -82,6 +86,28 @@ def stage_nodes(typed: TypedPrompt) -> Iterator[str]:
     for key in typed.nodes:
         if typed.name(key) not in PASS_THROUGH and (typed.samples(key) or typed.takes(key, "VAE")):
             yield key
+
+
+def _saves(typed: TypedPrompt, key: str) -> bool:
+    """Whether it is an output node that hands on the pictures, clips or latents of others."""
+    hands_on = typed.kinds[key].is_output and bool(typed.takes(key, *_MEDIA)) and typed.gives(key, *_MEDIA)
+    return hands_on and key not in stage_nodes(typed)
+
+
+def _around_savers(typed: TypedPrompt) -> Prompt:
+    """Stock's save nodes hand on what they save. With those links moved to its source, nothing needs such a node."""
+
+    def source(link: list[Any]) -> list[Any]:
+        for _ in typed.nodes:  # a loop of savers is for ComfyUI to refuse
+            kind = typed.carries(link)
+            handed = list(typed.takes(link[0], kind).values()) if kind in _MEDIA else []
+            if not (len(handed) == 1 and typed.kinds[link[0]].pack == STOCK_PACK and _saves(typed, link[0])):
+                break
+            link = handed[0]
+        return link
+
+    moved = {key: {name: source(link) for name, link in links.items()} for key, links in typed.links.items()}
+    return {key: {**each, "inputs": {**each.get("inputs", {}), **moved[key]}} for key, each in typed.nodes.items()}
 
 
 def _pictures(typed: TypedPrompt) -> list[list[Any]]:

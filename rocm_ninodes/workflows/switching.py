@@ -38,7 +38,8 @@ def switch(prompt: Prompt, catalog: Catalog, precision: str = "auto") -> Switche
         why = f'"{typed.title(saver)}" saves a VAE, and that file must stay as stock writes it'
         return Switched(prompt, note=f"The switch left this workflow untouched, because {why}.")
 
-    twins, note = _swappable(typed)
+    readers = [key for key, kind in typed.kinds.items() if kind.pack == OTHER_PACK and kind.reads_prompt]
+    twins, note = ([], "") if readers else _swappable(typed)
     nodes = {key: {**each, "inputs": dict(each.get("inputs", {}))} for key, each in prompt.items()}
     changed = dict.fromkeys(twins)
     for key in twins:
@@ -46,6 +47,8 @@ def switch(prompt: Prompt, catalog: Catalog, precision: str = "auto") -> Switche
     for key, name, tune in _tunes(typed, set(twins), precision):
         if (added := f"{key}{ADDED}{name}") not in nodes:
             nodes[added], nodes[key]["inputs"][name], changed[key] = tune, [added, 0], None
+    if readers and any(typed.name(key) in WIDGETS for key in prompt):
+        note = _kept_for(typed.title(readers[0]), {each["class_type"] for key, each in nodes.items() if ADDED in key})
     if not changed and not note and all(kind.pack != OUR_PACK for kind in typed.kinds.values()):
         note = "The switch left this workflow untouched, because it has no stock loader, sampler or VAE node."
     return Switched(nodes if changed else prompt, list(changed), note)
@@ -54,15 +57,19 @@ def switch(prompt: Prompt, catalog: Catalog, precision: str = "auto") -> Switche
 def _swappable(typed: TypedPrompt) -> tuple[list[str], str]:
     """The nodes that get a twin, and why any other that has one does not."""
     twins = [key for key in typed.nodes if typed.name(key) in WIDGETS]
-    readers = [key for key, kind in typed.kinds.items() if kind.pack == OTHER_PACK and kind.reads_prompt]
-    if twins and readers:
-        return [], (
-            f'The switch kept stock\'s nodes, because "{typed.title(readers[0])}" may look them up by name. '
-            "Sampling and the VAE still gain. If you swap a loader yourself, that node may miss the file's name."
-        )
     kept = {key: objection for key in twins if (objection := typed.kinds[key].twin_objection)}
     notes = [f'The switch kept stock\'s "{typed.title(key)}", because {why}.' for key, why in kept.items()]
     return [key for key in twins if key not in kept], " ".join(dict.fromkeys(notes))
+
+
+def _kept_for(reader: str, added: set[str]) -> str:
+    """The note for a prompt that another pack's node may read. `added` are the types of the Tune nodes."""
+    tuned = [what for kind, what in (("TuneModel", "sampling"), ("TuneVAE", "the VAE")) if PREFIX + kind in added]
+    gain = f"It still tunes {' and '.join(tuned)}. " if tuned else ""
+    return (
+        f'The switch kept stock\'s nodes, because "{reader}" may look them up by name. {gain}'
+        "If you swap a loader yourself, that node may miss the file's name."
+    )
 
 
 def _swap(typed: TypedPrompt, key: str, twin: dict[str, Any], precision: str) -> None:

@@ -175,7 +175,7 @@ def test_a_long_clip_is_cancelled_while_it_is_planned_or_refused_before_that(wan
         call("NinodesVAEDecode", samples=latent(1, 16, 1001, 8, 8), vae=wan_vae)
 
 
-def test_audio_is_not_sized_as_a_picture_and_own_tiles_are_not_called_blended(vae, monkeypatch):
+def test_audio_is_not_sized_as_a_picture(vae, monkeypatch):
     audio = copy.copy(left_to_stock(vae, monkeypatch))
     audio.output_channels, audio.upscale_ratio = 2, 800  # as MiniMax H3's audio VAE declares itself
     monkeypatch.setenv("ROCM_NINODES_MEMORY_GB", "0.001")
@@ -184,11 +184,17 @@ def test_audio_is_not_sized_as_a_picture_and_own_tiles_are_not_called_blended(va
         error_between(call("NinodesVAEDecode", samples=samples, vae=audio), call("VAEDecode", samples=samples, vae=vae))
         == 0
     )
-    if hasattr(vae, "handles_tiling"):
-        audio.handles_tiling = True
-        monkeypatch.setitem(vars(vae.first_stage_model), "decode_tiled", lambda z, **_: vae.first_stage_model.decode(z))
-        call("NinodesVAEDecodeTiled", samples=samples, vae=audio)
-        assert (outcome().route, "blended" in outcome().summary) == ("stock", False)
+
+
+@pytest.mark.skipif(IS_OLDEST, reason="no VAE of its has tiles of its own")
+def test_a_vaes_own_tiles_are_called_blended_unless_they_are_h3s(vae, monkeypatch):
+    theirs = copy.copy(left_to_stock(vae, monkeypatch))
+    theirs.handles_tiling = True  # as SeedVR2's
+    monkeypatch.setitem(vars(vae.first_stage_model), "decode_tiled", lambda z, **_: vae.first_stage_model.decode(z))
+    call("NinodesVAEDecodeTiled", samples=latent(1, 16, 2, 3), vae=theirs)
+    assert outcome().route == "blended"
+    call("NinodesVAEDecodeTiled", samples=latent(1, 24, 1, 2, 2), vae=pack("nodes.probe.seeded").h3_vae(2, 1))
+    assert (outcome().route, "blended" in outcome().summary) == ("stock", False)
 
 
 def test_stocks_code_keeps_comfyuis_dtype_on_a_vae_that_we_load_in_fp32(gfx1151, monkeypatch):

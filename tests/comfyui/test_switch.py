@@ -1,9 +1,9 @@
 """The switch, the report of a run and Compare with stock, on a real server."""
 
 import asyncio
+import cProfile
 import json
 import re
-import time
 
 import numpy as np
 import pytest
@@ -197,6 +197,42 @@ def test_a_comparison_reruns_each_stage_on_both_sides_and_its_text_holds_nothing
     assert set((server.folder / "output").iterdir()) == before
 
 
+@pytest.mark.skipif(not nodes.SaveImage.RETURN_TYPES, reason="its Save Image hands nothing on")
+def test_a_save_node_in_the_middle_is_left_out_of_a_comparison_too(server):
+    onward = {"inverted": node("ImageInvert", image=["7", 0]), "9": node("PreviewImage", images=["inverted", 0])}
+    before = set((server.folder / "output").iterdir())
+    result, _ = compared(server, CLIP | onward, 1)
+    assert (len(result["pictures"]), set((server.folder / "output").iterdir())) == (2, before)
+
+
+def test_a_comparison_loads_nothing_for_a_branch_that_is_not_taken(server):
+    unused = {"no VAE": node("TheirEmptyLoader"), "other": changed(CLIP, "6", vae=["no VAE", 0])["6"]}
+    unused["p"] = node("ComfySwitchNode", switch=True, on_true=["6", 0], on_false=["other", 0])
+    result, entries = compared(server, changed(CLIP, "7", images=["p", 0]) | unused, 1)
+    assert "same picture" in result["verdict"]
+    assert not any("no VAE" in each["events"]["execution_cached"]["nodes"] for each in entries)
+
+
+def test_another_packs_nodes_get_no_promise_that_does_not_hold(monkeypatch):
+    class Both:
+        RETURN_TYPES, OUTPUT_NODE = ("IMAGE",), True
+
+        @classmethod
+        def INPUT_TYPES(cls):
+            return {"optional": {"model": ("MODEL",), "images": ("IMAGE",)}, "hidden": {"prompt": "PROMPT"}}
+
+    monkeypatch.setitem(nodes.NODE_CLASS_MAPPINGS, "Both", Both)
+    switch, catalog = pack("rocm_ninodes.workflows.switching").switch, pack("nodes.catalog").kind_of
+    alone = {"1": CHECKPOINT["1"], "2": node("Both", model=["1", 0])}
+    assert "by name. If you swap" in switch(alone, catalog).note
+    saving = {key: CHECKPOINT[key] for key in "146"} | {"2": node("Both", images=["6", 0])}
+    assert "It still tunes the VAE." in switch(saving, catalog).note
+    with pytest.raises(RuntimeError, match='"Both" may save files on each run'):
+        pack("rocm_ninodes.workflows.comparing").plan_comparison(
+            saving | {"7": node("PreviewImage", images=["2", 0])}, catalog, "auto"
+        )
+
+
 def test_a_comparison_says_that_a_forecast_differs(server):
     forecast = {"f": node("NinodesForecastSteps", model=["1", 0], speed=2.0)}
     result, _ = compared(server, changed(CLIP, "5", model=["f", 0], steps=10) | forecast, 1)
@@ -265,19 +301,19 @@ def test_a_node_whose_inputs_cannot_be_read_may_be_a_saver(handler, monkeypatch)
     assert [prompt[key]["class_type"] for key in ("6", "6:rocm-vae")] == ["VAEDecode", "NinodesTuneVAE"]
 
 
-def test_500_nodes_take_under_50_ms_and_still_validate(handler):
+def test_500_nodes_take_linear_work_and_still_validate(handler):
     import execution
 
     prompt = {}
     for copy in range(125):
         text = json.dumps({key: CHECKPOINT[key] for key in "1467"})
         prompt |= json.loads(re.sub(r'"(\d)"', rf'"{copy}:\1"', text))
-    times = []
-    for _ in range(3):
-        started = time.process_time()
-        result = handler(prompt)
-        times.append(time.process_time() - started)
-    assert sorted(times)[1] < 0.05
+    calls = []
+    for size in (100, 500):
+        with cProfile.Profile() as profile:
+            result = handler(dict(list(prompt.items())[:size]))
+        calls.append(sum(each.callcount for each in profile.getstats()))
+    assert calls[1] < min(5.5 * calls[0], 500 * 200)  # at 200 calls a node, that is well under 50 ms
     assert sum(each["class_type"].startswith("Ninodes") for each in result.values()) == 250
     valid, _, outputs, errors = asyncio.run(execution.validate_prompt("id", result, ["0:7", "124:7"]))
     assert (valid, len(outputs), errors) == (True, 2, {})

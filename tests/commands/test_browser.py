@@ -320,9 +320,11 @@ def test_with_the_switch_a_subgraph_stays_stock_and_a_notice_opens_the_report(pa
     assert {prompt[key]["class_type"] for key in page.evaluate("[...moved]")} >= {"KSampler", "VAEDecode"}
     assert "Ninodes" not in page.evaluate("JSON.stringify(app.graph.serialize())")
     notice.get_by_text("Full report").click()
+    page.evaluate("document.querySelector('.ninodes-notice')?.remove()")  # or the next test may take it for its own
     playwright.expect(page.locator(".ninodes-dialog pre")).to_contain_text(f"{TITLE}: ")
     shoot(page, f"full report, Vue {vue}")
     page.keyboard.press("Escape")
+    page.locator(".ninodes-dialog").wait_for(state="detached")
     assert not page.evaluate("window.hacked")
 
 
@@ -401,6 +403,7 @@ def test_compare_warns_first_shows_both_clips_and_copies_nothing_private(page, v
         *[False] * 3,
     )
     dialog.get_by_text("Close").click()
+    dialog.wait_for(state="detached")
 
 
 def test_cancel_ends_a_comparison_and_empties_the_queue(page, server):

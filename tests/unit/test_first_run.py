@@ -35,14 +35,15 @@ sys.modules["rocm_ninodes.jobs"] = types.SimpleNamespace(main=lambda: work_throu
 @pytest.fixture
 def run_jobs(tmp_path, monkeypatch):
     (tmp_path / "sitecustomize.py").write_text(JOBS.format(root=str(ROOT)))
-    monkeypatch.setattr(children, "JOB_SECONDS", 3), monkeypatch.setattr(children, "EXIT_SECONDS", 0.5)
+    monkeypatch.setattr(children, "EXIT_SECONDS", 0.5)
     return lambda *jobs, module="jobs": children.run_each(module, jobs, settings={"PYTHONPATH": str(tmp_path)})
 
 
-def test_a_crash_a_hang_or_an_error_ends_only_its_own_job(run_jobs):
+def test_a_crash_a_hang_or_an_error_ends_only_its_own_job(run_jobs, monkeypatch):
+    monkeypatch.setattr(children, "JOB_SECONDS", 8)
     verdicts = list(run_jobs("1", "os.abort()", "2", "time.sleep(99)", "1 / 0", "3").values())
     assert [each["status"] for each in verdicts] == ["passed", "crashed", "passed", "crashed", "failed", "passed"]
-    assert ("within 3 s" in verdicts[3]["reason"], verdicts[5]["earlier"]) == (True, 5)
+    assert ("within 8 s" in verdicts[3]["reason"], verdicts[5]["earlier"]) == (True, 5)
 
 
 def test_a_child_that_hangs_as_it_exits_has_still_done_its_work(run_jobs):

@@ -23,6 +23,7 @@ OUTPUTS = {
     "Sampler": ("LATENT",),
     "ForecastSteps": ("MODEL",),
     "TuneVAE": ("VAE",),
+    "VAEEncode": ("LATENT",),
     "Switch": ("*",),
     "Save": (),
 }
@@ -80,6 +81,13 @@ def test_a_good_run_has_a_verdict_each_node_and_nothing_to_change():
     ]
 
 
+def test_a_decode_that_lost_to_stock_did_not_help_and_its_advice_can_be_followed_with_the_switch():
+    slower = decoded(figures={"times as long as stock": 1.8}, advice=["Set precision to bf16."])
+    text = written(decode=[slower], trace={"switched": {"decode"}})
+    assert ("own decoder" in text, "Settings" in text) == (False, False)
+    assert "(first swap it for its ROCm twin, which the node's menu does): Set precision to bf16." in text
+
+
 FUSED = {"choices": {"fused attention": 40}, "figures": {"seconds saved": 30, "seconds saved by fused attention": 21}}
 TUNED = {
     "tune": node("NinodesTuneVAE", vae=["load", 2]),
@@ -113,6 +121,10 @@ CASES = {
         ['approximate, because of "ForecastSteps".', "KSampler: 4.0 s", '1. "ForecastSteps": Lower speed.'],
     ),
     "no picture": (written({"save": node("Save", samples=["sample", 0])}), ["No picture was made"]),
+    "a picture that only became a latent again": (
+        written({"encode": node("VAEEncode", pixels=["decode", 0]), "save": node("Save", samples=["encode", 0])}),
+        ["No picture was made"],
+    ),
     "a forecast that reached no picture": (
         written({"draft": BRANCHES["draft"], "keep": node("Save", samples=["draft", 0])}, draft=[forecast(0.1)]),
         ["The picture is exact."],
