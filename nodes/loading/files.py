@@ -42,11 +42,11 @@ class ModelFile:
     kind: str | None
     tensors: dict[str, Tensor]
     metadata: dict[str, str] | None
-    quantization: Format | None
+    quantization: Format | None = None
     """One that ComfyUI does not read."""
-    naming: Format | None
+    naming: Format | None = None
     """Another program's, which ComfyUI may not read."""
-    scaled: frozenset[Size]
+    scaled: frozenset[Size] = frozenset()
     """The shapes of the weights that need a scale."""
 
 
