@@ -82,7 +82,7 @@ def test_it_is_never_worse_than_fewer_steps(flow, scheduler, sampler_name):
 
 @on_one_host
 def test_nor_over_a_seeded_sweep_that_it_was_not_tuned_on():
-    verdicts = {seed: Trial(comfy_host, draw(seed)).verdict() for seed in HELD_OUT[:100]}
+    verdicts = {seed: Trial(comfy_host, draw(seed)).verdict() for seed in HELD_OUT[:140]}
     forecast = {seed: each for seed, each in verdicts.items() if each.calls < each.whole}
     assert len(forecast) > 40
     assert not {seed: each.gain for seed, each in forecast.items() if not each.gain >= 0}
