@@ -36,11 +36,12 @@ def unrecognised(file: ModelFile, wanted: str) -> NinodesError:
     return known_cause([file], wanted) or wrong_kind(file.name, file.kind, wanted)
 
 
-def check_scales(files: Sequence[ModelFile], built: nn.Module | None) -> None:
+def check_scales(files: Sequence[ModelFile], built: nn.Module) -> None:
     """Raise if quantized numbers had the right shapes, so that ComfyUI has taken them without their scales."""
-    if built is None or any(isinstance(each, QuantizedTensor) for each in built.parameters()):
+    scaled = [file for file in files if file.scaled]
+    if not scaled or any(isinstance(each, QuantizedTensor) for each in built.parameters()):
         return
-    for file in files:
+    for file in scaled:
         if holds_bare_numbers(built.parameters(), file.scaled):
             raise _is(file, file.quantization or UNREAD_SCALES)
 

@@ -143,8 +143,7 @@ def in_dtype(run: Run, vae: Any, dtype: torch.dtype | None) -> Any:
 def _watched(vae: Any, used: list[str]) -> Any:
     """A copy that notes when ComfyUI, out of memory, turns to tiles by itself."""
     other = copy.copy(vae)
-    blends = getattr(vae, "handles_tiling", False) and not is_h3(vae.first_stage_model)
-    for name in _OWN_FALLBACKS + _MODELS_OWN if blends else _OWN_FALLBACKS:
+    for name in _OWN_FALLBACKS if is_h3(vae.first_stage_model) else _OWN_FALLBACKS + _MODELS_OWN:
         setattr(other, name, lambda *a, _name=name, **k: used.append(_name) or getattr(vae, _name)(*a, **k))  # type: ignore[func-returns-value]
     return other
 

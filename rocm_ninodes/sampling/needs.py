@@ -83,7 +83,7 @@ def problem_with(name: str | None, course: Course) -> str | None:
     schedule = course.schedule
     if name in _ONLY_ON_FLOWS and not schedule.flow:
         return f"with this kind of model, {_ONLY_ON_FLOWS[name]} does better on fewer steps than on forecasts"
-    needs, no_gain = needs_of(name, course), "this sampler does as well on fewer steps as on forecasts"
+    needs, no_gain = needs_of(name, course), "this sampler may do as well on fewer steps as on forecasts"
     if schedule.steps < needs.steps:
         return f"on a run of under {needs.steps} steps, {no_gain}"
     if course.speed < needs.speed:
