@@ -1,6 +1,6 @@
 """What a launch of a shipped kernel costs the host besides HIP's own call: `python -m benchmarks.launch`, on Linux.
 
-A C function that does nothing stands in for HIP, and constants for torch's two C calls that need a device.
+A C function that does nothing stands in for HIP, and constants for torch's three C calls that need a device.
 """
 
 import ctypes
@@ -8,7 +8,6 @@ import ctypes.util
 import timeit
 from functools import partial
 from types import SimpleNamespace
-from typing import Any
 from unittest import mock
 
 import torch
@@ -23,16 +22,16 @@ _CALLS = 20_000
 
 def main() -> None:
     """For the first variant of each operation, with its grid worked out from named arguments as in a run."""
-    library, stream, rows = ctypes.CDLL(ctypes.util.find_library("m")), SimpleNamespace(cuda_stream=1), []
+    library = ctypes.CDLL(ctypes.util.find_library("m"))
+    rows = []
     runtime = SimpleNamespace(**dict.fromkeys(hip.SIGNATURES, library["fegetround"]))  # it returns 0
     for name, (_, *arguments) in hip.SIGNATURES.items():
         getattr(runtime, name).argtypes = arguments
-    answers: dict[str, Any] = {
-        "_exchange_device": abs,
-        "_maybe_exchange_device": abs,
-        "current_stream": lambda _: stream,
-    }
-    with mock.patch.object(hip, "runtime", return_value=runtime), mock.patch.multiple(torch.cuda, **answers):
+    with (
+        mock.patch.object(hip, "runtime", return_value=runtime),
+        mock.patch.multiple(torch.cuda, _exchange_device=abs, _maybe_exchange_device=abs),
+        mock.patch.object(torch._C, "_cuda_getCurrentRawStream", abs, create=True),
+    ):
         for variant in {each.operation: each for each in reversed(VARIANTS.values())}.values():
             kernels = Kernels({variant: shipped.load(variant, torch.device("cuda", 0))})
             trials = variant.operation.trials(variant, lambda **shapes: {k: torch.ones(v) for k, v in shapes.items()})

@@ -8,14 +8,15 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from torch import Tensor
+from torch import Tensor, empty_strided
 
+from rocm_ninodes.device.rates import Rates
 from rocm_ninodes.kernels.operation import Variant
 from rocm_ninodes.ledger.tracer import stored_bytes
+from rocm_ninodes.sampling.attention import as_stock_lays_out
 
-BANDWIDTH = 212e9
-FLOPS = {4: 3e12, 2: 25e12}
-"""By the bytes of an operand. These and the bandwidth are what owners report."""
+RATES = Rates()
+"""`benchmarks.models` may put an owner's in their place."""
 LAUNCH = 10e-6
 _PRODUCTS = ("mm", "bmm", "addmm", "baddbmm", "baddbmm_")
 _WRITE_ONLY = ("copy_", "zero_", "fill_", "new_zeros", "new_full", "zeros_like")
@@ -27,12 +28,13 @@ class Step(NamedTuple):
     name: str
     moved: float
     flops: float = 0
-    operand_bytes: int = 4
+    rate: str = "fp32"
+    """The field of `Rates` that its arithmetic runs at."""
 
     @property
     def seconds(self) -> float:
         """On paper."""
-        return LAUNCH + max(self.moved / BANDWIDTH, self.flops / FLOPS.get(self.operand_bytes, FLOPS[4]))
+        return LAUNCH + max(self.moved / RATES.bandwidth, self.flops / float(getattr(RATES, self.rate)))
 
 
 def tensors_in(values: Iterable[Any]) -> list[Tensor]:
@@ -53,16 +55,33 @@ def torch_steps(name: str, args: Sequence[Any], kwargs: Mapping[str, Any], resul
     moved = sum(stored_bytes(each) for each in tensors_in(given))
     if name in _PRODUCTS:
         left = [each for each in args if isinstance(each, Tensor)][-2]
-        return [Step(name, moved, 2 * result.numel() * left.shape[-1], left.itemsize)]
+        rate = _rate(left, "linear" if name in ("mm", "addmm") else "product")
+        return [Step(name, moved, 2 * result.numel() * left.shape[-1], rate)]
     if name != "convolution":
         return [Step(name, moved)]
     x, weight = args[:2]
     flops, unfolded = 2 * result.numel() * weight[0].numel(), weight[0].nbytes * result[:, 0].numel()
     if math.prod(weight.shape[2:]) == 1:
-        return [Step(name, moved, flops, x.itemsize)]
-    return [Step("unfold", x.nbytes + unfolded), Step(name, moved - x.nbytes + unfolded, flops, x.itemsize)]
+        return [Step(name, moved, flops, _rate(x, "product"))]
+    return [Step("unfold", x.nbytes + unfolded), Step(name, moved - x.nbytes + unfolded, flops, _rate(x, "product"))]
+
+
+def attention_steps(q: Tensor, k: Tensor, v: Tensor) -> list[Step]:
+    """Those of torch's attention. Today's ComfyUI first copies long strided keys, so here every host does."""
+    laid_out = as_stock_lays_out(*(empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta") for x in (k, v)))
+    copies = [
+        Step("clone", 2 * x.nbytes) for x, new in zip((k, v), laid_out, strict=True) if x.stride() != new.stride()
+    ]
+    flops = 2 * math.prod(q.shape[:-1]) * k.shape[-2] * (q.shape[-1] + v.shape[-1])
+    return [*copies, Step("sdpa", 2 * q.nbytes + k.nbytes + v.nbytes, flops, _rate(q, "stock_attention"))]
 
 
 def kernel_step(variant: Variant, arguments: Mapping[str, Any]) -> Step:
     """That of one of our kernels."""
-    return Step(variant.operation.name, *variant.work(arguments))
+    name, (moved, flops, operand_bytes) = variant.operation.name, variant.work(arguments)
+    in_16_bits = "fused_attention" if name == "attention" else "fused_convolution"
+    return Step(name, moved, flops, in_16_bits if operand_bytes == 2 else "fp32")
+
+
+def _rate(operand: Tensor, in_16_bits: str) -> str:
+    return "fp32" if operand.itemsize > 2 else in_16_bits

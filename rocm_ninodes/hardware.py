@@ -1,6 +1,8 @@
 """What a device is and how much memory it has at this moment."""
 
+import os
 import platform
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -14,6 +16,7 @@ from .device.container import limited
 PCI_DEVICES = Path("/sys/bus/pci/devices")
 CACHE_BYTES = 32 << 20
 """The last-level cache of gfx1151."""
+L2_BYTES = 2 << 20
 
 
 @dataclass(frozen=True)
@@ -57,6 +60,16 @@ def describe(device: torch.device) -> Hardware:
     # Blocks that torch has cached are ours to reuse, but the driver and the system both count them as taken.
     host_available += reusable if shared else 0
     return Hardware("cuda", properties.name, arch, shared, total, free + reusable, host_total, host_available)
+
+
+def override_warning(environ: Mapping[str, str] = os.environ) -> str | None:
+    """What to do about an HSA_OVERRIDE_GFX_VERSION under which a gfx1151 would pass for another GPU."""
+    if (version := environ.get("HSA_OVERRIDE_GFX_VERSION", "").strip()) in ("", "11.5.1"):
+        return None
+    return (
+        f"HSA_OVERRIDE_GFX_VERSION={version} hides which GPU this is, and the pack's own kernels and rules need to see "
+        "a gfx1151: on a Strix Halo, unset it and restart ComfyUI"
+    )
 
 
 def synchronize(device: torch.device) -> None:

@@ -59,18 +59,29 @@ def launcher(variant: Variant, code: bytes, shared_bytes: int, device: torch.dev
         _check(hip.hipModuleGetFunction(byref(function), module, variant.operation.name.encode()))
 
     codes, offsets = zip(*layout(variant), strict=True)
-    packer, are_tensors = struct.Struct("".join(codes)), [each == "Q" for each in codes[:-SCRATCH_POINTERS]]
+    packer = struct.Struct("".join(codes))
+    pointers = [at for at, code in enumerate(codes[:-SCRATCH_POINTERS]) if code == "Q"]
     values, lock = ctypes.create_string_buffer(packer.size), threading.Lock()
     places = (c_void_p * len(codes))(*(ctypes.addressof(values) + offset for offset in offsets))
     block, scratch = (WAVE * variant.setting.warps, 1, 1), (0,) * SCRATCH_POINTERS
 
     def launch(grid: Grid, *arguments: Any) -> None:
-        raw = [each.data_ptr() if is_tensor else each for each, is_tensor in zip(arguments, are_tensors, strict=True)]
-        if all(grid):
-            with lock, torch.cuda.device(index):  # HIP has copied the values by the time that it returns
+        if not all(grid):
+            return
+        raw = list(arguments)
+        for at in pointers:
+            raw[at] = raw[at].data_ptr()
+        # What `torch.cuda.device` and `current_stream` do, which take a dozen Python calls to get there.
+        before = torch.cuda._exchange_device(index)
+        try:
+            with lock:  # HIP has copied the values by the time that it returns
                 packer.pack_into(values, 0, *raw, *scratch)
-                stream = torch.cuda.current_stream(index).cuda_stream
-                _check(hip.hipModuleLaunchKernel(function, *grid, *block, shared_bytes, stream, places, None))
+                stream = torch._C._cuda_getCurrentRawStream(index)
+                status = hip.hipModuleLaunchKernel(function, *grid, *block, shared_bytes, stream, places, None)
+        finally:
+            torch.cuda._maybe_exchange_device(before)
+        if status:
+            _check(status)
 
     launch.code = code  # type: ignore[attr-defined]  # HIP may go on reading it
     return launch

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 import torch
 
@@ -11,7 +12,7 @@ from ..hardware import Hardware
 from ..log import logger
 from ..policy import MIXED, dtype_name
 from ..store import kernel_dir
-from .operation import Launch, Operation, Variant, digest_of
+from .operation import Grid, Launch, Operation, Variant, digest_of
 from .ops import VAE_OPERATIONS
 from .supplies import Supply, is_interpreted, supplies_for
 from .trial import failures, title
@@ -45,9 +46,17 @@ class Kernels:
 
     def run(self, variant: Variant, /, **arguments: object) -> None:
         """Launch a variant. If that fails, its operation is turned off with a warning, and KernelError is raised."""
-        grid, ordered = variant.grid(arguments), [arguments[name] for name in variant.operation.parameters]
+        self._launch(variant, variant.grid(arguments), (), *[arguments[name] for name in variant.operation.parameters])
+
+    def bind(self, variant: Variant, /, **arguments: object) -> Callable[..., None]:
+        """`run` with its grid and scalars worked out once. It takes tensors laid out like those given, in order."""
+        ordered = (arguments[name] for name in variant.operation.parameters)
+        scalars = tuple(value for value in ordered if not isinstance(value, torch.Tensor))
+        return partial(self._launch, variant, variant.grid(arguments), scalars)
+
+    def _launch(self, variant: Variant, grid: Grid, trailing: tuple[object, ...], *leading: object) -> None:
         try:
-            self.launches[variant](grid, *ordered)
+            self.launches[variant](grid, *leading, *trailing)
         except torch.cuda.OutOfMemoryError:
             raise
         except Exception as error:  # Triton's errors share no narrower base. No launch checks for Cancel

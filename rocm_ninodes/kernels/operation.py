@@ -191,11 +191,11 @@ def digest_of(operations: Iterable[Operation]) -> str:
     return hashlib.sha256("".join(each.digest for each in operations).encode()).hexdigest()
 
 
-def over(count: int, each: int) -> int:
-    """How many blocks of `each` cover `count`."""
-    return -(-count // each)
+def cdiv(count: int, block: int) -> int:
+    """How many blocks cover `count`."""
+    return -(-count // block)
 
 
-def padded(count: int, each: int) -> int:
+def padded(count: int, block: int) -> int:
     """`count`, rounded up to whole blocks."""
-    return over(count, each) * each
+    return cdiv(count, block) * block

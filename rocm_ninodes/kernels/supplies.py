@@ -8,6 +8,7 @@ import torch
 
 from ..device.subprocess import SKIPPED, Verdict
 from ..device.trials import SkippedError
+from ..hardware import override_warning
 from ..store import kernel_dir
 from . import shipped
 from .cache import compile_missing, compiler_version, read
@@ -58,7 +59,7 @@ class _Compiled(Supply):
     name = "compiled here"
 
     def lack(self) -> str | None:
-        return missing_tool()
+        return (missing := missing_tool()) and (override_warning() or missing)
 
     def compiler(self) -> str:
         return f"Triton {compiler_version()}"

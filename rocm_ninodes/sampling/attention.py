@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..accuracy import is_close
-from ..hardware import CACHE_BYTES
+from ..accuracy import error_of, is_close
+from ..hardware import CACHE_BYTES, L2_BYTES
 from ..kernels.ops.attention import TILINGS
 from ..tuning.candidates import Candidate, in_each_tiling
 from .fused import FusedAttention
@@ -32,6 +32,8 @@ _WITHOUT_BIAS = ("attention_flash", "attention_sage", "attention3_sage")
 SAMPLE_QUERIES = (2048, 4096)
 """A race takes a quarter of the queries, within these."""
 _JUDGED_QUERIES = 256
+_AS_NEAR = 1.5
+"""The kernel's bound, as a multiple of torch's own error."""
 
 
 def in_torch(q: Tensor, k: Tensor, v: Tensor, heads: int, mask: Tensor | None = None, **options: Any) -> Tensor:
@@ -39,6 +41,15 @@ def in_torch(q: Tensor, k: Tensor, v: Tensor, heads: int, mask: Tensor | None = 
     own = {name: options[name] for name in ("scale", "enable_gqa") if name in options}
     result: Tensor = torch._C._nn.scaled_dot_product_attention(q, k, v, mask, **own)
     return result
+
+
+def as_stock_lays_out(k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+    """Today's ComfyUI copies strided keys and values `[B, heads, L, D]` on gfx1151, once a head outgrows the L2 cache.
+
+    This is the baseline of the self-test, the benchmark and the paper clock.
+    """
+    strided = [tensor[0, 0].nbytes for tensor in (k, v) if not tensor.is_contiguous()]
+    return (k.contiguous(), v.contiguous()) if sum(strided) > L2_BYTES else (k, v)
 
 
 def contiguous_heads(attention: Attention, q: Tensor, k: Tensor, v: Tensor, heads: int, **options: Any) -> Tensor:
@@ -66,7 +77,7 @@ def grouped_heads(attention: Attention, q: Tensor, k: Tensor, v: Tensor, heads: 
 
 
 def _by_head(q: Tensor, k: Tensor, v: Tensor, heads: int) -> list[Tensor]:
-    return [tensor.unflatten(2, (-1, q.shape[2] // heads)).transpose(1, 2) for tensor in (q, k, v)]
+    return [torch.unflatten(tensor, 2, (-1, q.shape[2] // heads)).transpose(1, 2) for tensor in (q, k, v)]
 
 
 def _cached_heads(k: Tensor, v: Tensor) -> int:
@@ -123,19 +134,35 @@ class Call(NamedTuple):
         return self._replace(q=self.q[..., :count, :], options=options)
 
     def is_exact(self, result: Tensor) -> bool:
-        """Whether a result is within rounding of fp32's, on queries all along a call that the kernel can do."""
+        """Whether a result is within rounding of fp64's, or about as near to it as torch's own attention comes.
+
+        It is judged on queries all along a call that the kernel can do.
+        """
         (q, k, v), mask = self.by_head(), self.mask_by_head()
-        rows, share = slice(None, None, math.ceil(q.shape[2] / _JUDGED_QUERIES)), q.shape[1] // k.shape[1]
+        rows, gqa_groups = slice(None, None, math.ceil(q.shape[2] / _JUDGED_QUERIES)), q.shape[1] // k.shape[1]
         if not self.options.get("skip_output_reshape"):
             result = result.unflatten(2, (q.shape[1], -1)).transpose(1, 2)
         if mask is not None:
-            mask = (mask if mask.dtype == torch.bool else mask.float()).expand(*q.shape[:3], -1)[:, :, :1]
-        right = torch.empty_like(result[:, :, rows], dtype=torch.float32)
-        for head in range(q.shape[1]):  # one at a time, to take little memory
-            keys, values = (each[:, head // share, None].float() for each in (k, v))
-            queries, bias = q[:, head, None, rows].float(), None if mask is None else mask[:, head, None]
-            right[:, head] = in_torch(queries, keys, values, 1, bias, scale=self.options.get("scale"))[:, 0]
-        return is_close(result[:, :, rows], right, result.dtype)
+            mask = mask.expand(*q.shape[:3], -1)[:, :, :1]
+
+        def in_dtype(dtype: torch.dtype) -> Tensor:
+            heads = []
+            for head in range(q.shape[1]):  # one at a time, to take little memory
+                keys, values = (tensor[:, head // gqa_groups, None].to(dtype) for tensor in (k, v))
+                bias = (
+                    None if mask is None else mask[:, head, None].to(dtype if mask.is_floating_point() else mask.dtype)
+                )
+                queries = q[:, head, None, rows].to(dtype)
+                heads.append(in_torch(queries, keys, values, 1, bias, scale=self.options.get("scale")))
+            return torch.cat(heads, 1)
+
+        truth, result = in_dtype(torch.float64), result[:, :, rows]
+        if is_close(result, truth, result.dtype):
+            return True
+        ours, torchs = error_of(result, truth, 0), error_of(in_dtype(q.dtype), truth, 0)
+        return (
+            ours.largest < math.inf and ours.largest <= _AS_NEAR * torchs.largest and ours.rms <= _AS_NEAR * torchs.rms
+        )
 
 
 @dataclass(frozen=True)
@@ -192,13 +219,13 @@ def _no_kernel(tiling: int, call: Call) -> str | None:
 
 def _in_kernel(tiling: int, call: Call) -> Tensor:
     assert call.fused
-    q, k, v = call.by_head()
-    joined = not call.options.get("skip_output_reshape")
-    out = (
-        q.new_empty(q.transpose(1, 2).shape).transpose(1, 2) if joined or not q.is_contiguous() else torch.empty_like(q)
-    )
-    call.fused(q, k, v, out, call.mask_by_head(), call.options.get("scale"), tiling)
-    return out.transpose(1, 2).flatten(2) if joined else out
+    with torch._C.DisableTorchFunction():  # all are plain tensors, and under a mode each step would be a Python call
+        q, k, v = call.by_head()
+        joined = not call.options.get("skip_output_reshape")
+        by_token = joined or not q.is_contiguous()
+        out = q.new_empty(q.transpose(1, 2).shape).transpose(1, 2) if by_token else torch.empty_like(q)
+        call.fused(q, k, v, out, call.mask_by_head(), call.options.get("scale"), tiling)
+        return out.transpose(1, 2).flatten(2) if joined else out
 
 
 def _fused(tiling: int) -> Rewrite:

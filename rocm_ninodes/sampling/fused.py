@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from itertools import product
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,7 +12,7 @@ from torch.nn import functional
 from ..device.pace import Pace
 from ..hardware import Hardware
 from ..kernels.launch import Kernels, are_wanted, kernel_mode, prepared, reason_for
-from ..kernels.operation import ALIGNMENT, Variant, over, padded
+from ..kernels.operation import ALIGNMENT, Variant, cdiv, padded
 from ..kernels.ops import ATTENTION_OPERATIONS
 from ..kernels.ops.attention import MARKED, in_lanes
 from ..kernels.ops.pack_keys import BLOCK, HEAD_SIZES, PRECISIONS, strides
@@ -27,6 +28,24 @@ _MOST_PROGRAMS, _ROWS = 1 << 14, 256
 _LOG2_E = math.log2(math.e)
 
 
+class _Part(NamedTuple):
+    """The queries of one launch."""
+
+    q_index: tuple[slice, slice, slice]
+    redo_shape: torch.Size
+    launches: list[Callable[..., None]]
+    flops: float
+
+
+class _Group(NamedTuple):
+    """The batch items and heads whose keys and values are packed together."""
+
+    kv_index: tuple[slice, slice]
+    packed_shape: torch.Size
+    pack: Callable[..., None]
+    parts: list[_Part]
+
+
 class FusedAttention:
     """For one run. It compiles only the dtype and head size that a model turns out to use."""
 
@@ -34,7 +53,9 @@ class FusedAttention:
         self._hardware, self._device, self._checkpoint = hardware, device, checkpoint
         self.wanted, self.forced = are_wanted(hardware), kernel_mode() == "force"
         self._kernels: dict[tuple[torch.dtype, int], Kernels | None] = {}
-        self._pace, self._queued = Pace(device), 0.0
+        self._plans: dict[object, tuple[list[_Group], Tensor]] = {}
+        self._pace = Pace(device)
+        self._queued = 0.0
 
     def objection(self, q: Tensor, k: Tensor, v: Tensor, mask: object = None, tiling: int = 0) -> str | None:
         """Why it cannot do a call, in the tile setting of that rank."""
@@ -59,32 +80,59 @@ class FusedAttention:
         self, q: Tensor, k: Tensor, v: Tensor, out: Tensor, mask: Tensor | None, scale: float | None, tiling: int = 0
     ) -> Tensor:
         """Fill `out`, where there is no objection. May raise KernelError."""
+        layout = (q.dtype, q.shape, k.shape, q.stride(), k.stride(), v.stride(), out.stride(), scale, tiling)
+        bias = None if mask is None else _bias(mask, k.shape[2], q).expand(*q.shape[:2], -1)
+        if (key := (layout, None if bias is None else bias.stride())) not in self._plans:
+            self._plans[key] = self._plan(q, k, v, out, bias, scale, tiling)
+        groups, no_bias = self._plans[key]
+        for group in groups:
+            keys, values = q.new_empty(2, *group.packed_shape).unbind()
+            group.pack(k[group.kv_index], v[group.kv_index], keys, values)
+            for part in group.parts:
+                redo = q.new_zeros(part.redo_shape, dtype=torch.float32)
+                own_bias = no_bias if bias is None else bias[part.q_index[:2]]
+                tensors = q[part.q_index], keys, values, own_bias, redo, out[part.q_index]
+                for launch in part.launches:
+                    launch(*tensors)
+                self._queued += part.flops
+                self._pace.queued(self._queued)
+                self._checkpoint()
+            del keys, values, tensors  # before the next are made
+        return out
+
+    def _plan(
+        self, q: Tensor, k: Tensor, v: Tensor, out: Tensor, bias: Tensor | None, scale: float | None, tiling: int
+    ) -> tuple[list[_Group], Tensor]:
+        """The launches for every call that is laid out like this one, and the bias of a call without a mask."""
         kernels = self._kernels_for(q)
         assert kernels
         (pack,), (careful,) = self._others(kernels, q)
-        quick = kernels.ranked("attention", dtype_name(q.dtype), HEAD=q.shape[3], CAREFUL=0)[tiling]
-        length, share, size = k.shape[2], q.shape[1] // k.shape[1], q.shape[3]
+        length, gqa_groups, size = k.shape[2], q.shape[1] // k.shape[1], q.shape[3]
         scale = size**-0.5 if scale is None else scale
-        masked = mask is not None or not scale > 0  # the quick form takes the largest score before it scales them
-        bias = _bias(mask, length, q).expand(*q.shape[:2], -1)
-        fixed = {"scale": scale * _LOG2_E, "length": length, "share": share, "masked": int(masked)}
+        masked = bias is not None or not scale > 0  # the quick form takes the largest score before it scales them
+        quick = kernels.ranked("attention", dtype_name(q.dtype), HEAD=size, CAREFUL=0)[tiling]
+        no_bias = _bias(None, length, q)
+        bias = no_bias.expand(*q.shape[:2], -1) if bias is None else bias
+        fixed = {"scale": scale * _LOG2_E, "length": length, "gqa_groups": gqa_groups, "masked": int(masked)}
+        groups = []
         for items, heads in _groups(q, k):
-            own = items, slice(heads.start * share, heads.stop * share)
-            keys, values = q.new_empty(2, *k[items, heads].shape[:2], padded(length, BLOCK), size)
-            packed = {"keys": keys, "values": values}
+            keys = torch.empty(*k[items, heads].shape[:2], padded(length, BLOCK), size, device="meta")
+            packed = {"keys": keys, "values": keys}
             given = {**strides("k", k[items, heads]), **strides("v", v[items, heads]), **packed}
-            kernels.run(pack, **given, heads=keys.shape[1], length=length)
-            each_row = 4 * keys.numel() * share
-            for part, target in zip(*(each[own].split(_rows(each_row), 2) for each in (q, out)), strict=True):
-                redo = part.new_zeros(*part.shape[:2], over(part.shape[2], MARKED), dtype=torch.float32)
-                given = {**strides("q", part), **strides("out", target), **strides("bias", bias[own]), **packed}
-                for variant in (careful,) if masked else (quick, careful):
-                    kernels.run(variant, **given, **fixed, redo=redo, heads=part.shape[1], queries=part.shape[2])
-                self._queued += each_row * part.shape[2]
-                self._pace.queued(self._queued)
-                self._checkpoint()
-            del keys, values, packed, given  # before the next are made
-        return out
+            group = _Group(
+                (items, heads), keys.shape, kernels.bind(pack, **given, heads=keys.shape[1], length=length), []
+            )
+            row_flops = 4 * keys.numel() * gqa_groups
+            for first in range(0, q.shape[2], rows := _rows(row_flops)):
+                index = items, slice(heads.start * gqa_groups, heads.stop * gqa_groups), slice(first, first + rows)
+                batch, count, queries, _ = q[index].shape
+                redo = torch.empty(batch, count, cdiv(queries, MARKED), device="meta")
+                given = {**strides("q", q[index]), **strides("out", out[index]), **strides("bias", bias[index[:2]])}
+                given |= {**packed, **fixed, "redo": redo, "heads": count, "queries": queries}
+                launches = [kernels.bind(variant, **given) for variant in ((careful,) if masked else (quick, careful))]
+                group.parts.append(_Part(index, redo.shape, launches, row_flops * queries))
+            groups.append(group)
+        return groups, no_bias
 
     def _kernels_for(self, q: Tensor) -> Kernels | None:
         if (key := (q.dtype, q.shape[3])) not in self._kernels:
@@ -166,11 +214,11 @@ def _groups(q: Tensor, k: Tensor) -> Iterator[tuple[slice, slice]]:
     items, heads = k.shape[:2]
     flops = _packed_bytes(k) * padded(q.shape[2], _ROWS) * (q.shape[1] // heads)
     most = max(1, min(int(LAUNCH_FLOPS // flops), SCRATCH_BYTES // _packed_bytes(k), _MOST_PROGRAMS))
-    together, size = max(1, most // heads), over(heads, over(heads, most))
+    together, size = max(1, most // heads), cdiv(heads, cdiv(heads, most))
     for item, head in product(range(0, items, together), range(0, heads, size)):
         yield slice(item, item + together), slice(head, head + size)
 
 
-def _rows(flops_each: float) -> int:
+def _rows(row_flops: float) -> int:
     """The queries of one launch."""
-    return max(1, int(LAUNCH_FLOPS / flops_each) // _ROWS) * _ROWS
+    return max(1, int(LAUNCH_FLOPS / row_flops) // _ROWS) * _ROWS

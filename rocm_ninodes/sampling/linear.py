@@ -17,7 +17,7 @@ from torch.overrides import TorchFunctionMode
 
 from ..policy import dtype_name
 from ..tuning.candidates import Candidate, applicable, in_each_library
-from ..tuning.tuner import Race, Tuner
+from ..tuning.tuner import Choice, Race, Tuner
 
 COLLISION_BYTES, GAP_BYTES = 2048, 128
 LEAST_WEIGHTS = 1 << 20
@@ -137,34 +137,53 @@ class LinearForms(TorchFunctionMode):
         self._keep = keep
         self.tuner, self.scratch, self._shapes = tuner, Scratch(), Counter(shapes)
         # A quantized tensor is a subclass, with kernels of its own.
-        self._types = (type(torch.empty(0, device=tuner.device)), torch.nn.Parameter, type(None))
+        self._types = {type(torch.empty(0, device=tuner.device)), torch.nn.Parameter, type(None)}
+        self._choices: dict[object, Choice[Form]] = {}
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is functional.linear and (result := self._linear(*args, **kwargs or {})) is not None:
-            return result
+        if func is functional.linear and not torch.compiler.is_compiling():
+            result = self._linear(*args, **kwargs or {})
+            if result is not None:
+                return result
         return func(*args, **kwargs or {})
 
     def _linear(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
-        if not self._takes(input, weight, bias):
+        """Calls of one signature are decided once."""
+        if not {type(input), type(weight), type(bias)} <= self._types:
             return None
+        with torch._C.DisableTorchFunction():  # under another mode, each attribute would be a Python call
+            if input.is_nested or torch.is_grad_enabled() or torch.is_autocast_enabled(input.device.type):
+                return None
+            signature = (
+                (input.shape, input.dtype, input.device),
+                (weight.shape, weight.stride(), weight.dtype, weight.device),
+                None if bias is None else (bias.dtype, bias.device),
+            )
         layer = Layer(weight, bias, self.scratch if self._keep else Scratch(), self.tuner.checkpoint)
-        rows = input.numel() // weight.shape[1]
-        field = applicable(CANDIDATES, layer)
-        size = sample_rows(rows, self._shapes[weight.shape[0], weight.shape[1]], len(field))
-        if len(field) == 1 or not size:
+        if (choice := self._choices.get(signature)) is None:
+            choice = self._choices[signature] = self._decide(input, layer)
+        if not choice.label:
             return None
+        self.tuner.count(choice)
+        return choice.candidate.run(layer)(input)
+
+    def _decide(self, x: Tensor, layer: Layer) -> Choice[Form]:
+        if not _is_usual(x, layer.weight, layer.bias):
+            return Choice(CANDIDATES[0])
+        outputs, inputs = layer.weight.shape
+        rows, entrants = x.numel() // inputs, applicable(CANDIDATES, layer)
+        size = sample_rows(rows, self._shapes[outputs, inputs], len(entrants))
+        if len(entrants) == 1 or not size:
+            return Choice(CANDIDATES[0])
 
         def prepare(run: Callable[[Layer], Multiply]) -> Callable[[], Tensor]:
-            return entrant(layer, input.reshape(rows, -1)[:size], run)
+            return entrant(layer, x.reshape(rows, -1)[:size], run)
 
         key = race_key(layer, size)
-        winner = self.tuner.choose(key, field, [layer], Race(key, prepare, rows / size))
-        return None if winner is field[0] else winner.run(layer)(input)
+        return self.tuner.decide(key, entrants, [layer], Race(key, prepare, rows / size))
 
-    def _takes(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
-        if any(type(each) not in self._types for each in (x, weight, bias)) or weight.numel() < LEAST_WEIGHTS:
-            return False
-        alike = all(each is None or (each.dtype, each.device) == (x.dtype, x.device) for each in (weight, bias))
-        usual = weight.ndim == 2 and weight.is_contiguous() and x.shape[-1:] == weight.shape[1:] and not x.is_nested
-        floating = x.is_floating_point() and x.itemsize > 1 and not torch.is_autocast_enabled(x.device.type)
-        return alike and usual and floating and not torch.is_grad_enabled() and not torch.compiler.is_compiling()
+
+def _is_usual(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
+    alike = all(tensor is None or (tensor.dtype, tensor.device) == (x.dtype, x.device) for tensor in (weight, bias))
+    fits = weight.ndim == 2 and weight.is_contiguous() and x.shape[-1:] == weight.shape[1:]
+    return alike and fits and weight.numel() >= LEAST_WEIGHTS and x.is_floating_point() and x.itemsize > 1

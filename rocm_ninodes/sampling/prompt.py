@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_compiling
 
 _MAX_PROMPTS = 24
 
@@ -49,9 +50,14 @@ class PromptMemo:
 
     def distinct_rows(self, tensor: Tensor) -> int | None:
         """If a served layer has just returned this very tensor: its rows up to the first of the padding."""
-        return next((count for made, count in self._made if made() is tensor), None)
+        for made, count in self._made:
+            if made() is tensor:
+                return count
+        return None
 
     def _shorten(self, layer: nn.Module, args: tuple[Any, ...]) -> tuple[Tensor] | None:
+        if is_compiling():
+            return None
         self._current = None
         if len(args) != 1 or args[0].ndim != 3 or args[0].numel() == 0:
             return None
@@ -60,7 +66,7 @@ class PromptMemo:
         return (args[0][:, : 1 if layer in prompt.outputs else prompt.rows.shape[1]].contiguous(),)
 
     def _complete(self, layer: nn.Module, args: tuple[Any, ...], output: Tensor) -> Tensor | None:
-        if (prompt := self._current) is None:
+        if is_compiling() or (prompt := self._current) is None:
             return None
         if layer in prompt.outputs:
             output = prompt.outputs[layer]
@@ -103,13 +109,15 @@ def shared_pass(layer: nn.Module, savings: Counter[str]) -> Iterator[None]:
 
     def halve(_: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
         nonlocal halved
+        if is_compiling():
+            return None
         x, *others = args
         unbatched = all(len(other) == 1 for other in others if isinstance(other, Tensor))
         halved = len(x) % 2 == 0 and unbatched and torch.equal(*x.chunk(2))
         return (x[: len(x) // 2], *others) if halved else None
 
     def double(_: nn.Module, args: tuple[Any, ...], output: Tensor) -> Tensor | None:
-        if not halved:
+        if is_compiling() or not halved:
             return None
         savings["first attentions shared"] += 1
         return torch.cat([output, output])

@@ -1,24 +1,34 @@
-"""Which way each attention call of a run takes, whether it comes through ComfyUI's override or straight to torch."""
+"""Which way each attention call of a run takes, whether it comes through ComfyUI's override or straight to torch.
+
+Calls of one signature are decided once.
+If torch.compile reaches an entry point after all, it finds only stock's call.
+"""
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, field
+from functools import lru_cache, partial, wraps
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C import DisableTorchFunction
+from torch.compiler import is_compiling
 from torch.overrides import TorchFunctionMode
 
 from ..errors import KernelError
+from ..kernels.operation import ALIGNMENT
 from ..policy import dtype_name
-from ..tuning.tuner import Race, Tuner, forced_kernel
+from ..tuning.tuner import Choice, Race, Tuner, forced_kernel
 from .attention import FUSED, REWRITES, STOCK, Attention, Call, Rewrite, bucket, in_torch
 from .fused import FusedAttention
 from .prompt import PromptMemo
 
-_OPTIONS = ("mask", "attn_precision", "skip_reshape", "skip_output_reshape")
+_ARGUMENTS = ("q", "k", "v", "heads", "mask", "attn_precision", "skip_reshape", "skip_output_reshape")
+_DECIDING_OPTIONS = ("attn_precision", "skip_reshape", "skip_output_reshape")
 _CALLS_PER_RUN = 1000
+_MOST_SIGNATURES = 256
+"""Another pack may hand over a new function with each call."""
 _TORCH_ATTENTION = torch._C._nn.scaled_dot_product_attention
 
 
@@ -31,55 +41,86 @@ class Router:
     is_dense: Callable[[Attention], bool] = lambda attention: False
     """Whether an attention function is the host's plain one. Any other was chosen by somebody, and is not replaced."""
     memo: PromptMemo | None = None
+    host: str = ""
+    """Names the code that stock's way runs. A race against it holds for that code alone."""
     declined: tuple[int, str] = (0, "no attention call reached us")
     """The scores of the largest call that the fused kernel did not do, and why not."""
     busy: bool = False
     """Whether a dense call is under way, which must not be routed again as it reaches torch."""
+    _choices: dict[object, tuple[Choice[Rewrite], bool]] = field(default_factory=dict)
+    """By signature, with whether the call is dense."""
 
     def override(self, previous: Callable[..., Tensor] | None = None) -> Callable[..., Tensor]:
         """A value for ComfyUI's `optimized_attention_override`. A `previous` one goes first, and may call us."""
         if previous is None:
             return partial(self._from_host, self.memo)
-        return lambda attention, *args, **options: previous(partial(self._from_host, None, attention), *args, **options)
 
-    def attend(self, call: Call) -> Tensor:
-        """By the way that has won."""
-        before, self.busy = self.busy, self.busy or call.dense
+        @lru_cache(8)
+        def routed(attention: Attention) -> Attention:
+            return wraps(attention)(lambda *args, **options: self._from_host(None, attention, *args, **options))
+
+        def chained(attention: Attention, *args: Any, **options: Any) -> Tensor:
+            return previous(attention if is_compiling() else routed(attention), *args, **options)
+
+        return chained
+
+    def attend(
+        self,
+        attention: Attention,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        heads: int,
+        options: Any,
+        distinct: int | None = None,
+    ) -> Tensor:
+        """By the way that has won for calls like this one."""
+        signature = attention, heads, distinct, _signature(q, k, v, options)
+        choice, dense = self._choices.get(signature) or (None, attention is in_torch or self.is_dense(attention))
+        call = Call(attention, q, k, v, heads, options, distinct, self.fused, dense)
+        was_busy, self.busy = self.busy, self.busy or dense
         try:
             while True:
-                winner = None
                 try:
-                    winner = self._winner(call)
-                    return winner.run(call)
+                    if choice is None:
+                        if len(self._choices) >= _MOST_SIGNATURES:
+                            self._choices.clear()
+                        choice = self._decide(call)
+                        self._choices[signature] = choice, dense
+                    result = choice.candidate.run(call)
                 except KernelError:  # it has turned itself off, and said so
-                    if winner is not None:
-                        self.tuner.forget(winner.label)
+                    self._choices.clear()
+                    choice = None
+                else:
+                    self.tuner.count(choice)
+                    return result
         finally:
-            self.busy = before
+            self.busy = was_busy
 
     def _from_host(self, memo: PromptMemo | None, attention: Attention, *args: Any, **options: Any) -> Tensor:
-        options.update(zip(("q", "k", "v", "heads", *_OPTIONS), args, strict=False))
-        q, k, v, heads = (options.pop(name) for name in ("q", "k", "v", "heads"))
-        if not all(isinstance(each, Tensor) for each in (q, k, v)):
+        if is_compiling():
+            return attention(*args, **options)
+        options.update(zip(_ARGUMENTS, args, strict=False))
+        q, k, v, heads = options.pop("q"), options.pop("k"), options.pop("v"), options.pop("heads")
+        if not (isinstance(q, Tensor) and isinstance(k, Tensor) and isinstance(v, Tensor)):
             return attention(q, k, v, heads, **options)
-        count = memo.distinct_rows(v) if memo else None
-        return self.attend(Call(attention, q, k, v, heads, options, count, self.fused, self.is_dense(attention)))
+        return self.attend(attention, q, k, v, heads, options, memo.distinct_rows(v) if memo else None)
 
-    def _winner(self, call: Call) -> Rewrite:
-        objections = {each.name: each.objection(call) for each in REWRITES}
-        winner, reason = STOCK, objections[FUSED]
-        if field := [each for each in REWRITES if objections[each.name] is None]:
-            key, sample = _key(call, field), call.sample()
-            # ComfyUI's split and sub-quadratic attention round their scores to 16 bits, so they can be far from exact.
+    def _decide(self, call: Call) -> Choice[Rewrite]:
+        objections = {rewrite.name: rewrite.objection(call) for rewrite in REWRITES}
+        choice, reason = Choice(STOCK), objections[FUSED]
+        if entrants := [rewrite for rewrite in REWRITES if objections[rewrite.name] is None]:
+            key, sample = _race_key(call, entrants, self.host), call.sample()
+            # Stock may be the inexact one: its split and sub-quadratic attention round their scores to 16 bits.
             judge = sample.is_exact if reason is None else None
             size = call.q.shape[-2] / sample.q.shape[-2]
             race = Race(key, lambda run: partial(run, sample), size, _CALLS_PER_RUN, judge)
-            wanted = forced_kernel(field, call) if self.fused and self.fused.forced else None
-            winner = self.tuner.choose(key, [STOCK, *field], [call], race, wanted)
+            wanted = forced_kernel(entrants, call) if self.fused and self.fused.forced else None
+            choice = self.tuner.decide(key, [STOCK, *entrants], [call], race, wanted)
             reason = reason or self.tuner.aside[key].get(FUSED)
-        if winner.label != FUSED and reason:
+        if choice.label != FUSED and reason:
             self.declined = max(self.declined, (call.q.shape[-2] * call.k.shape[-2], reason))
-        return winner
+        return choice
 
 
 class DirectCalls(TorchFunctionMode):
@@ -87,15 +128,17 @@ class DirectCalls(TorchFunctionMode):
 
     def __init__(self, router: Router) -> None:
         super().__init__()
-        self._router, self.calls = router, 0
+        self._router = router
+        self.calls = 0
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is _TORCH_ATTENTION and not self._router.busy and (call := self._call(*args, **kwargs or {})):
-            self.calls += 1
-            return self._router.attend(call)
+        if func is _TORCH_ATTENTION and not is_compiling() and not self._router.busy:
+            result = self._attend(*args, **kwargs or {})
+            if result is not None:
+                return result
         return func(*args, **kwargs or {})
 
-    def _call(
+    def _attend(
         self,
         query: Tensor,
         key: Tensor,
@@ -104,32 +147,47 @@ class DirectCalls(TorchFunctionMode):
         dropout_p: float = 0.0,
         is_causal: bool = False,
         **options: Any,
-    ) -> Call | None:
-        usual = all(each.ndim == 4 and not each.is_nested for each in (query, key, value))
-        if not usual or dropout_p or is_causal or torch.compiler.is_compiling():
-            self._router.declined = max(
-                self._router.declined, (1, "the model's attention is causal, or of an odd kind")
-            )
-            return None
-        if query.shape[1] != key.shape[1] and not options.get("enable_gqa"):
-            return None
+    ) -> Tensor | None:
+        with DisableTorchFunction():
+            nested = query.is_nested or key.is_nested or value.is_nested
+            if nested or not query.ndim == key.ndim == value.ndim == 4 or dropout_p or is_causal:
+                reason = "the model's attention is causal, or of an odd kind"
+                self._router.declined = max(self._router.declined, (1, reason))
+                return None
+            heads = query.shape[1]
+            if heads != key.shape[1] and not options.get("enable_gqa"):
+                return None
         # To ComfyUI a mask of three axes is by batch item, and to torch by head.
         mask = None if attn_mask is None else attn_mask[(None,) * (4 - attn_mask.ndim)]
         options |= {"mask": mask, "skip_reshape": True, "skip_output_reshape": True}
-        return Call(in_torch, query, key, value, query.shape[1], options, None, self._router.fused, True)
+        self.calls += 1
+        return self._router.attend(in_torch, query, key, value, heads, options)
 
 
-def _key(call: Call, field: list[Rewrite]) -> str:
-    """The name of a call's race."""
+def _signature(q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> tuple[object, ...]:
+    """All that an objection or a race's key reads."""
+    with DisableTorchFunction():  # under a mode, each attribute would be a Python call
+        signature: list[object] = [*options, *map(options.get, _DECIDING_OPTIONS)]
+        signature += torch.is_grad_enabled(), torch.is_autocast_enabled(q.device.type)
+        mask = options.get("mask")
+        signature += type(q), type(k), type(v), type(mask)
+        for tensor in (q, k, v, mask) if isinstance(mask, Tensor) else (q, k, v):
+            if not tensor.is_nested:
+                offset = tensor.storage_offset() * tensor.itemsize % ALIGNMENT
+                signature += tensor.shape, tensor.stride(), offset, tensor.dtype, tensor.device, tensor.requires_grad
+    return tuple(signature)
+
+
+def _race_key(call: Call, entrants: list[Rewrite], host: str) -> str:
     q, k, v, mask = call.q, call.k, call.v, call.options.get("mask")
-    names = " or ".join(dict.fromkeys(each.label for each in field))
+    names = " or ".join(dict.fromkeys(rewrite.label for rewrite in entrants))
     key = (
-        f"{names}, {getattr(call.attention, '__name__', 'attention')} "
+        f"{names}, {getattr(call.attention, '__name__', 'attention')} of {host} "
         f"{dtype_name(q.dtype)}, {call.heads} heads, widths {q.shape[-1]} {k.shape[-1]} {v.shape[-1]}, "
-        f"key heads {k.shape[1] if k.ndim == 4 else 'joined'}, "
-        f"{bucket(q.shape[-2])} x {field[0].keys(call)} tokens, mask {getattr(mask, 'ndim', 'none')}"
+        f"key heads {k.shape[1] if k.ndim == 4 else 'joined'}{'' if k.is_contiguous() else ' strided'}, "
+        f"{bucket(q.shape[-2])} x {entrants[0].keys(call)} tokens, mask {getattr(mask, 'ndim', 'none')}"
     )
-    if call.fused and any(each.kernel for each in field):
+    if call.fused and any(rewrite.kernel for rewrite in entrants):
         key += f", batch {len(q)}, kernels {call.fused.identity(call.by_head()[0])}"
     if math.ceil(q.shape[-2] / 4) > call.sample().q.shape[-2] + 1:
         key += f", on {call.sample().q.shape[-2]} queries"

@@ -1,7 +1,8 @@
 """Timing alternatives against each other, once."""
 
+import math
 import time
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from statistics import median
 from typing import Any, TypeVar
 
@@ -134,12 +135,19 @@ def _totals(times: Times, samples: float) -> dict[str, float]:
     return {name: pair[0] + samples * pair[1] for name, pair in times.items() if pair is not None}
 
 
-def _is_complete(times: Any, entrants: Mapping[str, Entrant]) -> bool:
-    def is_pair(value: Any) -> bool:
-        return isinstance(value, list) and len(value) == 2 and all(isinstance(item, int | float) for item in value)
+def is_race(times: Any) -> bool:
+    """Whether a stored value is a race's times, whoever may have edited the file."""
 
-    return (
-        isinstance(times, dict)
-        and all(name in times and (times[name] is None or is_pair(times[name])) for name in entrants)
-        and is_pair(times[next(iter(entrants))])
+    def are_seconds(values: Iterable[Any]) -> bool:
+        return all(isinstance(value, int | float) and 0 <= value < math.inf for value in values)
+
+    if not isinstance(times, dict) or not isinstance(noise := times.get(NOISE, {}), dict):
+        return False
+    pairs = [pair for name, pair in times.items() if name != NOISE and pair is not None]
+    return are_seconds(noise.values()) and all(
+        isinstance(pair, list) and len(pair) == 2 and are_seconds(pair) for pair in pairs
     )
+
+
+def _is_complete(times: Any, entrants: Mapping[str, Entrant]) -> bool:
+    return is_race(times) and entrants.keys() <= times.keys() and times[next(iter(entrants))] is not None

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -31,6 +31,17 @@ class Race(NamedTuple):
     """Judges a sample's result that differs from the reference's, where that may be the less exact."""
 
 
+@dataclass(frozen=True)
+class Choice(Generic[_Candidate]):
+    """The candidate for one case."""
+
+    candidate: _Candidate
+    label: str = ""
+    """Under which its uses are counted. The reference has none."""
+    saving: float = 0.0
+    """The seconds that one use saves, by the times of a cautious race."""
+
+
 @dataclass
 class Tuner:
     """Without a store nothing races."""
@@ -47,7 +58,6 @@ class Tuner:
     """The seconds that each of those has saved, by the times of cautious races."""
     aside: dict[str, Mapping[str, str]] = field(default_factory=dict)
     """By the kind of work: why each other candidate did not do it."""
-    _last_saving: float = 0.0
     _decided: dict[tuple[object, ...], tuple[str, float, Times]] = field(default_factory=dict)
 
     @property
@@ -55,11 +65,12 @@ class Tuner:
         """By all winners."""
         return sum(self.saved.values())
 
-    def forget(self, label: str) -> None:
-        """Take back the last win of a candidate that has then failed."""
-        self.counts -= Counter([label])
-        if label in self.saved:
-            self.saved[label] -= self._last_saving
+    def count(self, choice: Choice[Any]) -> None:
+        """Note one use of a choice."""
+        if choice.label:
+            self.counts[choice.label] += 1
+            if choice.saving:
+                self.saved[choice.label] = self.saved.get(choice.label, 0) + choice.saving
 
     def choose(
         self,
@@ -69,6 +80,19 @@ class Tuner:
         race: Race | None,
         wanted: str | None = None,
     ) -> _Candidate:
+        """`decide`, for one use."""
+        choice = self.decide(work, candidates, case, race, wanted)
+        self.count(choice)
+        return choice.candidate
+
+    def decide(
+        self,
+        work: str,
+        candidates: Sequence[_Candidate],
+        case: Sequence[object],
+        race: Race | None,
+        wanted: str | None = None,
+    ) -> Choice[_Candidate]:
         """The `wanted` candidate, or else the race's winner. Without either, or if it does not apply: the reference."""
         aside = {each.name: reason for each in candidates if (reason := each.objection(*case))}
         field = {each.name: each for each in candidates if each.name not in aside}
@@ -80,19 +104,14 @@ class Tuner:
         elif race is None or self.store is None or len(field) == 1:
             name, reason = reference, "the work is too small to race"
         else:
-            name, saved, times = self._decide(self.store, {reference: field[reference], **field}, race)
+            name, saved, times = self._run_race(self.store, {reference: field[reference], **field}, race)
             reason = "it lost the race"
         for other in field.keys() - {name}:
             aside[other] = "it failed its check" if other in times and times[other] is None else reason
         self.aside[work] = aside
-        if name != reference:
-            label, self._last_saving = field[name].label, saved
-            self.counts[label] += 1
-            if saved:
-                self.saved[label] = self.saved.get(label, 0) + saved
-        return field[name]
+        return Choice(field[name], "" if name == reference else field[name].label, saved)
 
-    def _decide(self, store: Store, field: Mapping[str, Candidate[Any]], race: Race) -> tuple[str, float, Times]:
+    def _run_race(self, store: Store, field: Mapping[str, Candidate[Any]], race: Race) -> tuple[str, float, Times]:
         """The winner, the seconds that it saves on one call, and the times."""
         names, size = list(field), race.samples * race.calls
         if (key := (race.key, size, *names)) not in self._decided:

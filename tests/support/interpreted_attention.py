@@ -145,3 +145,13 @@ def test_offsets_above_two_to_the_31():
             each.copy_(noise(*shape, seed=seed))
         fused.FusedAttention(hardware(), CPU)(q, k, v, out, None, None)
         assert torch.equal(out, attend(q.clone(), k.clone(), v.clone()))
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("keys", [33, 65, 130])
+def test_a_first_maximum_far_below_zero_is_redone(dtype, keys):
+    q, k, v = tensors(dtype, 128, 5, keys)
+    q[..., 0], k[..., 0] = 6e4, 0
+    k[:, :, (keys - 1) // 64 * 64 if keys > 64 else 32 :, 0] = -4e4  # the ragged end, which is read first
+    for tiling in range(3):
+        assert_as_exact_as_torch(q, k, v, tiling=tiling)

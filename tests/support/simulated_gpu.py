@@ -10,6 +10,7 @@ import contextlib
 import ctypes
 import functools
 import importlib
+import math
 import os
 import sys
 import threading
@@ -17,6 +18,7 @@ import time
 import types
 import weakref
 
+import psutil
 import torch
 from places import ROOT
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
@@ -30,9 +32,11 @@ GPU, GB = torch.device("cuda", 0), 2**30
 _READS = ("_local_scalar_dense", "equal", "nonzero")
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _ANY_DEVICE = ("index", "index_put_", "_has_compatible_shallow_copy_type")
+_ATTENTION = torch.ops.aten.scaled_dot_product_attention.default
 state = types.SimpleNamespace(
-    clock=0.0, allocated=0, counts=[], shapes_only=False, references="SIMULATED_REFERENCES" in os.environ
+    clock=0.0, allocated=0, counts=[], shapes_only=False, memory=None, references="SIMULATED_REFERENCES" in os.environ
 )
+_SMALL_BYTES = 1 << 16
 
 
 _addressed = collections.deque(maxlen=32)
@@ -61,7 +65,11 @@ def counted():
 def switched(**settings):
     """`references`: a kernel's reference runs in place of the interpreter, which is slow.
 
-    `shapes_only`: nothing is computed, so that work of any size can be counted. Every value reads as zero.
+    `shapes_only`: nothing is computed, so that work of any size can be counted. Every value reads as zero. With
+    "but small", small tensors keep their values, as a sampler's sigmas must.
+
+    `memory`: the bytes that the device and the system share, which tensors on the device then use up. Without it the
+    device always says that it has 22 of 24 GB free.
     """
     before = {name: getattr(state, name) for name in settings}
     vars(state).update(settings)
@@ -83,6 +91,8 @@ def _note(steps):
 def _allocate(tensor, passing):
     """Count a new tensor until its memory is freed, and for a moment the bytes that its operator needs besides."""
     storage = tensor.untyped_storage()
+    if state.memory and state.allocated + storage.nbytes() + passing > state.memory:
+        raise torch.cuda.OutOfMemoryError("HIP out of memory")
     state.allocated += storage.nbytes()
     weakref.finalize(storage, _free, storage.nbytes())
     for count in state.counts:
@@ -118,9 +128,20 @@ def _decomposes(func):
     return func.namespace == "aten" and func.has_kernel_for_dispatch_key(_COMPOSITE) and "upsample" not in func.__name__
 
 
+def _flash(q, k, v, *others, **options):
+    """Its result lies by token, as on a GPU."""
+    out = q.new_empty(*q.shape[:-3], q.shape[-2], q.shape[-3], v.shape[-1]).transpose(-2, -3)
+    if not state.shapes_only:
+        widened = (
+            x.float() if isinstance(x, torch.Tensor) and x.is_floating_point() else x for x in (q, k, v, *others)
+        )
+        out.copy_(_ATTENTION(*widened, **options))
+    return out
+
+
 class Mode(TorchDispatchMode):
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        if _decomposes(func):
+        if _decomposes(func) and not (func is _ATTENTION and isinstance(args[0], OnGpu)):
             with self:
                 return func._op_dk(_COMPOSITE, *args, **kwargs or {})
         return _run(func, args, kwargs or {})
@@ -157,6 +178,10 @@ def _compute(func, name, args, kwargs):
     if func is torch.ops.aten.bmm.dtype:  # a GPU has it, and a CPU does not
         assert args[0].itemsize == 2
         return torch.bmm(args[0].float(), args[1].float())
+    if func is _ATTENTION:
+        return _flash(*args, **kwargs)
+    if state.shapes_only and name == "nonzero":
+        return args[0].new_empty(0, args[0].ndim, dtype=torch.int64)
     if state.shapes_only and name == "batch_norm_update_stats":  # it has no meta form
         return args[0].new_empty(args[0].shape[1]), args[0].new_empty(args[0].shape[1])
     if state.shapes_only and name in _READS:
@@ -165,9 +190,26 @@ def _compute(func, name, args, kwargs):
     return result.fill_(torch.nan) if "empty" in name and result.is_floating_point() and result.itemsize > 1 else result
 
 
+def _read_back(tensor):
+    """A verdict, such as "all are finite", is true."""
+    return torch.full_like(tensor, tensor.dtype == torch.bool, device="cpu") if tensor.is_meta else tensor
+
+
+def _is_small(func, args, kwargs):
+    tensors = paper.tensors_in((*args, *kwargs.values()))
+    storages = [each.untyped_storage() for each in tensors]
+    if "empty" in func.__name__ or any(each.device.type == "meta" or each.nbytes() > _SMALL_BYTES for each in storages):
+        return False
+    sizes = [each for each in args[:2] if isinstance(each, (list, tuple)) and all(isinstance(n, int) for n in each)]
+    return not sizes or math.prod(sizes[0]) <= _SMALL_BYTES
+
+
 def _run(func, args, kwargs):
     if func is torch.ops.prim.device.default:
         return GPU
+    if state.shapes_only == "but small" and _is_small(func, args, kwargs):
+        with switched(shapes_only=False):
+            return _run(func, args, kwargs)
     name, device = func.__name__.split(".")[0], kwargs.get("device")
     tensors = paper.tensors_in((*args, *kwargs.values()))
     from_gpu = any(isinstance(each, OnGpu) for each in tensors)
@@ -188,10 +230,12 @@ def _run(func, args, kwargs):
     if device is not None and to_gpu:
         plain_kwargs["device"] = torch.device("meta" if state.shapes_only and not transfer else "cpu")
     if state.shapes_only and not to_gpu:
-        plain_args = _mapped(lambda t: torch.zeros_like(t, device="cpu") if t.is_meta else t, plain_args)
+        plain_args = _mapped(_read_back, plain_args)
     given = dict(zip(map(id, paper.tensors_in((*plain_args, *plain_kwargs.values()))), tensors, strict=True))
     result = _compute(func, name, plain_args, plain_kwargs)
-    if not (transfer or func.is_view or "empty" in name or name in (*_READS, "_unsafe_view", "detach_")):
+    if func is _ATTENTION:
+        _note(paper.attention_steps(*plain_args[:3]))
+    elif not (transfer or func.is_view or "empty" in name or name in (*_READS, "_unsafe_view", "detach_")):
         _note(paper.torch_steps(name, plain_args, plain_kwargs, result))
 
     def placed(value):
@@ -278,12 +322,26 @@ class _Event:
         _wait("event")
 
 
+class _Card:
+    name, gcnArchName, major, minor, is_integrated = "Simulated gfx1151", "gfx1151", 11, 5, True
+    total_memory = property(lambda self: _device_memory()[1])
+
+
+def _device_memory(device=None):
+    return (state.memory - state.allocated, state.memory) if state.memory else (22 * GB, 24 * GB)
+
+
+def _system_memory(real=psutil.virtual_memory):
+    free, total = _device_memory()
+    return real()._replace(total=total, available=free, free=free) if state.memory else real()
+
+
 def _install_hip():
     import stand_in_hip
 
     state.hip = stand_in_hip.StandIn(_from_hip)
     ctypes.CDLL = state.hip.opener()
-    torch.cuda.current_stream = lambda device=None: types.SimpleNamespace(cuda_stream=stand_in_hip.STREAM)
+    torch._C._cuda_getCurrentRawStream = lambda device: stand_in_hip.STREAM
 
 
 def _install_interpreter():
@@ -303,9 +361,7 @@ def install():
     torch._C._set_only_lift_cpu_tensors(True)
     torch.__future__.set_overwrite_module_params_on_conversion(True)
     torch.version.hip, torch.version.cuda = "7.1.0", None
-    card = types.SimpleNamespace(
-        name="Simulated gfx1151", gcnArchName="gfx1151", major=11, minor=5, total_memory=24 * GB, is_integrated=True
-    )
+    card = _Card()
     answers = {
         **dict.fromkeys(("_lazy_init", "reset_peak_memory_stats", "empty_cache", "ipc_collect", "set_device")),
         **dict.fromkeys(("current_stream", "set_rng_state", "manual_seed_all")),
@@ -318,7 +374,6 @@ def install():
         "get_device_properties": card,
         "get_device_name": card.name,
         "get_device_capability": (11, 5),
-        "mem_get_info": (22 * GB, 24 * GB),
         "memory_stats": collections.defaultdict(int),
         "get_allocator_backend": "native",
         "get_rng_state": torch.zeros(8, dtype=torch.uint8),
@@ -326,6 +381,7 @@ def install():
     for name, answer in answers.items():
         setattr(torch.cuda, name, lambda *args, _answer=answer, **kwargs: _answer)
     torch.cuda.synchronize, torch.cuda.Event = lambda *args: _wait("synchronize"), _Event
+    torch.cuda.mem_get_info, psutil.virtual_memory = _device_memory, _system_memory
     real = torch.Generator
     torch.Generator = type("Generator", (real,), {"__new__": lambda cls, device="cpu": real()})
     time.perf_counter = lambda: state.clock

@@ -1,5 +1,6 @@
 """The fused attention's own limits, and its place among the other ways to do a call."""
 
+import dataclasses
 import importlib.util
 import os
 import subprocess
@@ -7,6 +8,7 @@ import sys
 
 import pytest
 import torch
+from counting import python_calls
 from forcing import prefer
 from places import ROOT, lacks
 from plain_vaes import CPU, EAGER, hardware, noise
@@ -85,6 +87,36 @@ def test_where_stock_is_the_inexact_one_fp32_decides(router, monkeypatch, option
     result = router.override()(with_rounded_scores, *given, **options)
     assert is_close(result, stock if broken else right, torch.float16)
     assert router.tuner.counts == ({} if broken else {FUSED: 1})
+
+
+def test_a_first_call_with_vast_scores_passes_where_it_is_no_worse_than_torch(router):
+    q, k, v = joined()
+    router.override()(plain, q * 170, k * 170, v, 4)
+    ((_, times),) = router.tuner.store.items()
+    assert (all(times.values()), router.tuner.counts) == (True, {FUSED: 1})
+
+
+def test_a_race_against_one_hosts_code_does_not_serve_another(router):
+    for host in ("old", "new", "old"):
+        dataclasses.replace(router, host=host, _choices={}).override()(plain, *joined(), 4)
+    assert len(router.tuner.store.items()) == 2
+
+
+def test_an_earlier_override_gets_a_function_with_stocks_name(router):
+    def theirs(attention, *args, **options):
+        assert attention.__name__ == "plain"
+        return attention(*args, **options)
+
+    router.override(theirs)(plain, *joined(), 4)
+    assert router.tuner.counts == {FUSED: 1}
+
+
+def test_a_warm_call_that_stock_has_won_makes_few_python_calls(router, monkeypatch):
+    prefer(monkeypatch, tuner, "stock")
+    attend, given = router.override(), joined()
+    with DirectCalls(router):
+        attend(plain, *given, 4)
+    assert 0 < python_calls(attend, plain, *given, 4) - python_calls(plain, *given, 4) <= 30
 
 
 def joined(dtype=torch.float16, size=64, keys=20):

@@ -1,5 +1,6 @@
 import pytest
 import torch
+from counting import python_calls
 from forcing import prefer
 from hypothesis import given
 from hypothesis import strategies as st
@@ -87,3 +88,11 @@ def test_a_race_costs_a_small_share_of_its_layers(rows, layers, entrants):
     size = linear.sample_rows(rows, layers, entrants)
     affordable = [each for each in linear.SAMPLE_ROWS if each <= rows and 5 * entrants * each <= 0.35 * layers * rows]
     assert size == max(affordable, default=0)
+
+
+def test_a_warm_call_that_stock_has_won_makes_few_python_calls(forms, monkeypatch):
+    prefer(monkeypatch, tuner, "plain linear")
+    x, weight = noise(19, 512), noise(6, 512)
+    with forms(x.device):
+        F.linear(x, weight)
+        assert python_calls(F.linear, x, weight) <= 20

@@ -6,20 +6,24 @@ import json
 import os
 import shutil
 import struct
-import types
 
 import pytest
 import stand_in_hip
 import torch
+from counting import python_calls
 from plain_vaes import CPU, EAGER, hardware
 
 from rocm_ninodes.device.flags import without_miopen
 from rocm_ninodes.doctor import findings
 from rocm_ninodes.errors import KernelError, NinodesError
-from rocm_ninodes.kernels import hip, launch, shipped, trial
+from rocm_ninodes.kernels import hip, launch, shipped, supplies, trial
 from rocm_ninodes.kernels.ops import VARIANTS
 from rocm_ninodes.kernels.standing import standing
 from rocm_ninodes.kernels.supplies import COMPILED, SHIPPED
+from rocm_ninodes.sampling.fused import FusedAttention
+from rocm_ninodes.sampling.routing import Router
+from rocm_ninodes.store import Store
+from rocm_ninodes.tuning.tuner import Tuner
 
 pytestmark = pytest.mark.skipif(os.name == "nt", reason="the stand-in opens the process itself as its library")
 STRIX, FP32 = hardware("gfx1151", "cuda"), [each for each in VARIANTS.values() if each.dtype == "fp32"]
@@ -37,7 +41,9 @@ def runtime(monkeypatch, tmp_path):
 
     monkeypatch.setattr(ctypes, "CDLL", made.opener()), monkeypatch.setattr(trial, "run_each", run_each)
     monkeypatch.setattr(torch.cuda, "device", lambda index: contextlib.nullcontext(made.devices.append(index)))
-    monkeypatch.setattr(torch.cuda, "current_stream", lambda _: types.SimpleNamespace(cuda_stream=stand_in_hip.STREAM))
+    monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda _: stand_in_hip.STREAM, raising=False)
+    monkeypatch.setattr(torch.cuda, "_exchange_device", made.devices.append)
+    monkeypatch.setattr(torch.cuda, "_maybe_exchange_device", lambda before: None)
     monkeypatch.setattr(launch, "_devices", {}), monkeypatch.setenv("ROCM_NINODES_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.setattr(COMPILED, "lack", lambda: "Triton is not installed")
     monkeypatch.setattr(findings, "describe", lambda device: STRIX)
@@ -152,3 +158,29 @@ def test_a_manifest_that_is_damaged_or_of_other_source_loads_nothing(runtime, fo
 def test_without_a_loaded_runtime_none_is_opened(runtime):
     runtime.mapping.close()
     assert SHIPPED.lack() == "torch has loaded no HIP runtime"
+
+
+def test_a_warm_attention_call_with_its_launches_makes_few_python_calls(runtime, monkeypatch, tmp_path):
+    def stock(q, k, v, heads, **options):
+        raise AssertionError
+
+    monkeypatch.setenv("ROCM_NINODES_KERNELS", "force"), monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    router = Router(Tuner(Store(tmp_path / "races"), CPU), FusedAttention(STRIX, CPU), lambda attention: True)
+    attend, given = router.override(), torch.zeros(3, 2, 1024, 1280, dtype=torch.float16).unbind()
+    attend(stock, *given, 20)
+    launches = []
+    monkeypatch.setattr(hip.runtime(), "hipModuleLaunchKernel", lambda *arguments: launches.append(1))
+    assert python_calls(attend, stock, *given, 20) <= 150
+    assert len(launches) == 3
+
+
+def test_under_an_override_of_the_gpus_name_every_message_says_to_unset_it(runtime, monkeypatch):
+    hidden = hardware("gfx1100", "cuda")
+    monkeypatch.setenv("HSA_OVERRIDE_GFX_VERSION", "11.0.0"), monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    monkeypatch.delattr(COMPILED, "lack"), monkeypatch.setattr(supplies, "missing_tool", lambda: "install Triton")
+    monkeypatch.setattr(findings, "describe", lambda device: hidden)
+    steps = [advice["text"] for advice in findings.examine(CPU)["advice"] if advice["step"]]
+    assert launch.kernels_for(hidden, CPU, torch.float32) is None
+    for message in (*steps, launch.reason_for(FP32, hidden, CPU)):
+        assert ("HSA_OVERRIDE_GFX_VERSION" in message, "unset it" in message) == (True, True), message
+        assert ("Triton" in message, "PROFILE" in message) == (False, False)

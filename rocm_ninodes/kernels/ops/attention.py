@@ -1,11 +1,12 @@
-"""Exact attention in one pass over keys and values from `pack_keys`, with fp32 scores and sums.
+"""Exact attention in one pass over keys and values from `pack_keys`, with fp32 scores and row_sum.
 
-A query's weights are `exp2(score - level)`, where `level` is its largest score so far. They are rounded to 16 bits for
-the matrix units; in fp16 after a factor of 2**14, so that small ones keep their bits.
+A query's weights are `exp2(score - row_max)`, with its largest score so far. They are rounded to 16 bits for the matrix
+units; in fp16 after a factor of 2**14, so that small ones keep their bits.
 
-The *quick* form has no mask, and scales a score and subtracts the level in one fused step. For a level above 1,024
-that is not exact, so it marks those queries in `redo`. The CAREFUL form, which also adds a bias, does only the marked
-queries, or all if they are `masked`.
+The *quick* form has no mask, and scales a score and subtracts the maximum in one fused step. Beyond 1,024 either way
+that is not exact. An early maximum far below zero leaves no trace but an overflow. So it marks in `redo` the queries
+whose last maximum is beyond that, or whose sums are not finite. The CAREFUL form, which also adds a bias, does only
+the marked queries, or all if they are `masked`.
 """
 
 from typing import TYPE_CHECKING, Any
@@ -30,8 +31,8 @@ from ..operation import (
     Value,
     Variant,
     Work,
+    cdiv,
     constexpr,
-    over,
     padded,
     source,
 )
@@ -45,11 +46,11 @@ MARKED = 256
 
 
 @source
-def _product(a: Value, b: Value, total: Value) -> Value:
+def _product(a: Value, b: Value, acc: Value) -> Value:
     if INTERPRETED and a.dtype == tl.bfloat16:  # it has no arithmetic in bf16
         a = (a.to(tl.uint16, bitcast=True).to(tl.uint32) << 16).to(tl.float32, bitcast=True)
         b = (b.to(tl.uint16, bitcast=True).to(tl.uint32) << 16).to(tl.float32, bitcast=True)
-    return tl.dot(a, b, total)
+    return tl.dot(a, b, acc)
 
 
 @source
@@ -58,25 +59,25 @@ def _scores(x: Value, keys: Value) -> Value:
 
 
 @source
-def _raised(total: Value, sums: Value, level: Value, top: Value) -> tuple[Value, Value, Value]:
-    """With the level raised to `top`."""
-    new = tl.maximum(level, top)
-    fade = tl.exp2(level - new)
+def _rescale(acc: Value, row_sum: Value, row_max: Value, top: Value) -> tuple[Value, Value, Value]:
+    """To a running maximum that is at least `top`."""
+    new = tl.maximum(row_max, top)
+    alpha = tl.exp2(row_max - new)
     # The same factor in a second register, as two multiplications issue together only from different ones.
-    even = (tl.arange(0, total.shape[1]) & 2 == 0)[None, :]
-    return total * tl.where(even, fade[:, None], tl.minimum(fade, 1.0)[:, None]), sums * fade, new
+    even = (tl.arange(0, acc.shape[1]) & 2 == 0)[None, :]
+    return acc * tl.where(even, alpha[:, None], tl.minimum(alpha, 1.0)[:, None]), row_sum * alpha, new
 
 
 @source
-def _added(total: Value, sums: Value, exponents: Value, values: Value) -> tuple[Value, Value]:
+def _accumulate(acc: Value, row_sum: Value, exponents: Value, values: Value) -> tuple[Value, Value]:
     weights = tl.exp2(exponents)
-    sums += tl.sum(weights, 1)
+    row_sum += tl.sum(weights, 1)
     if values.dtype.element_ty == tl.bfloat16:  # RDNA3 has no instruction that rounds to it
         weights = (weights.to(tl.uint32, bitcast=True) + 0x8000 >> 16).to(tl.uint16).to(tl.bfloat16, bitcast=True)
     else:
         weights = (weights * 16384.0).to(tl.float16)
     pairs = tl.reshape(weights, (weights.shape[0], weights.shape[1] // 4, 2, 2))
-    return _product(tl.reshape(tl.permute(pairs, (0, 1, 3, 2)), weights.shape), tl.load(values), total), sums
+    return _product(tl.reshape(tl.permute(pairs, (0, 1, 3, 2)), weights.shape), tl.load(values), acc), row_sum
 
 
 @source
@@ -91,7 +92,7 @@ def attention(
     heads: Int,
     queries: Int,
     length: Int,
-    share: Int,
+    gqa_groups: Int,
     masked: Int,
     q_item: AlignedLong,
     q_head: AlignedLong,
@@ -115,44 +116,44 @@ def attention(
     channel, key = tl.arange(0, HEAD), tl.arange(0, KEYS)
     row = tl.minimum(first + tl.arange(0, QUERIES), queries - 1)
     x = tl.load(q + q_item * item + q_head * head + q_row * row[:, None] + channel[None, :])
-    packed = ((item * heads + head) // share).to(tl.int64) * tl.cdiv(length, 64) * 64 * HEAD
+    packed = ((item * heads + head) // gqa_groups).to(tl.int64) * tl.cdiv(length, 64) * 64 * HEAD
     keys, values = keys + packed, values + packed
     across = key[None, :] * HEAD + channel[:, None]
     down = (key // 32 * 32 * HEAD + key % 32)[:, None] + channel[None, :] * 32
-    total, sums = tl.zeros((QUERIES, HEAD), tl.float32), tl.zeros((QUERIES,), tl.float32)
+    acc, row_sum = tl.zeros((QUERIES, HEAD), tl.float32), tl.zeros((QUERIES,), tl.float32)
     if CAREFUL:
         bias += bias_item * item + bias_head * head
-        level = tl.full((QUERIES,), -3.4e38, tl.float32)
+        row_max = tl.full((QUERIES,), -3.4e38, tl.float32)
         for start in range(0, length, KEYS):
             scores = _scores(x, keys + start * HEAD + across)
             own = tl.load(bias + start + tl.arange(0, 2)[:, None] * (KEYS // 2) + tl.arange(0, KEYS // 2)[None, :])
             scores = scores * scale + tl.reshape(tl.permute(own, (1, 0)), (KEYS,))[None, :]
-            total, sums, level = _raised(total, sums, level, tl.max(scores, 1))
-            total, sums = _added(total, sums, scores - level[:, None], values + start * HEAD + down)
-        sums = tl.where(sums == 0, 1.0, sums)  # with every key masked, torch gives zeros too
+            acc, row_sum, row_max = _rescale(acc, row_sum, row_max, tl.max(scores, 1))
+            acc, row_sum = _accumulate(acc, row_sum, scores - row_max[:, None], values + start * HEAD + down)
+        row_sum = tl.where(row_sum == 0, 1.0, row_sum)  # with every key masked, torch gives zeros too
     else:
         last = (length - 1) // KEYS * KEYS  # the ragged end comes first, so that the loop needs no mask
         scores = tl.where((key < length - last)[None, :], _scores(x, keys + last * HEAD + across), -float("inf"))
-        level = tl.max(scores, 1) * scale
-        total, sums = _added(total, sums, scores * scale - level[:, None], values + last * HEAD + down)
+        row_max = tl.max(scores, 1) * scale
+        acc, row_sum = _accumulate(acc, row_sum, scores * scale - row_max[:, None], values + last * HEAD + down)
         for start in range(0, last, KEYS):
             scores = _scores(x, keys + start * HEAD + across)
-            total, sums, level = _raised(total, sums, level, tl.max(scores, 1) * scale)
-            total, sums = _added(total, sums, scores * scale - level[:, None], values + start * HEAD + down)
+            acc, row_sum, row_max = _rescale(acc, row_sum, row_max, tl.max(scores, 1) * scale)
+            acc, row_sum = _accumulate(acc, row_sum, scores * scale - row_max[:, None], values + start * HEAD + down)
     row = first + tl.arange(0, QUERIES)
     if not CAREFUL:
-        sound = tl.abs(level) < 1024.0
+        sound = (tl.abs(row_max) < 1024.0) & (tl.abs(tl.sum(acc, 1) + row_sum) < float("inf"))
         tl.store(redo + first // 256 + tl.arange(0, QUERIES) // 256, 1.0, (row < queries) & ~sound)
     if q.dtype.element_ty == tl.float16:
-        sums *= 16384.0
-    total = tl.reshape(total * (1 / sums)[:, None], (QUERIES, HEAD // 16, 8, 2))
-    total = tl.reshape(tl.permute(total, (0, 1, 3, 2)), (QUERIES, HEAD))
+        row_sum *= 16384.0
+    acc = tl.reshape(acc * (1 / row_sum)[:, None], (QUERIES, HEAD // 16, 8, 2))
+    acc = tl.reshape(tl.permute(acc, (0, 1, 3, 2)), (QUERIES, HEAD))
     if q.dtype.element_ty == tl.bfloat16:
-        bits = total.to(tl.uint32, bitcast=True)
-        bits = tl.where(total == total, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16, 0x7FC0)
-        total = bits.to(tl.uint16).to(tl.bfloat16, bitcast=True)
+        bits = acc.to(tl.uint32, bitcast=True)
+        bits = tl.where(acc == acc, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16, 0x7FC0)
+        acc = bits.to(tl.uint16).to(tl.bfloat16, bitcast=True)
     out += out_item * item + out_head * head + out_row * row[:, None] + channel[None, :]
-    tl.store(out, total.to(q.dtype.element_ty), (row < queries)[:, None])
+    tl.store(out, acc.to(q.dtype.element_ty), (row < queries)[:, None])
 
 
 def reference(
@@ -164,16 +165,17 @@ def reference(
     out: Tensor,
     scale: float,
     length: int,
-    share: int,
+    gqa_groups: int,
     masked: int,
     CAREFUL: int,
     **others: object,
 ) -> None:
-    """`q` and `out` are `[B, H, L, D]`, and `share` heads have the same keys. `scale` and `bias` are in powers of two.
+    """`q` and `out` are `[B, H, L, D]`, and `gqa_groups` heads have the same keys.
 
-    `bias` is `[B or 1, H or 1, padded length]`, from `in_lanes`, and is minus infinity beyond `length`.
+    `scale` and `bias` are in powers of two. `bias` is `[B or 1, H or 1, padded length]`, from `in_lanes`,
+    and is minus infinity beyond `length`.
     """
-    k, v = (each[:, :, :length].float().repeat_interleave(share, 1) for each in (keys, unpacked(values)))
+    k, v = (each[:, :, :length].float().repeat_interleave(gqa_groups, 1) for each in (keys, unpacked(values)))
     scores = q.float() @ k.mT * scale
     if CAREFUL:
         scores += bias.unflatten(2, (-1, 2, BLOCK // 2)).mT.flatten(2)[:, :, None, :length]
@@ -194,18 +196,25 @@ def trials(variant: Variant, draw: Draw) -> Calls:
     """Ragged queries and keys, with shared keys and strided heads. Then a single key, or one marked block."""
     size, careful = variant.constants["HEAD"], variant.constants["CAREFUL"]
     for items, heads, queries, length, masked in ((1, 2, 19, 131, 1), (2, 1, MARKED + 2 if careful else 3, 1, 0)):
-        packed, marks = (items, 1, padded(length, BLOCK), size), (items, heads, over(queries, MARKED))
+        packed, marks = (items, 1, padded(length, BLOCK), size), (items, heads, cdiv(queries, MARKED))
         shapes = {"q": (items, queries, heads, size), "out": (items, heads, queries, size), "redo": marks}
         given = draw(**shapes, keys=packed, values=packed, bias=(1, heads, packed[2]))
         given["redo"].zero_()[-1, :, -1] = careful
         given["bias"][..., length:] = -torch.inf
         given |= strides("q", given["q"].transpose(1, 2)) | strides("out", given["out"])
-        sizes = {"heads": heads, "queries": queries, "length": length, "share": heads, "masked": masked, "scale": 0.2}
+        sizes = {
+            "heads": heads,
+            "queries": queries,
+            "length": length,
+            "gqa_groups": heads,
+            "masked": masked,
+            "scale": 0.2,
+        }
         yield {**given, **sizes, "bias": in_lanes(given["bias"]), "bias_item": 0, "bias_head": packed[2]}
 
 
 def _grid(k: Any) -> Grid:
-    return over(k.queries, k.QUERIES), k.q.shape[1], len(k.q)
+    return cdiv(k.queries, k.QUERIES), k.q.shape[1], len(k.q)
 
 
 def _work(k: Any) -> Work:

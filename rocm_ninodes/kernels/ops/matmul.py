@@ -21,8 +21,8 @@ from ..operation import (
     StridedFloats,
     Variant,
     Work,
+    cdiv,
     constexpr,
-    over,
     padded,
     source,
 )
@@ -133,7 +133,7 @@ def trials(variant: Variant, draw: Draw) -> Calls:
 
 
 def _grid(k: Any) -> Grid:
-    return over(k.rows, k.ROWS) * over(k.outputs, k.OUTPUTS), len(k.b), 1
+    return cdiv(k.rows, k.ROWS) * cdiv(k.outputs, k.OUTPUTS), len(k.b), 1
 
 
 def _work(k: Any) -> Work:

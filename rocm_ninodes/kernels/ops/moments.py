@@ -18,8 +18,8 @@ from ..operation import (
     Setting,
     Variant,
     Work,
+    cdiv,
     constexpr,
-    over,
     source,
 )
 
@@ -72,7 +72,7 @@ def trials(variant: Variant, draw: Draw) -> Calls:
 
 
 def _grid(k: Any) -> Grid:
-    return over(k.channels, k.BLOCK), k.parts, 1
+    return cdiv(k.channels, k.BLOCK), k.parts, 1
 
 
 def _work(k: Any) -> Work:

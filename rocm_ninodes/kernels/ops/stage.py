@@ -21,8 +21,8 @@ from ..operation import (
     Value,
     Variant,
     Work,
+    cdiv,
     constexpr,
-    over,
     source,
 )
 from ..pieces import (
@@ -175,7 +175,7 @@ def trials(variant: Variant, draw: Draw) -> Calls:
 
 
 def _grid(k: Any) -> Grid:
-    return over(k.columns, k.PIXELS) * (k.depth // k.DEPTH), over(k.groups, k.STRIP), len(k.x)
+    return cdiv(k.columns, k.PIXELS) * (k.depth // k.DEPTH), cdiv(k.groups, k.STRIP), len(k.x)
 
 
 def _work(k: Any) -> Work:

@@ -24,8 +24,8 @@ from ..operation import (
     Value,
     Variant,
     Work,
+    cdiv,
     constexpr,
-    over,
     padded,
     source,
 )
@@ -210,7 +210,7 @@ def trials(variant: Variant, draw: Draw) -> Calls:
 
 
 def _grid(k: Any) -> Grid:
-    return over(k.rows * k.across, k.PIXELS) * (k.width // k.OUTPUTS), 4**k.zoom, len(k.out)
+    return cdiv(k.rows * k.across, k.PIXELS) * (k.width // k.OUTPUTS), 4**k.zoom, len(k.out)
 
 
 def _work(k: Any) -> Work:

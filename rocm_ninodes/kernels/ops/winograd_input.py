@@ -17,8 +17,8 @@ from ..operation import (
     Setting,
     Variant,
     Work,
+    cdiv,
     constexpr,
-    over,
     source,
 )
 from ..pieces import (
@@ -114,7 +114,7 @@ def trials(variant: Variant, draw: Draw) -> Calls:
 
 
 def _grid(k: Any) -> Grid:
-    return len(k.v), over(k.channels, k.BLOCK), 1
+    return len(k.v), cdiv(k.channels, k.BLOCK), 1
 
 
 def _work(k: Any) -> Work:
