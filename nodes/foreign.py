@@ -1,47 +1,139 @@
-"""Telling code that another pack has put in place of torch's or ComfyUI's."""
+"""Whether code is another pack's, and whether it is compiled."""
 
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from functools import partial, reduce
 from itertools import product
-from types import BuiltinFunctionType, FunctionType
+from types import BuiltinFunctionType, FunctionType, MethodType
+from typing import Any
 
 import torch
+from torch import nn
 from torch.nn import functional
 from torch.nn.modules import module as modules
 from torch.overrides import _get_current_function_mode_stack
 
-_OWN = frozenset({"torch", "comfy", "comfy_kitchen", "einops", *sys.stdlib_module_names})
+_OURS = __name__.removesuffix("nodes.foreign")
+_HOST = {"nodes", "folder_paths", "latent_preview", "comfy", "comfy_api", "comfy_execution", "comfy_kitchen"}
+_LIBRARIES = {"torch", "einops", "numpy", "safetensors", "spandrel", *sys.stdlib_module_names}
+_MODEL_METHODS = ("forward", "forward_orig", "_forward", "apply_model", "_apply_model")
 
 
-def home_of(function: object) -> str:
-    """The module in which a function was written, whatever `functools.wraps` says. "" for any other object."""
-    function = getattr(function, "__func__", function)
-    if isinstance(function, BuiltinFunctionType):
-        return function.__module__ or ""
-    return str(function.__globals__.get("__name__", "")) if isinstance(function, FunctionType) else ""
+def home_of(value: object) -> str:
+    """The module in which a function or a class was written, whatever `functools.wraps` says. Or else its class's."""
+    value = value.__func__ if isinstance(value, MethodType | classmethod | staticmethod) else value
+    if isinstance(value, FunctionType):
+        return str(value.__globals__.get("__name__", ""))
+    if isinstance(value, BuiltinFunctionType):
+        return value.__module__ or "builtins"
+    return str((value if isinstance(value, type) else type(value)).__module__)
 
 
-def is_foreign(function: object) -> bool:
-    """Whether something callable is neither torch's nor ComfyUI's."""
-    return home_of(function).partition(".")[0] not in _OWN
+def is_ours(value: object) -> bool:
+    """Whether it was written in this pack."""
+    return home_of(value).startswith(_OURS)
+
+
+def is_foreign(value: object) -> bool:
+    """Whether it was written neither in ComfyUI, nor in a library that ComfyUI uses, nor in this pack."""
+    if type(value) is partial:
+        return is_foreign(value.func)
+    home = home_of(value)
+    is_extra = "comfy_extras" in home or "comfy_api_nodes" in home  # ComfyUI imports those under their full paths
+    return not (is_extra or home.startswith(_OURS) or home.partition(".")[0] in _HOST | _LIBRARIES)
+
+
+def replaced(paths: Iterable[str]) -> str | None:
+    """Which of these, each written as "module:attribute.attribute", another pack has replaced. A host may lack some."""
+    for path in paths:
+        module, _, attributes = path.partition(":")
+        with suppress(KeyError, AttributeError):
+            if is_foreign(reduce(getattr, attributes.split("."), sys.modules[module])):
+                return f"another pack has replaced {module}.{attributes}"
+    return None
 
 
 def swapped_in_torch(names: Iterable[str], *, alone: bool = False) -> str | None:
     """What another pack has done, for now, to one of these torch functions or, unless `alone`, to every layer."""
-    for name in names:
-        for owner in (functional, torch):
-            if hasattr(owner, name) and is_foreign(getattr(owner, name)):
-                return f"another pack has replaced {owner.__name__}.{name}"
-    if alone:
-        return None
+    if reason := replaced(f"{owner.__name__}:{name}" for name, owner in product(names, (functional, torch))):
+        return reason
     hooks = [*modules._global_forward_hooks.values(), *modules._global_forward_pre_hooks.values()]
     modes = [type(mode).__torch_function__ for mode in _get_current_function_mode_stack()]
-    return "another pack intercepts every layer" if any(map(is_foreign, (*hooks, *modes))) else None
+    return "another pack intercepts every layer" if not alone and any(map(is_foreign, (*hooks, *modes))) else None
 
 
 def swapped_in_class(kind: type, names: Iterable[str]) -> str | None:
     """Which of these methods another pack has replaced in a class of torch or ComfyUI that `kind` builds on."""
     for base, name in product(kind.__mro__, names):
-        if base.__module__.partition(".")[0] in _OWN and name in vars(base) and is_foreign(vars(base)[name]):
+        if not is_foreign(base) and name in vars(base) and is_foreign(vars(base)[name]):
             return f"another pack has replaced {base.__name__}.{name}"
     return None
+
+
+def is_compiled(patcher: Any, *others: object) -> bool:
+    """Whether torch.compile has been put on a patcher's model, on a part of it, or on anything attached to it."""
+    if "torch_compile_kwargs" in patcher.model_options:
+        return True
+    attached = list(reachable([*attached_to(patcher), *others]))
+    layers = {layer for value in attached if isinstance(value, nn.Module) for layer in value.modules()}
+    layers.update(_own_layers(patcher))
+    kinds = set(map(type, layers))
+    scopes = [*kinds, *{sys.modules.get(kind.__module__, sys) for kind in kinds}]
+    # Dynamo leaves its own graphs in a module's globals, under names that start with two underscores.
+    functions = [value for scope in scopes for name, value in list(vars(scope).items()) if not name.startswith("__")]
+    return any(map(_is_compiled, (*attached, *layers, *functions)))
+
+
+def _is_compiled(value: object) -> bool:
+    """By the marks that torch leaves. `torch.compiler.disable` leaves one of them too."""
+    value = value.__func__ if isinstance(value, MethodType | classmethod | staticmethod) else value
+    if isinstance(value, nn.Module):
+        return "_orig_mod" in value._modules or value._compiled_call_impl is not None
+    marks = vars(value) if isinstance(value, FunctionType) else {}
+    return "_torchdynamo_orig_callable" in marks and not marks.get("_torchdynamo_disable")
+
+
+def attached_to(patcher: Any) -> Iterator[object]:
+    """The patches, wrappers and hooks that a patcher's model will run with."""
+    yield from (patcher.model_options, patcher.object_patches, patcher.callbacks, patcher.wrappers)
+    yield patcher.weight_wrapper_patches
+    yield from ([getattr(entry, "inject", entry) for entry in listed] for listed in patcher.injections.values())
+    for name, module in patcher.model.named_modules() if isinstance(patcher.model, nn.Module) else ():
+        yield from (module._forward_hooks, module._forward_pre_hooks)
+        for method in _MODEL_METHODS:
+            if method in vars(module) and f"{name}.{method}".lstrip(".") not in patcher.object_patches_backup:
+                yield vars(module)[method]
+
+
+def _own_layers(patcher: Any) -> Iterator[nn.Module]:
+    """What the previous run's clone has patched in is undone when this one loads, so it does not count."""
+    waiting = [("", patcher.model)]
+    for name, module in waiting:
+        if isinstance(module := patcher.object_patches_backup.get(name, module), nn.Module):
+            yield module
+            waiting += ((f"{name}.{key}".lstrip("."), child) for key, child in module._modules.items())
+
+
+def reachable(roots: Iterable[object]) -> Iterator[object]:
+    """Each once: these, what their containers hold, and the code that they are bound to or close over."""
+    waiting, seen = list(roots), set()
+    for value in waiting:  # the list holds them all, so that no id is used twice
+        if id(value) not in seen:
+            seen.add(id(value))
+            waiting += _parts(value)
+            yield value
+
+
+def _parts(value: Any) -> Iterator[object]:
+    if issubclass(type(value), dict | list | tuple | set):
+        yield from value.values() if isinstance(value, dict) else value
+    elif type(value) is partial:
+        yield from (value.func, value.args, value.keywords)
+    elif type(value) is MethodType:
+        yield value.__func__
+    elif type(value) is FunctionType:
+        for cell in value.__closure__ or ():
+            with suppress(ValueError):  # it has no value yet
+                if callable(cell.cell_contents):
+                    yield cell.cell_contents

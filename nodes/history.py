@@ -15,6 +15,7 @@ from ..rocm_ninodes.records.outcome import RunOutcome
 from ..rocm_ninodes.workflows.building import sources_of
 from ..rocm_ninodes.workflows.kinds import Prompt
 from ..rocm_ninodes.workflows.twins import is_link
+from .host import running_job
 
 MOST_OUTCOMES, _MOST_PROMPTS, _MOST_REPEATS = 8192, 64, 16
 
@@ -88,6 +89,11 @@ def running() -> tuple[str, Prompt, str] | None:
     if context is None or not graph.has_node(context.node_id):
         return None
     return context.prompt_id, graph.get_original_prompt(), graph.get_real_node_id(context.node_id)
+
+
+def requested_outputs(prompt_id: str) -> list[str]:
+    """The output nodes that a running prompt is to run."""
+    return list(job[4]) if (job := running_job(prompt_id)) else []
 
 
 def others_are_running(kind: str) -> bool:

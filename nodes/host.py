@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
+import comfy.memory_management
 import comfy.model_management as management
 import comfy.utils
 import torch
@@ -51,6 +52,16 @@ def is_out_of_memory(error: BaseException) -> bool:
         return True
     text = str(error).lower() if isinstance(error, RuntimeError) else ""
     return "out of memory" in text or "defaultcpuallocator" in text
+
+
+def end_attempt() -> None:
+    """Before a redo, what ComfyUI does after each node. Under DynamicVRAM a failed attempt leaves graphs and pins."""
+    if not comfy.memory_management.aimdo_enabled:
+        return
+    if prefetch := sys.modules.get("comfy.model_prefetch"):  # the oldest hosts have none
+        prefetch.cleanup_prefetch_queues()
+    management.reset_cast_buffers()
+    sys.modules["comfy_aimdo.model_vbar"].vbars_reset_watermark_limits()
 
 
 def on_device(device: torch.device) -> AbstractContextManager[object]:

@@ -17,6 +17,7 @@ from ..rocm_ninodes.sampling.routing import Router
 from ..rocm_ninodes.store import store_for
 from ..rocm_ninodes.tuning.tuner import Tuner
 from .foreign import home_of, swapped_in_torch
+from .recording import host_identity
 from .run import Run
 
 _DENSE = ("attention_pytorch", "attention_sub_quad", "attention_split", "attention_basic")
@@ -36,7 +37,7 @@ def router_for(run: Run, counts: Counter[str], memo: PromptMemo | None = None) -
         own = home_of(attention) == "comfy.ldm.modules.attention" and attention.__name__ in _DENSE
         return own and not replaced
 
-    return Router(tuner, FusedAttention(run.hardware, run.device, tuner.checkpoint), is_dense, memo)
+    return Router(tuner, FusedAttention(run.hardware, run.device, tuner.checkpoint), is_dense, memo, host_identity())
 
 
 def attention_scratch(run: Run, dtype: torch.dtype) -> int:

@@ -1,6 +1,10 @@
 """What a capture says about things that only exist inside ComfyUI: its models, its version and its graph."""
 
+import hashlib
+import sys
 from collections.abc import Mapping
+from functools import cache
+from pathlib import Path
 from typing import Any
 
 import comfy.model_patcher
@@ -59,6 +63,14 @@ def host_version() -> str:
     except ImportError:
         return ""
     return str(__version__)
+
+
+@cache
+def host_identity() -> str:
+    """Names the host's code for a race against it. An update between two releases changes the files alone."""
+    files = (sys.modules[name].__file__ for name in ("comfy.ops", "comfy.sd", "comfy.ldm.modules.attention"))
+    digest = hashlib.sha256(b"".join(Path(str(file)).read_bytes() for file in files))
+    return f"ComfyUI {host_version()} {digest.hexdigest()[:8]}"
 
 
 def model_sources() -> dict[str, Any]:

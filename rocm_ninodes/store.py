@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from filelock import FileLock
 
 from .errors import NinodesError
 from .hardware import Hardware
@@ -15,6 +16,7 @@ from .log import logger
 from .text import write_atomically
 
 FORMAT = 1
+_LOCK_SECONDS = 30
 
 
 def folder_from(variable: str, text: str) -> Path:
@@ -62,11 +64,14 @@ class Store:
         self._entries = {**self._current(), key: value}
         if not self._writable:
             return
-        document = {"format": FORMAT, "device": self.owner, "entries": self._entries}
         try:
-            write_atomically(self.path, json.dumps(document, indent=1).encode())
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            with FileLock(self.path.with_suffix(".lock"), timeout=_LOCK_SECONDS):
+                self._entries = {**self._read(), key: value}
+                document = {"format": FORMAT, "device": self.owner, "entries": self._entries}
+                write_atomically(self.path, json.dumps(document, indent=1).encode())
             self._version = "written"
-        except OSError as error:
+        except (OSError, NotImplementedError) as error:  # the second is from a file system without locks
             self._writable = False
             logger.warning(
                 "ROCm Ninodes cannot store its algorithm choices (%s), so it will time them again after a restart. "

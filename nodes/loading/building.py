@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import comfy.diffusers_convert
@@ -24,9 +25,11 @@ from ...rocm_ninodes.vae.networks import NETWORKS, find_network
 from ..run import Run, perform
 from ..vae.structure import is_customised, recognise
 from ..vae.tuned import tune
+from .absent import missing_in_use, note_outputs
 from .files import ModelFile, model_files
 from .refusals import check_scales, explained, known_cause, unrecognised
-from .unset import Unset, guard_layers, mostly_unset, refuse_to_run, trained, unset_weights
+from .reloading import checkpoint_reloads, set_reload, vae_reload
+from .unset import Unset, guard_layers, is_guarded, mostly_unset, refuse_to_run, trained, unset_weights
 
 WEIGHT_DTYPES: dict[str, dict[str, Any]] = {
     "default": {},
@@ -42,6 +45,7 @@ def load_checkpoint(
 ) -> tuple[Any, ...]:
     """The model, the CLIP and the VAE. With `only`, just the one at that index is built."""
     dtype = _stored_dtype(precision)
+    embeddings = folder_paths.get_folder_paths("embeddings")
     with (
         model_files(run, "checkpoints", [ckpt_name]) as (file,),
         explained([file], "a checkpoint"),
@@ -54,7 +58,7 @@ def load_checkpoint(
             output_vae=False,
             output_clip=only in (None, 1),
             output_model=only in (None, 0),
-            embedding_directory=folder_paths.get_folder_paths("embeddings"),
+            embedding_directory=embeddings,
             model_options={"dtype": dtype} if dtype else {},
             metadata=file.metadata,
             **flags,
@@ -71,8 +75,14 @@ def load_checkpoint(
             if problem:  # the model may still be used with another VAE
                 run.warn(f"the VAE in {ckpt_name} {problem}. Use a separate VAE.")
         vae_tensors.clear()
+    if only is None:
+        note_outputs(ckpt_name, (model, clip, vae))
+        if sentence := missing_in_use(ckpt_name):
+            raise NinodesError(sentence)
+    reloads = checkpoint_reloads(file.path, embeddings, {"dtype": dtype} if dtype else {})
     for index, part in enumerate((model, clip, vae)):
-        _set_reload(part, load_checkpoint, index, ckpt_name=ckpt_name, precision=precision, only=index)
+        own = partial(_reload, load_checkpoint, index, ckpt_name=ckpt_name, precision=precision, only=index)
+        set_reload(part, reloads[index], own if _differs_from_stocks(part) else None)
     return model, clip, vae
 
 
@@ -91,7 +101,9 @@ def load_denoiser(run: Run, unet_name: str, weight_dtype: str, **flags: bool) ->
         if model is None:
             raise unrecognised(file, wanted)
         _check_denoiser(run, file, wanted, unset)
-    _set_reload(model, load_denoiser, 0, unet_name=unet_name, weight_dtype=weight_dtype)
+    own = partial(_reload, load_denoiser, 0, unet_name=unet_name, weight_dtype=weight_dtype)
+    stocks = comfy.sd.load_diffusion_model, (file.path, dict(WEIGHT_DTYPES[weight_dtype]))
+    set_reload(model, stocks, own if _differs_from_stocks(model) else None)
     return (model,)
 
 
@@ -99,6 +111,9 @@ def load_text_encoder(run: Run, type: str, device: str, disable_dynamic: bool = 
     """One CLIP from one or more files."""
     cpu = torch.device("cpu")
     wanted = "a text encoder"
+    embeddings = folder_paths.get_folder_paths("embeddings")
+    clip_type = getattr(comfy.sd.CLIPType, type.upper(), comfy.sd.CLIPType.STABLE_DIFFUSION)
+    options = {"load_device": cpu, "offload_device": cpu} if device == "cpu" else {}
     with (
         model_files(run, "text_encoders", list(names.values())) as files,
         explained(files, wanted),
@@ -106,9 +121,9 @@ def load_text_encoder(run: Run, type: str, device: str, disable_dynamic: bool = 
     ):
         clip = comfy.sd.load_text_encoder_state_dicts(
             [comfy.utils.convert_old_quants(file.tensors, metadata=file.metadata)[0] for file in files],
-            embedding_directory=folder_paths.get_folder_paths("embeddings"),
-            clip_type=getattr(comfy.sd.CLIPType, type.upper(), comfy.sd.CLIPType.STABLE_DIFFUSION),
-            model_options={"load_device": cpu, "offload_device": cpu} if device == "cpu" else {},
+            embedding_directory=embeddings,
+            clip_type=clip_type,
+            model_options=options,
             disable_dynamic=disable_dynamic,
         )
         if any(mostly_unset(*each) for each in unset.items()):  # stock would encode prompts with noise
@@ -119,7 +134,9 @@ def load_text_encoder(run: Run, type: str, device: str, disable_dynamic: bool = 
                 "Check the type and the files."
             )
         _check_text_encoders(clip, files, unset)
-    _set_reload(clip, load_text_encoder, 0, type=type, device=device, **names)
+    own = partial(_reload, load_text_encoder, 0, type=type, device=device, **names)
+    stocks = comfy.sd.load_clip_model_patcher, ([file.path for file in files], embeddings, clip_type, options)
+    set_reload(clip, stocks, own if _differs_from_stocks(clip) else None)
     return (clip,)
 
 
@@ -137,7 +154,8 @@ def load_vae(run: Run, vae_name: str, precision: str, **flags: bool) -> tuple[An
             raise unrecognised(file, "a VAE")
         if problem:
             raise bad_file(vae_name, problem, "Download it again.")
-    _set_reload(vae, load_vae, 0, vae_name=vae_name, precision=precision)
+    own = partial(_reload, load_vae, 0, vae_name=vae_name, precision=precision)
+    set_reload(vae, vae_reload(file.path, file.metadata), own if _differs_from_stocks(vae) else None)
     return (vae,)
 
 
@@ -236,13 +254,12 @@ def _shapes(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return {key: torch.empty(value.shape, dtype=value.dtype, device="meta") for key, value in described}
 
 
-def _set_reload(part: Any, load: Callable[..., tuple[Any, ...]], index: int, **inputs: Any) -> None:
-    """Tell ComfyUI how to get a fresh copy, which it needs for a second GPU and for hooks under DynamicVRAM."""
-    patcher = getattr(part, "patcher", part)
-    if hasattr(patcher, "cached_patcher_init"):
-        patcher.cached_patcher_init = (_reload, (load, index, inputs))
+def _differs_from_stocks(part: Any) -> bool:
+    if (model := getattr(getattr(part, "patcher", part), "model", None)) is None:
+        return False
+    is_vae = isinstance(part, comfy.sd.VAE)
+    return is_guarded(model) or (is_vae and part.vae_dtype != management.vae_dtype(part.device, part.working_dtypes))
 
 
-def _reload(load: Callable[..., tuple[Any, ...]], index: int, inputs: dict[str, Any], **flags: bool) -> Any:
-    part = perform("NinodesReload", None, load, **inputs, **flags)[index]
-    return getattr(part, "patcher", part)
+def _reload(load: Callable[..., tuple[Any, ...]], index: int, /, **inputs: Any) -> Any:
+    return perform("NinodesReload", None, load, **inputs)[index]

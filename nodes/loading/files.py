@@ -39,6 +39,7 @@ class ModelFile:
     """An open file. Its tensors last only until the loader returns."""
 
     name: str
+    path: str
     kind: str | None
     tensors: dict[str, Tensor]
     metadata: dict[str, str] | None
@@ -86,7 +87,7 @@ def model_files(run: Run, folder: str, names: Sequence[str]) -> Iterator[list[Mo
                 tensors, metadata = stack.enter_context(lazy_state_dict(reader, header.entries)), header.metadata
                 readers.append(reader)
             form = quantization_of(tensors, metadata, QUANT_ALGOS), naming_of(tensors), scaled_shapes(tensors)
-            opened.append(ModelFile(name, kind_of(tensors), tensors, metadata, *form))
+            opened.append(ModelFile(name, path, kind_of(tensors), tensors, metadata, *form))
         if reasons := dict.fromkeys(header for header in headers if isinstance(header, str)):
             run.outcome.route, run.outcome.reason = STOCK, " and ".join(reasons)
         yield opened

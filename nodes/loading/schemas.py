@@ -1,13 +1,17 @@
 """The nodes that load files. Their choices come from the stock nodes, so they follow the host's version."""
 
+from collections.abc import Callable
 from typing import Any
 
 import nodes as stock
 from comfy_api.latest import io
 
+from ...rocm_ninodes.workflows.twins import PREFIX
+from ..bypassed import unless_changed
 from ..run import perform
 from ..schema import node_schema, vae_precision_input
 from . import building
+from .absent import missing_in_use
 from .files import file_state
 
 _BENEFIT = "with less memory, and says what is wrong with a bad file."
@@ -31,6 +35,10 @@ def _clip_inputs(node: Any, *names: str) -> list[io.Combo.Input]:
 
 def _clip_output() -> io.Clip.Output:
     return io.Clip.Output(tooltip="The text encoder.")
+
+
+def _load(name: str, work: Callable[..., tuple[Any, ...]], **inputs: Any) -> io.NodeOutput:
+    return io.NodeOutput(*perform(PREFIX + name, None, unless_changed(name, work), **inputs))
 
 
 class NinodesCheckpointLoaderSimple(io.ComfyNode):
@@ -57,12 +65,12 @@ class NinodesCheckpointLoaderSimple(io.ComfyNode):
 
     @classmethod
     def fingerprint_inputs(cls, ckpt_name: str | None = None, **others: Any) -> str:
-        return file_state("checkpoints", ckpt_name)
+        return file_state("checkpoints", ckpt_name) + (missing_in_use(ckpt_name) or "")
 
     @classmethod
     def execute(cls, ckpt_name: str, precision: str = "auto") -> io.NodeOutput:
         inputs = {"ckpt_name": ckpt_name, "precision": precision}
-        return io.NodeOutput(*perform("NinodesCheckpointLoaderSimple", None, building.load_checkpoint, **inputs))
+        return _load("CheckpointLoaderSimple", building.load_checkpoint, **inputs)
 
 
 class NinodesUNETLoader(io.ComfyNode):
@@ -90,7 +98,7 @@ class NinodesUNETLoader(io.ComfyNode):
     @classmethod
     def execute(cls, unet_name: str, weight_dtype: str) -> io.NodeOutput:
         inputs = {"unet_name": unet_name, "weight_dtype": weight_dtype}
-        return io.NodeOutput(*perform("NinodesUNETLoader", None, building.load_denoiser, **inputs))
+        return _load("UNETLoader", building.load_denoiser, **inputs)
 
 
 class NinodesCLIPLoader(io.ComfyNode):
@@ -110,7 +118,7 @@ class NinodesCLIPLoader(io.ComfyNode):
     @classmethod
     def execute(cls, clip_name: str, type: str, device: str = "default") -> io.NodeOutput:
         inputs = {"clip_name": clip_name, "type": type, "device": device}
-        return io.NodeOutput(*perform("NinodesCLIPLoader", None, building.load_text_encoder, **inputs))
+        return _load("CLIPLoader", building.load_text_encoder, **inputs)
 
 
 class NinodesDualCLIPLoader(io.ComfyNode):
@@ -134,7 +142,7 @@ class NinodesDualCLIPLoader(io.ComfyNode):
     @classmethod
     def execute(cls, clip_name1: str, clip_name2: str, type: str, device: str = "default") -> io.NodeOutput:
         inputs = {"clip_name1": clip_name1, "clip_name2": clip_name2, "type": type, "device": device}
-        return io.NodeOutput(*perform("NinodesDualCLIPLoader", None, building.load_text_encoder, **inputs))
+        return _load("DualCLIPLoader", building.load_text_encoder, **inputs)
 
 
 class NinodesVAELoader(io.ComfyNode):
@@ -158,6 +166,4 @@ class NinodesVAELoader(io.ComfyNode):
 
     @classmethod
     def execute(cls, vae_name: str, precision: str = "auto") -> io.NodeOutput:
-        return io.NodeOutput(
-            *perform("NinodesVAELoader", None, building.load_vae, vae_name=vae_name, precision=precision)
-        )
+        return _load("VAELoader", building.load_vae, vae_name=vae_name, precision=precision)

@@ -69,6 +69,12 @@ def guard_layers(root: nn.Module, file: str, missing: Iterable[str]) -> None:
         refuse_to_run(layers[name], file, lacking[name])
 
 
+def is_guarded(model: nn.Module) -> bool:
+    """Whether any of its layers refuses to run."""
+    hooks = (hook for layer in model.modules() for hook in layer._forward_pre_hooks.values())
+    return any(getattr(hook, "func", None) is _refuse for hook in hooks)
+
+
 def _refuse(file: str, weights: str, *arguments: object) -> None:
     advice = "The result would be noise. Download it again, or load that part from a file of its own."
     if shard := shard_of(file):

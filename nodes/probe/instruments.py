@@ -23,7 +23,7 @@ from PIL import Image
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from ...rocm_ninodes.bench.gauges import flop_counter, measure_exactly, unfolding
+from ...rocm_ninodes.bench.gauges import TodaysAttention, flop_counter, measure_exactly, unfolding
 from ...rocm_ninodes.capture.reader import load_capture
 from ...rocm_ninodes.hardware import describe
 from ...rocm_ninodes.ledger.tracer import Tracer
@@ -80,6 +80,8 @@ class Probe(_Instrument):
                 _drop_cached_pages(inputs)
             if "unfolding" in conditions:
                 stack.enter_context(unfolding())
+            if "today's attention" in conditions:
+                stack.enter_context(TodaysAttention())
             if "no mmap" in conditions:
                 stack.enter_context(_mmap_disabled())
             counter = stack.enter_context(flop_counter()) if "count" in conditions else None
@@ -105,6 +107,7 @@ class Probe(_Instrument):
             "reason": worst and worst.reason,
             "choices": [{name: count for name, count in each.choices.items() if name in _RACED} for each in outcomes],
             "approximate": any(each.approximate for each in outcomes),
+            "steps": _steps(outcomes),
             "samples": "model" in inputs or "guider" in inputs,
             "precisions": [each.precision for each in outcomes if each.precision] or _precisions(inputs, outputs),
             "model_bytes": outputs[0].model_size() if hasattr(outputs[0], "model_size") else None,
@@ -271,6 +274,14 @@ def _recent() -> Sequence[RunOutcome]:
     pack = stock.NODE_CLASS_MAPPINGS["NinodesReport"].__module__.rpartition(".")[0]
     recent: Sequence[RunOutcome] = sys.modules[f"{pack}.run"].RECENT
     return recent
+
+
+def _steps(outcomes: Sequence[RunOutcome]) -> list[float]:
+    """How many steps' worth the model really ran, and how many steps there were."""
+    steps, real, forecast = (
+        sum(each.figures.get(name, 0) for each in outcomes) for name in ("steps", "real", "forecast")
+    )
+    return [steps * real / (real + forecast) if forecast else steps, steps]
 
 
 def _precisions(inputs: dict[str, Any], outputs: Sequence[Any]) -> list[str]:

@@ -50,6 +50,11 @@ def certain_fault(given: Inputs) -> str | None:
         return (
             f"Sigma {early[0] + 1} of {len(sigmas)} is {sigmas[early[0]]:g}, and only the last may be 0. {_SCHEDULER}"
         )
+    if sigmas[-1] >= 1 and _is_flow(given):
+        return (
+            f"The sigmas end at {sigmas[-1]:g}, which for this model is pure noise with no picture to hand on. "
+            "Split the sigmas, or end this sampler, at step 1 or later."
+        )
     for what, tensor in (("noise", given.noise), ("latent's mask", given.mask)):
         if tensor is not None and not is_finite(tensor):
             return f"The {what} holds NaN or infinity. Check the node that made it."
@@ -102,10 +107,13 @@ def _in_sigmas(given: Inputs) -> str | None:
     for step, (sigma, after) in enumerate(pairwise(sigmas), 1):
         if not sigma > after >= 0:
             return f"At step {step} the sigmas go from {sigma:g} to {after:g}, and must fall toward 0. {_SCHEDULER}"
-    sampling = given.guider.model_patcher.get_model_object("model_sampling")
-    if isinstance(sampling, comfy.model_sampling.CONST) and sigmas[0] > 1.001:
+    if _is_flow(given) and sigmas[0] > 1.001:
         return f"The sigmas start at {sigmas[0]:g}, and this model's start at 1. Use a scheduler that takes the model."
     return None
+
+
+def _is_flow(given: Inputs) -> bool:
+    return isinstance(given.guider.model_patcher.get_model_object("model_sampling"), comfy.model_sampling.CONST)
 
 
 def _in_prompts(conds: Mapping[str, Sequence[Mapping[str, Any]]]) -> str | None:

@@ -8,6 +8,7 @@ import torch
 from comfy.ldm.wan import model as wan
 from comfy.patcher_extension import WrappersMP
 from torch import nn
+from torch.compiler import is_compiling
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
@@ -15,12 +16,13 @@ from ...rocm_ninodes.sampling.linear import LinearForms, scratch_bytes
 from ...rocm_ninodes.sampling.prompt import PromptMemo, shared_pass
 from ...rocm_ninodes.sampling.routing import DirectCalls
 from .. import host
-from ..foreign import is_foreign, swapped_in_class, swapped_in_torch
+from ..foreign import is_compiled, is_foreign, swapped_in_class, swapped_in_torch
 from ..layers import attention_scratch, linear_shapes, note_attention, races_linear_layers, router_for, tuner_for
 from ..run import Run
 from .feature import Feature
 
 _OVERRIDE = "optimized_attention_override"
+_COMPILED = "the model is compiled"
 _MEMO_SHARE = 0.05
 """Of the memory budget, for a prompt's projections."""
 _SCRATCH_SHARE = 0.1
@@ -83,6 +85,8 @@ class Intercepting(Feature):
         idle = set()
 
         def apply(executor: Any, *args: Any, **kwargs: Any) -> Any:
+            if is_compiling():
+                return executor(*args, **kwargs)
             shapes = tuple(each.shape for each in args if isinstance(each, torch.Tensor))
             with nullcontext() if shapes in idle else mode:
                 result = executor(*args, **kwargs)
@@ -164,7 +168,9 @@ class OwnInput(Feature):
     absence = ""
 
     def concerns_model(self) -> bool:
-        return isinstance(self.denoiser, nn.Module) and host.compute_dtype(self.guider.model_patcher) == torch.float32
+        patcher = self.guider.model_patcher
+        in_fp32 = isinstance(self.denoiser, nn.Module) and host.compute_dtype(patcher) == torch.float32
+        return in_fp32 and not is_compiled(patcher, self.guider.model_options)
 
     def objection(self) -> str | None:
         return None
@@ -172,6 +178,8 @@ class OwnInput(Feature):
     @contextmanager
     def attached(self) -> Iterator[None]:
         def copied(_: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
+            if is_compiling():
+                return args
             return *tree_map_only(torch.Tensor, torch.clone, args[:1]), *args[1:]
 
         patcher = self.guider.model_patcher
@@ -194,8 +202,8 @@ def linear_scratch(run: Run, model: Any) -> int:
 
 
 def _untouchable(guider: Any) -> str | None:
-    if "torch_compile_kwargs" in guider.model_options:
-        return "the model is compiled"
+    if is_compiled(guider.model_patcher, guider.model_options):
+        return _COMPILED
     if guider.model_patcher.get_additional_models_with_key("multigpu"):
         return "the model runs on several GPUs"
     return "gradients are on" if torch.is_grad_enabled() else None

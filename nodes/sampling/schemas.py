@@ -4,12 +4,12 @@ from functools import partial
 from typing import Any
 
 import comfy.samplers
-import nodes as stock
 from comfy_api.latest import io
 
 from ...rocm_ninodes.policy import dtype_name
 from ...rocm_ninodes.records.outcome import STOCK
 from ...rocm_ninodes.sampling.advice import SPEEDS
+from ..bypassed import call_stock
 from ..host import compute_dtype
 from ..run import Run, perform
 from ..schema import node_schema, precision_input
@@ -88,8 +88,10 @@ def _sample(run: Run, model: Any, precision: str, latent_image: dict[str, Any], 
     """Stock's KSampler, or its KSamplerAdvanced if the settings are that node's, on a tuned clone of the model."""
     check_start(latent_image["samples"])
     run.samples, run.outcome.work = True, _IDLE
-    node = stock.KSamplerAdvanced() if "add_noise" in settings else stock.KSampler()
-    latent: dict[str, Any] = node.sample(model=tune_model(model, precision), latent_image=latent_image, **settings)[0]
+    name = "KSamplerAdvanced" if "add_noise" in settings else "KSampler"
+    latent: dict[str, Any] = call_stock(
+        name, model=tune_model(model, precision), latent_image=latent_image, **settings
+    )[0]
     return latent
 
 
@@ -99,13 +101,13 @@ def _sample_custom(run: Run, precision: str, latent_image: dict[str, Any], **inp
     run.samples, run.outcome.work = True, _IDLE
     if "guider" not in inputs:
         inputs["model"] = tune_model(inputs["model"], precision)
-        return tuple(stock.NODE_CLASS_MAPPINGS["SamplerCustom"].execute(latent_image=latent_image, **inputs).args)
+        return call_stock("SamplerCustom", latent_image=latent_image, **inputs)
     with with_models(inputs["guider"], partial(tune_model, precision=precision)):
-        result = stock.NODE_CLASS_MAPPINGS["SamplerCustomAdvanced"].execute(latent_image=latent_image, **inputs)
+        result = call_stock("SamplerCustomAdvanced", latent_image=latent_image, **inputs)
     if run.outcome.work == _IDLE and len(inputs["sigmas"]):
         run.outcome.route, run.outcome.work = STOCK, "sampled as stock does"
         run.outcome.reason = "the guider comes from another pack and samples by itself. Put ROCm Tune Model before it"
-    return tuple(result.args)
+    return result
 
 
 def _tune(run: Run, model: Any, precision: str) -> Any:

@@ -9,8 +9,10 @@ from typing import Any
 
 from comfy.patcher_extension import WrappersMP
 from torch import nn
+from torch.compiler import is_compiling
 
 from ...rocm_ninodes.records.outcome import RunOutcome
+from ..foreign import is_compiled
 
 _KEY = "rocm_ninodes_skips"
 _PROBES = 32
@@ -79,11 +81,11 @@ class Skips:
             self._open = False
 
     def _pass_begins(self, *hook_arguments: object) -> None:
-        if self._open:
+        if not is_compiling() and self._open:
             self._calls[-1].passes.append(set())
 
     def _layer_runs(self, probe: int, *hook_arguments: object) -> None:
-        if self._open:
+        if not is_compiling() and self._open:
             passes = self._calls[-1].passes
             if not passes:  # a patch has called the model's own code, and so passed its hook by
                 passes.append(set())
@@ -124,15 +126,9 @@ def _layers_to_watch(guider: Any) -> list[nn.Module]:
     denoiser = getattr(patcher.model, "diffusion_model", None)
     if not isinstance(denoiser, nn.Module) or patcher.get_additional_models_with_key("multigpu"):
         return []
-    modules = list(denoiser.modules())
-    compiled = any("_orig_mod" in each._modules for each in (*modules, *_patched_in(patcher)))
-    if compiled or "torch_compile_kwargs" in guider.model_options:
+    if is_compiled(patcher, guider.model_options):
         return []
-    leaves = [each for each in modules if not each._modules]
+    leaves = [module for module in denoiser.modules() if not module._modules]
     layers = [each for each in leaves if "weight" in each._parameters] or leaves
     count = min(_PROBES, len(layers))
     return [layers[index * len(layers) // count] for index in range(count)]
-
-
-def _patched_in(patcher: Any) -> list[nn.Module]:
-    return [each for each in patcher.object_patches.values() if isinstance(each, nn.Module)]

@@ -79,7 +79,8 @@ def _prepare(executor: Any, model: Any, noise_shape: Any, conds: Any, *args: Any
 
     extras, their_memory = helpers.get_additional_models(conds, model.model_dtype())
     weights = sum(each.model_size() for each in (model, *extras, *model.get_nested_additional_models()))
-    evictable = sum(each.loaded_size() for each in management.loaded_models() if each.load_device == model.load_device)
+    loaded = filter(None, management.loaded_models())  # None stands for a model that has just been dropped
+    evictable = sum(other.loaded_size() for other in loaded if other.load_device == model.load_device)
     total = management.get_free_memory(model.load_device) + evictable
     spare = total - weights - their_memory - management.extra_reserved_memory()
     return executor(
@@ -185,6 +186,7 @@ def _guarded(
             unbatched = short = True
 
         # Outside the handlers, so that the failed attempt's tensors are gone.
+        host.end_attempt()
         helpers.cleanup_models(guider.conds, getattr(guider, "loaded_models", []))
         if short:
             management.unload_all_models()

@@ -81,6 +81,7 @@ class EngineRun:
                 assert isinstance(run.plan, Plan)
                 policy = replace(policy, budget=run.plan.scratch_bytes // 2 + beside)
                 run.warn(f"the device ran out of memory, so it tries again within {size_text(policy.budget)}.")
+                host.end_attempt()
                 management.soft_empty_cache()
 
     def _check_size(self) -> None:

@@ -14,7 +14,7 @@ from ...rocm_ninodes.store import store_for
 from ...rocm_ninodes.tuning.race import clear_winner, times_for
 from ...rocm_ninodes.vae.networks import family_of
 from ...rocm_ninodes.vae.plan import Job
-from ..recording import host_version
+from ..recording import host_identity
 from ..run import Run
 from .clips import from_clip
 from .stock import in_dtype
@@ -57,7 +57,7 @@ def stocks_lead(
     }
     layers = hashlib.sha256(repr(job.weights).encode()).hexdigest()[:8]
     key = (
-        f"{job.network} {layers} in {job.precision} with {kernels}, against ComfyUI {host_version()} in "
+        f"{job.network} {layers} in {job.precision} with {kernels}, against {host_identity()} in "
         f"{dtype_name(dtype)} from {dtype_name(vae.vae_dtype)}, on {'x'.join(map(str, sample.shape[1:4]))}"
     )
     checkpoint = management.throw_exception_if_processing_interrupted

@@ -11,6 +11,8 @@ from ...rocm_ninodes.errors import NinodesError, NonFiniteError, UnsupportedErro
 from ...rocm_ninodes.latents import check_layout, check_values, diagnosed
 from ...rocm_ninodes.policy import DTYPES, MIXED, dtype_name, requested_vae_dtype
 from ...rocm_ninodes.records.outcome import STOCK
+from .. import host
+from ..bypassed import changed_tiling
 from ..run import Run
 from .clips import from_clip, to_clip
 from .exact import EngineRun, SlowerError
@@ -111,6 +113,8 @@ def _route(
     try:
         try:
             network = recognise(vae, direction)
+            if (tiles.always or tiles.arguments is not None) and (change := changed_tiling(direction)):
+                raise UnsupportedError(change)
             dtype = run.policy.vae_dtype(precision, vae.vae_dtype)
             return exact(network, dtype, precision == MIXED)
         except SlowerError as error:
@@ -133,4 +137,5 @@ def _route(
         f"the {direction} gave NaN or infinity in {dtype_name(dtype)}, so it is redone in fp32.",
         "Set precision to fp32, which saves the first attempt.",
     )
+    host.end_attempt()
     return _route(run, vae, direction, "fp32", exact, stock, tiles)

@@ -1,5 +1,7 @@
 """The nodes that take a VAE."""
 
+from collections.abc import Callable
+from operator import itemgetter
 from typing import Any
 
 from comfy_api.latest import io
@@ -9,6 +11,8 @@ from ...rocm_ninodes.errors import UnsupportedError
 from ...rocm_ninodes.policy import AUTO_TILES, requested_vae_dtype
 from ...rocm_ninodes.records.outcome import STOCK
 from ...rocm_ninodes.vae.plan import check_tile_size
+from ...rocm_ninodes.workflows.twins import PREFIX
+from ..bypassed import unless_changed
 from ..run import Run, perform
 from ..schema import node_schema, vae_precision_input
 from . import route
@@ -102,6 +106,11 @@ def _tune(run: Run, vae: Any, precision: str, tile_size: int) -> Any:
     return tune(plain, precision, tile_size)
 
 
+def _code(name: str, work: Callable[..., Any], **inputs: Any) -> io.NodeOutput:
+    device = getattr(inputs["vae"], "device", None)
+    return io.NodeOutput(perform(PREFIX + name, device, unless_changed(name, work, itemgetter(0)), **inputs))
+
+
 class NinodesVAEDecode(io.ComfyNode):
     """Stock's VAEDecode on the engine."""
 
@@ -119,7 +128,7 @@ class NinodesVAEDecode(io.ComfyNode):
     @classmethod
     def execute(cls, samples: dict[str, Any], vae: Any, precision: str = "auto", tile_size: int = 0) -> io.NodeOutput:
         inputs = {"samples": samples, "vae": vae, "precision": precision, "tile_size": tile_size}
-        return io.NodeOutput(perform("NinodesVAEDecode", getattr(vae, "device", None), _decode, **inputs))
+        return _code("VAEDecode", _decode, **inputs)
 
 
 class NinodesVAEDecodeTiled(io.ComfyNode):
@@ -139,8 +148,7 @@ class NinodesVAEDecodeTiled(io.ComfyNode):
 
     @classmethod
     def execute(cls, vae: Any, precision: str = "auto", **inputs: Any) -> io.NodeOutput:
-        device = getattr(vae, "device", None)
-        return io.NodeOutput(perform("NinodesVAEDecodeTiled", device, _decode, vae=vae, precision=precision, **inputs))
+        return _code("VAEDecodeTiled", _decode, vae=vae, precision=precision, **inputs)
 
 
 class NinodesVAEEncode(io.ComfyNode):
@@ -160,7 +168,7 @@ class NinodesVAEEncode(io.ComfyNode):
     @classmethod
     def execute(cls, pixels: Tensor, vae: Any, precision: str = "auto", tile_size: int = 0) -> io.NodeOutput:
         inputs = {"pixels": pixels, "vae": vae, "precision": precision, "tile_size": tile_size}
-        return io.NodeOutput(perform("NinodesVAEEncode", getattr(vae, "device", None), _encode, **inputs))
+        return _code("VAEEncode", _encode, **inputs)
 
 
 class NinodesVAEEncodeTiled(io.ComfyNode):
@@ -180,8 +188,7 @@ class NinodesVAEEncodeTiled(io.ComfyNode):
 
     @classmethod
     def execute(cls, vae: Any, precision: str = "auto", **inputs: Any) -> io.NodeOutput:
-        device = getattr(vae, "device", None)
-        return io.NodeOutput(perform("NinodesVAEEncodeTiled", device, _encode, vae=vae, precision=precision, **inputs))
+        return _code("VAEEncodeTiled", _encode, vae=vae, precision=precision, **inputs)
 
 
 class NinodesTuneVAE(io.ComfyNode):

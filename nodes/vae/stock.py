@@ -24,9 +24,8 @@ from ...rocm_ninodes.records.outcome import BLENDED, STOCK
 from ...rocm_ninodes.vae.blending import blend_arguments
 from .. import host, memory
 from ..run import Run
-from .assisting import assisted
+from .assisting import assisted, is_h3
 from .structure import is_customised
-from .tile_batches import is_h3
 
 _TILES = (1024, 512, 256, 128)
 _WHOLE_CLIP, _FRAME_COUNTS = 1 << 20, (64, 16)
@@ -77,6 +76,7 @@ def run_stock(run: Run, vae: Any, direction: str, tensor: Tensor, dtype: torch.d
         except BudgetError as error:
             first, last, result = first or str(error), str(error), None
         if result is None:
+            host.end_attempt()
             gc.collect()  # ComfyUI's handler leaves the error, and with it the attempt's tensors, in a cycle
             continue
         if each:

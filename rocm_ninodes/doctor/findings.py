@@ -27,7 +27,7 @@ from ..log import size_text
 from ..policy import AUTO_TILES, policy_for
 from ..store import store_for
 from ..text import printable
-from ..tuning.race import NOISE
+from ..tuning.race import NOISE, is_race
 from ..vae import gemm, statistics
 from ..vae.conv import choice
 from .report import MOST_STEPS, NOTHING
@@ -104,10 +104,9 @@ def kernel_gains(races: Sequence[tuple[str, Any]]) -> dict[str, Any] | None:
     """How the fused kernels did against the best other candidate, in the races that this device has run."""
     gains = {}
     for key, times in races:
-        finished = (
-            {name: pair[1] for name, pair in times.items() if pair and name != NOISE} if isinstance(times, dict) else {}
-        )
-        if fused := [finished.pop(name) for name in list(finished) if name in _ON_KERNELS]:
+        finished = {name: pair[1] for name, pair in times.items() if pair and name != NOISE} if is_race(times) else {}
+        fused = [finished.pop(name) for name in list(finished) if name in _ON_KERNELS]
+        if fused and finished and min(*fused, *finished.values()) > 0:
             gains[key] = min(finished.values()) / min(fused)
     if not gains:
         return None

@@ -5,6 +5,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from ..hardware import override_warning
+
 Facts = Mapping[str, Any]
 
 
@@ -45,8 +47,9 @@ TRAPS = (
         "RULES.md",
     ),
     Trap(
-        lambda facts: "HSA_OVERRIDE_GFX_VERSION" in facts["environment"] and not _strix(facts),
-        "HSA_OVERRIDE_GFX_VERSION can hide a gfx1151 from the policy. Unset it, or set ROCM_NINODES_PROFILE=gfx1151.",
+        lambda facts: override_warning(facts["environment"]) is not None and not _strix(facts),
+        "HSA_OVERRIDE_GFX_VERSION hides which GPU this is, so a gfx1151 gets neither its rules nor the kernels that "
+        "come with the pack. On a Strix Halo, unset it.",
         "RULES.md",
     ),
     Trap(

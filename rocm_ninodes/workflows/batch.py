@@ -29,6 +29,8 @@ def convert_all(sources: Sequence[Path], out: Path, to_stock: bool) -> int:
     for source, target, named in jobs:
         print(printable(f"{source}:"))
         try:
+            if os.path.isdir(source):
+                raise NinodesError("this folder cannot be read. Check its permissions.")
             _tell(convert_file(source, target, to_stock=to_stock), target, to_stock, "  ")
             done += 1
         except NinodesError as error:
@@ -82,10 +84,19 @@ def _jobs(sources: Sequence[Path], out: Path) -> Iterator[tuple[Path, Path, bool
 
 
 def _files_in(folder: Path, out: Path) -> Iterator[Path]:
-    """At any depth, but for hidden ones and those in the output folder."""
-    for parent, folders, names in os.walk(folder):
-        inner = (name for name in folders if Path(parent, name).resolve() != out.resolve())
-        folders[:] = sorted(name for name in inner if not name.startswith("."))
+    """At any depth and through links, but for hidden ones and those in the output folder.
+
+    A folder that cannot be read and a link that leads nowhere are listed too, so that converting them names the fault.
+    """
+    visited, unreadable = {out.resolve()}, list[OSError]()
+    for parent, folders, names in os.walk(folder, onerror=unreadable.append, followlinks=True):
+        if Path(parent).resolve() in visited and Path(parent) != folder:
+            folders.clear()
+            continue
+        visited.add(Path(parent).resolve())
+        shown = (name for name in folders if not name.startswith("."))
+        folders[:] = sorted(shown, key=lambda name: (os.path.islink(Path(parent, name)), name))
         for path in (Path(parent, name) for name in sorted(names) if not name.startswith(".")):
-            if path.suffix.lower() in (*_KEPT_SUFFIXES, *OTHER_MEDIA):
+            if path.suffix.lower() in (*_KEPT_SUFFIXES, *OTHER_MEDIA) or not os.path.exists(path):
                 yield path
+    yield from (Path(error.filename) for error in unreadable)

@@ -87,6 +87,10 @@ class Graph:
         """The id of the node at which a link starts, or None."""
         return (link := self._link(key)) and _get(link, "origin_id")
 
+    def origin_slot(self, key: object) -> int:
+        """The output at which a link starts."""
+        return int(_get(self._link(key), "origin_slot"))
+
     def _links(self) -> list[Any]:
         return [link for link in self.data.get("links") or () if link]
 

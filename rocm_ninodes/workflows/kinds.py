@@ -1,6 +1,6 @@
 """An API-format workflow, read with what a running ComfyUI knows of each kind of node."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -79,6 +79,14 @@ class TypedPrompt:
     def gives(self, key: str, *types: str) -> bool:
         """Whether a node has an output of one of these types."""
         return any(each in types for each in self.kinds[key].outputs)
+
+    def surely_needed(self, outputs: Iterable[str]) -> set[str]:
+        """These nodes, and those that feed them through inputs that are not lazy."""
+        found = [key for key in outputs if key in self.nodes]
+        for key in found:
+            eager = {link[0] for name, link in self.links[key].items() if name not in self.kinds[key].lazy}
+            found += eager.difference(found)
+        return set(found)
 
     def samples(self, key: str) -> bool:
         """Whether a node makes a latent or a picture with a model."""

@@ -73,7 +73,7 @@ def loading(monkeypatch, caplog):
     monkeypatch.setattr(comfy.sd.CLIP, "__init__", without_tokenizer)
 
     def load(node, *dicts, **inputs):
-        opened = [files.ModelFile("file", kind_of(each), dict(each), None) for each in dicts]
+        opened = [files.ModelFile("file", "file", kind_of(each), dict(each), None) for each in dicts]
         monkeypatch.setattr(pack("nodes.loading.building"), "model_files", lambda *a: contextlib.nullcontext(opened))
         with META:
             call(node, **inputs)

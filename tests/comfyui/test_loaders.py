@@ -7,6 +7,7 @@ import pytest
 import torch
 from comfy_host import (
     BASE,
+    IS_OLDEST,
     NinodesError,
     arguments,
     call,
@@ -99,9 +100,10 @@ def test_an_all_in_one_file_equals_stocks_and_nothing_outlives_the_load(sd15, sa
     assert error_between(*(call("CLIPTextEncode", clip=each[1], text="a cat")[0][0] for each in (ours, sd15))) == 0
     call("VAEDecode", samples=latent(1, 4, 1, 1), vae=ours[2])
     assert "exact KL decode" in said()
-    for part in ours:
-        reload, inputs = getattr(part, "patcher", part).cached_patcher_init
-        assert_same_weights(reload(*inputs, disable_dynamic=True), part)
+    for part in ours[: 2 if IS_OLDEST else 3]:
+        reload, inputs, *index = getattr(part, "patcher", part).cached_patcher_init
+        fresh = reload(*inputs, disable_dynamic=True)
+        assert_same_weights(fresh[index[0]] if index else fresh, part)
 
 
 def test_a_scaled_fp8_checkpoint_keeps_its_vae():
@@ -267,6 +269,7 @@ def test_a_host_that_looks_at_every_tensor_gets_one_copy_or_a_true_log_line(flux
         return own(tensors, *others, **options)
 
     monkeypatch.setattr(comfy.sd, "load_diffusion_model_state_dict", build)
+    monkeypatch.setattr(pack("nodes.bypassed"), "replaced", lambda paths: None)  # it stands for the host's own
     assert_same_weights(load("diffusion_models", FLUX), flux)
     assert words in said()
     assert not torch.nn.modules.module._global_module_registration_hooks

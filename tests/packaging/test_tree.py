@@ -30,7 +30,7 @@ def imports_of(folder):
 
 def test_imports_run_one_way_and_need_only_comfyuis_requirements():
     engine, adapters = (set(imports_of(folder)) - sys.stdlib_module_names for folder in ("rocm_ninodes", "nodes"))
-    assert engine == {"PIL", "av", "numpy", "psutil", "pydantic", "requests", "safetensors", "torch", "triton", "yaml"}
+    assert engine == set("PIL av filelock numpy psutil pydantic requests safetensors torch triton yaml".split())
     assert adapters - HOST <= {"..rocm_ninodes", "PIL", "aiohttp", "diffusers", "numpy", "safetensors", "torch"}
     shipped = (path for path in (ROOT / "nodes").rglob("*.py") if "probe" not in path.parts)
     assert not [
@@ -51,6 +51,7 @@ def test_the_command_runs_as_a_file_in_a_python_that_ignores_the_current_folder(
 
 def test_installing_never_pulls_torch():
     assert json.loads(re.search(r"^dependencies = (.*)", PROJECT, re.MULTILINE)[1]) == [
+        "filelock",
         "numpy",
         "psutil",
         "pydantic",

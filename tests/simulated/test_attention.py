@@ -129,7 +129,7 @@ def test_on_paper_launches_are_short_and_scratch_is_within_one_copy(tokens, head
             kernel(q, q, q, out, None, None)
     assert max(step.seconds for step in count.steps) < 0.25
     assert count.peak_bytes <= min(fused.SCRATCH_BYTES, 2 * q.nbytes) + (4 << 20)
-    assert 4 * q.numel() * tokens / count.seconds > (0.98 if tokens > 5000 else 0.93) * paper.FLOPS[2]
+    assert 4 * q.numel() * tokens / count.seconds > (0.98 if tokens > 5000 else 0.93) * paper.RATES.fused_attention
     assert count.seconds // 1 <= count.waits.total() <= 2 + count.seconds // 0.25
     if tokens == 33_600:
         check_counts("attention of WAN 14B, 33,600 tokens", figures(count))

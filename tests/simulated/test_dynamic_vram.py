@@ -77,3 +77,21 @@ def test_a_resident_model_makes_room_for_the_exact_decode(turn_on, monkeypatch, 
     assert (last().route, last().details, last().warnings) == ("ours", ["tile 1024"], [])
     assert held() < whole
     assert held_in == "pages" or model.loaded_size() == pages
+
+
+def test_before_a_redo_comes_what_comfyui_does_after_a_node(turn_on, monkeypatch):
+    import comfy.model_prefetch
+
+    turn_on()
+    model, events = call("UNETLoader", unet_name="seeded_wan.safetensors"), []
+    monkeypatch.setattr(comfy.model_prefetch, "cleanup_prefetch_queues", lambda: events.append("tidied"))
+
+    def short_of_memory(*given):
+        events.append("ran")
+        if len(events) == 1:
+            raise torch.cuda.OutOfMemoryError("HIP out of memory")
+
+    monkeypatch.setattr(pack("nodes.sampling.tuning"), "has_unknown_patch", lambda *given: False)
+    with model.model.diffusion_model.register_forward_pre_hook(short_of_memory):
+        call("NinodesKSampler", model=model, latent_image=SAMPLES, **SAMPLING)
+    assert events[:3] == ["ran", "tidied", "ran"]

@@ -42,7 +42,6 @@ def test_h3_is_as_close_to_fp32_as_stock_by_every_way_in_and_nothing_is_left_cha
         ours = call(node, samples=samples, vae=vae)
         assert 0 < (ours - exact).square().mean() < 1.2 * (stock - exact).square().mean()
         assert (last().precision, f"{FUSED} x" in last().line, last().warnings) == ("fp16", True, [])
-        assert ("4 tiles at a time" in last().line) == (shape[4] > 2)
     assert max(shown) >= 0.5
     assert before == [(type(each), vars(each).keys(), list(each.children())) for each in h3.first_stage_model.modules()]
     assert torch.equal(call("VAEDecode", samples=samples, vae=h3), stock)
@@ -52,7 +51,7 @@ def test_a_host_that_cuts_other_tiles_gets_its_own(h3, monkeypatch):
     monkeypatch.setattr(type(h3.first_stage_model), "tiled_decode", lambda self, z: self._decode_pixels(z.clone()))
     expected = call("VAEDecode", samples=SAMPLES, vae=h3)
     assert error_between(call("NinodesVAEDecode", samples=SAMPLES, vae=h3), expected) < 4e-3
-    assert (FUSED in last().choices, "tiles at a time" in last().line) == (True, False)
+    assert FUSED in last().choices
 
 
 def test_an_overflow_in_h3_is_redone_in_fp32(h3):

@@ -1,5 +1,6 @@
 import copy
 import json
+import os
 import struct
 import zlib
 
@@ -316,3 +317,25 @@ def test_running_out_of_memory_ends_in_a_sentence(cli, monkeypatch, kind):
 def test_an_error_prints_no_control_character(cli):
     status, output = cli("convert", "a\x1b[2Jb.json", "-o", "out.json")
     assert (status, "\x1b" in output, "[2Jb.json" in output) == (2, False, True)
+
+
+@pytest.mark.skipif(os.name == "nt", reason="links need a privilege")
+def test_a_linked_subfolder_is_converted_and_an_unreadable_one_is_named(cli, tmp_path, monkeypatch):
+    for name in ("mine/locked", "elsewhere"):
+        (tmp_path / name).mkdir(parents=True)
+    (tmp_path / "elsewhere" / "a.json").write_text(json.dumps(API))
+    (tmp_path / "mine" / "linked").symlink_to(tmp_path / "elsewhere")
+    (tmp_path / "elsewhere" / "loop").symlink_to(tmp_path / "mine")
+
+    def scandir(path, real=os.scandir):  # root may read any folder
+        if str(path).endswith("locked"):
+            raise PermissionError(13, "Permission denied", str(path))
+        return real(path)
+
+    monkeypatch.setattr(os, "scandir", scandir)
+    status, output = cli("convert", tmp_path / "mine", "-o", tmp_path / "out")
+    assert (status, "locked" in output, "cannot be read" in output, "1 converted, 1 failed" in output) == (
+        1,
+        *[True] * 3,
+    )
+    assert (tmp_path / "out" / "linked" / "a.json").is_file()

@@ -2,6 +2,7 @@
 
 import dataclasses
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -137,3 +138,22 @@ def test_tile_settings_race_and_count_under_one_name(tmp_path):
     tuner = Tuner(store, CPU, cautious=True)
     assert tuner.choose("work", field, [], Race("key", print, 2)).run == 2
     assert (tuner.counts, tuner.seconds_saved) == ({"fused": 1}, 16)
+
+
+@pytest.mark.parametrize("noise_entry", [None, [], {"a": None}, {"a": "0"}, {"a": -1}])
+def test_a_stored_race_with_damaged_noise_is_run_again(tmp_path, noise_entry):
+    (store := Store(tmp_path / "a")).put("key", {"a": [0, 1], "b": [0, 2], NOISE: noise_entry})
+    field = [Candidate(name, entrant(noise(4)), "a") for name in "ab"]
+    Tuner(store, CPU, cautious=True).choose("work", field, [], Race("key", lambda prepare: prepare(), 1))
+    assert store.get("key")[NOISE].keys() == {"a", "b"}
+
+
+def test_two_writers_at_once_lose_nothing(tmp_path):
+    def write(name):
+        store = Store(tmp_path / "races.json")
+        for index in range(100):
+            store.put(f"{name}{index}", index)
+
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(write, "ab"))
+    assert len(Store(tmp_path / "races.json").items()) == 200

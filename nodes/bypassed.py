@@ -1,0 +1,66 @@
+"""What stock's node goes through and its twin does not. Where another pack has changed any of it, stock's way runs."""
+
+from collections.abc import Callable
+from typing import Any
+
+import nodes as stock
+
+from ..rocm_ninodes.records.outcome import STOCK
+from .foreign import is_foreign, replaced
+from .run import Run
+
+_READING = ("comfy.utils:load_torch_file", "safetensors:safe_open")
+_BUILDING_A_VAE = ("comfy.sd:VAE", "comfy.sd:VAE.__init__", "comfy.sd:VAE.throw_exception_if_invalid")
+"""We build it from other arguments, and perhaps twice."""
+_TEXT_ENCODER = (*_READING, "comfy.sd:load_clip", "comfy.sd:load_text_encoder_state_dicts")
+BYPASSED = {
+    "CheckpointLoaderSimple": (
+        *_READING,
+        *_BUILDING_A_VAE,
+        "comfy.sd:load_checkpoint_guess_config",
+        "comfy.sd:load_state_dict_guess_config",
+    ),
+    "UNETLoader": (*_READING, "comfy.sd:load_diffusion_model", "comfy.sd:load_diffusion_model_state_dict"),
+    "CLIPLoader": _TEXT_ENCODER,
+    "DualCLIPLoader": _TEXT_ENCODER,
+    "VAELoader": (*_READING, *_BUILDING_A_VAE),
+}
+"""By stock id, besides the node itself. A function that we call with lazy tensors counts too.
+
+The samplers call stock's node. For the inside of a VAE, see `vae/structure.py`.
+"""
+
+
+def change_to(name: str) -> str | None:
+    """What another pack has changed of the way that stock's node `name` takes."""
+    node = stock.NODE_CLASS_MAPPINGS[name]
+    if any(map(is_foreign, (node, getattr(node, node.FUNCTION), getattr(node, "execute", None)))):
+        return f"another pack has changed stock's {name} node"
+    return replaced(BYPASSED.get(name, ()))
+
+
+def changed_tiling(direction: str) -> str | None:
+    """The same for the tiles of a VAE's "decode" or "encode"."""
+    methods = (f"comfy.sd:VAE.{direction}_tiled_{suffix}" for suffix in ("", "3d"))
+    return replaced([*methods, "comfy.utils:tiled_scale", "comfy.utils:tiled_scale_multidim"])
+
+
+def call_stock(name: str, /, **inputs: Any) -> tuple[Any, ...]:
+    """The outputs of the node that is registered under a stock id, with whatever another pack has done to it."""
+    node = stock.NODE_CLASS_MAPPINGS[name]
+    result = getattr(node(), node.FUNCTION)(**inputs)
+    return tuple(result["result"] if isinstance(result, dict) else getattr(result, "args", result))
+
+
+def unless_changed(name: str, work: Callable[..., Any], pick: Callable[[Any], Any] = tuple) -> Callable[..., Any]:
+    """A twin's `work`, or else `pick` of the outputs of stock's node, which gets the inputs that it declares."""
+
+    def guarded(run: Run, **inputs: Any) -> Any:
+        if (change := change_to(name)) is None:
+            return work(run, **inputs)
+        run.outcome.route, run.outcome.work, run.outcome.reason = STOCK, "stock's node ran", change
+        declared = stock.NODE_CLASS_MAPPINGS[name].INPUT_TYPES()
+        names = {*declared["required"], *declared.get("optional", ())}
+        return pick(call_stock(name, **{key: value for key, value in inputs.items() if key in names}))
+
+    return guarded
