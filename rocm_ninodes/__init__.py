@@ -3,4 +3,4 @@
 This file imports only the standard library, so the modules that need no more work before torch is installed.
 """
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"

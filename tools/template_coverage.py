@@ -13,10 +13,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from rocm_ninodes.sampling.needs import Course, problem_with
+from rocm_ninodes.sampling.needs import Course, needs_of, problem_with
 from rocm_ninodes.sampling.schedule import Schedule
 from rocm_ninodes.text import table
-from rocm_ninodes.workflows.graph import graphs_in
+from rocm_ninodes.workflows.graph import Node
+
+from .template_values import Scope, running_nodes
 
 ENGINE, ASSISTED = "the engine", "our layers in stock's code"
 _DECODERS = {
@@ -36,28 +38,28 @@ _NOT_FLOWS = r"sd_xl|v1-5|sd15|dreamshaper|svd"
 _CFG_AT = {"KSampler": 3, "KSamplerAdvanced": 4, "CFGGuider": 0, "SamplerCustom": 3}
 _CHECKPOINTS = ("CheckpointLoaderSimple", "ImageOnlyCheckpointLoader", "unCLIPCheckpointLoader")
 _SAMPLER_AT = {"KSamplerSelect": 0, "KSampler": 4, "KSamplerAdvanced": 5}
-_STEPS_AT = {"KSampler": 2, "KSamplerAdvanced": 3, "BasicScheduler": 1, "Flux2Scheduler": 0, "LTXVScheduler": 0}
+_STEPS_AT = {"KSampler": 2, "BasicScheduler": 1, "Flux2Scheduler": 0, "LTXVScheduler": 0}
 
 
 class Template(NamedTuple):
     """One that decodes a picture or a clip on the user's machine."""
 
     use: int
-    nodes: list[dict[str, Any]]
+    nodes: list[tuple[Scope, Node]]
 
-    def widgets(self, places: dict[str, int]) -> list[Any]:
-        """Of each node whose type is listed, the value at that place."""
-        listed = (each for each in self.nodes if each["type"] in places and each.get("widgets_values"))
-        return [each["widgets_values"][places[each["type"]]] for each in listed]
+    def widgets(self, name: str, places: dict[str, int]) -> list[Any]:
+        """Of each node whose type is listed, the value that would run."""
+        values = (scope.value(node, name, places[node["type"]]) for scope, node in self.nodes if node["type"] in places)
+        return [value for value in values if value is not None]
 
-    def files(self, loader: str) -> list[str]:
+    def files(self, name: str, loader: str) -> list[str]:
         """Those of a loader, or else of the checkpoint loaders."""
-        names = self.widgets({loader: 0}) or self.widgets(dict.fromkeys(_CHECKPOINTS, 0))
+        names = self.widgets(name, {loader: 0}) or self.widgets("ckpt_name", dict.fromkeys(_CHECKPOINTS, 0))
         return [name for name in names if "audio" not in name]
 
     def rows(self) -> Iterator[str]:
         """What it gets."""
-        vaes, models = self.files("VAELoader"), self.files("UNETLoader")
+        vaes, models = self.files("vae_name", "VAELoader"), self.files("unet_name", "UNETLoader")
         ways = {_decoder(name) for name in vaes} or {_decoder("")}
         if left := ways - {ENGINE, ASSISTED}:
             yield f"stays with stock; {min(left)}"
@@ -68,15 +70,29 @@ class Template(NamedTuple):
                 yield f"a decode of ours: {ASSISTED}, where an int8 file keeps ComfyUI's own int8 kernels"
         if any(re.search(_HEADS_OF_64_OR_128, name, re.IGNORECASE) for name in models):
             yield "fused attention"
-        samplers, course = self.widgets(_SAMPLER_AT), self.course(models)
-        if samplers and not any(problem_with(_SMOOTH.get(each), course) for each in samplers):
-            yield "forecast steps, with its own sampler"
+        samplers, course = self.widgets("sampler_name", _SAMPLER_AT), self.course(models)
+        stages = [(_SMOOTH.get(sampler), course) for sampler in samplers]
+        if stages and all(
+            course.schedule.steps >= needs_of(*stage).steps and not problem_with(*stage) for stage in stages
+        ):
+            yield "forecast steps in every stage, with its own sampler"
 
     def course(self, models: list[str]) -> Course:
-        """At speed 2. Sigmas that are typed in count as 8 steps, and a flow as shifted."""
-        steps, cfg = min(self.widgets(_STEPS_AT), default=8), max(self.widgets(_CFG_AT), default=1)
+        """At speed 2, for its shortest stage. A flow counts as shifted."""
+        cfg = max(self.widgets("cfg", _CFG_AT), default=1)
         flow = not any(re.search(_NOT_FLOWS, name, re.IGNORECASE) for name in models)
+        steps = min(self.stage_steps(), default=0)
         return Course(Schedule(range(steps, -1, -1), flow, middle=0.75), 2, cfg, changes=False, even=True)
+
+    def stage_steps(self) -> Iterator[int]:
+        """Of each sampler. A last stage, at the largest size, has the fewest steps and costs the most."""
+        yield from self.widgets("steps", _STEPS_AT)
+        yield from (len(re.findall(r"[\d.]+", text)) - 1 for text in self.widgets("sigmas", {"ManualSigmas": 0}))
+        for scope, node in (pair for pair in self.nodes if pair[1]["type"] == "KSamplerAdvanced"):
+            steps, start, end = (
+                scope.value(node, *at) for at in (("steps", 3), ("start_at_step", 7), ("end_at_step", 8))
+            )
+            yield min(steps, end) - start
 
 
 def _decoder(name: str) -> str:
@@ -87,9 +103,8 @@ def templates_in(folder: Path) -> Iterator[Template]:
     """Muted and bypassed nodes are left out."""
     for entry in (each for group in json.loads((folder / "index.json").read_bytes()) for each in group["templates"]):
         if (path := folder / f"{entry['name']}.json").is_file():
-            graphs = graphs_in(json.loads(path.read_bytes()))
-            nodes = [each for graph in graphs for each in graph.nodes if not each.get("mode")]
-            if any(each["type"] in ("VAEDecode", "VAEDecodeTiled") for each in nodes):
+            nodes = running_nodes(json.loads(path.read_bytes()))
+            if any(node["type"] in ("VAEDecode", "VAEDecodeTiled") for _, node in nodes):
                 yield Template(entry.get("usage", 0), nodes)
 
 

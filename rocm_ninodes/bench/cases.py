@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from ..host.server import Workflow
 from ..workflows.building import instrument, node
 from .case import OURS, STOCK, Case, Variant
-from .forecasting import FEWER, FORECAST, with_fewer_steps, with_forecast
+from .forecasting import with_forecast
 from .workflows import image_workflow, sampler_node, video_workflow, with_ours
 
 SIZES = ("full", "small", "tiny")
@@ -17,6 +17,8 @@ H3 = "h3-decode"
 ATTENTION_TOKENS, ATTENTION_HEADS = 33_600, 40
 """Of WAN 2.2 14B at 640x640x81."""
 _UNFOLDING = ("stock, unfolding", "ours, unfolding")
+_TODAY = ("today's attention",)
+"""Targets are set against today's stock, which an older host would flatter."""
 _Choice = TypeVar("_Choice")
 
 
@@ -179,8 +181,10 @@ def _attention(setup: Setup) -> Case:
     tokens, heads = setup.pick((ATTENTION_TOKENS, ATTENTION_HEADS), (2048, 2), (64, 1))
     given = {"heads": instrument("Heads", tokens=tokens, heads=heads)}
     variants = {
-        label: Variant({**given, "attend": node("NinodesProbeAttention", qkv=["heads", 0], ours=label == OURS)})
-        for label in (STOCK, OURS)
+        label: Variant(
+            {**given, "attend": node("NinodesProbeAttention", qkv=["heads", 0], ours=label == OURS)}, conditions
+        )
+        for label, conditions in ((STOCK, _TODAY), (OURS, ()))
     }
     return Case(f"Attention, {heads} heads of 128 on {tokens:,} tokens", "none: seeded noise", variants, ["attend"])
 
@@ -191,7 +195,7 @@ def _wan_step(setup: Setup) -> Case:
     seeded, size = setup.pick(("seeded_wan_14b.safetensors", "2 layers of WAN 14B's width"), tiny, tiny)
     stock = video_workflow(setup.wan_model or seeded, "", edge, frames, 1)
     del stock["load vae"], stock["decode"]
-    variants = {STOCK: Variant(stock), OURS: Variant(with_ours(stock, ["sample"]))}
+    variants = {STOCK: Variant(stock, _TODAY), OURS: Variant(with_ours(stock, ["sample"]))}
     return Case(f"One WAN step, {edge}x{edge}x{frames}", setup.wan_model or f"seeded: {size}", variants, ["sample"])
 
 
@@ -206,18 +210,7 @@ def _h3_decode(setup: Setup) -> Case:
         f"MiniMax H3 decode, {16 * shape[2]}x{16 * shape[1]}x{max(1, shape[0] // 5 * 17 + 5) if shape[0] > 1 else 1}"
     )
     weights = f"seeded: {layers} of its 36 layers, at width {64 * heads} of 2048"
-    return Case(title, weights, {STOCK: Variant(stock), OURS: Variant(with_ours(stock))}, ["decode"])
-
-
-def forecasting(case: Case, speed: float) -> Case:
-    """A case as the full run, the forecast one and one with fewer steps. One that does not sample stays as it is."""
-    stock, ours = (case.variants[label].workflow for label in (STOCK, OURS))
-    if (forecast := with_forecast(ours, speed)) == ours:
-        return case
-    variants = {STOCK: Variant(stock), FORECAST: Variant(forecast)}
-    if (fewer := with_fewer_steps(ours, speed)) != ours:
-        variants[FEWER] = Variant(fewer, comparable=False)
-    return replace(case, title=f"{case.title}, forecast at speed {speed:g}", variants=variants, counted=False)
+    return Case(title, weights, {STOCK: Variant(stock, _TODAY), OURS: Variant(with_ours(stock))}, ["decode"])
 
 
 def _forecast(setup: Setup) -> Case:

@@ -2,12 +2,16 @@
 
 import copy
 import math
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from statistics import median
 from typing import Any
 
-from ..host.server import Workflow
+from ..host.server import Server, Workflow
 from ..workflows.building import node
 from ..workflows.twins import PREFIX, is_link
+from .case import OURS, STOCK, Case, Variant
+from .runner import record_of, run_once
 
 FORECAST, FEWER = "forecast", "fewer steps"
 _SAMPLERS = ("KSampler", "KSamplerAdvanced", "SamplerCustom")
@@ -38,11 +42,35 @@ def with_fewer_steps(workflow: Workflow, speed: float) -> Workflow:
     return result
 
 
+def forecasting(server: Server, case: Case, speed: float) -> Case:
+    """A case as the full run, the forecast one, and one with as many plain steps as a trial of that really takes.
+
+    One that does not sample stays as it is.
+    """
+    ours = case.variants[OURS].workflow
+    if (forecast := with_forecast(ours, speed)) == ours:
+        return case
+    variants = {STOCK: case.variants[STOCK], FORECAST: Variant(forecast)}
+    real, steps = _steps(map(record_of, run_once(server, case, variants[FORECAST])[0].values()))
+    if real and real < steps and (fewer := with_fewer_steps(ours, steps / real)) != ours:
+        variants[FEWER] = Variant(fewer, comparable=False)
+    return replace(case, title=f"{case.title}, forecast at speed {speed:g}", variants=variants, counted=False)
+
+
+def _steps(nodes: Iterable[Mapping[str, Any]]) -> tuple[int, int]:
+    """The real steps of these nodes, and all their steps."""
+    counts = [node.get("steps", (0, 0)) for node in nodes]
+    return round(sum(real for real, _ in counts)), round(sum(steps for _, steps in counts))
+
+
 def captions(variants: dict[str, Any]) -> dict[str, str]:
-    """By variant, in a case that forecasts: its whole time, and how near its pictures are to the full run's."""
+    """By variant, in a case that forecasts: its steps and time, and how near its pictures are to the full run's."""
 
     def caption(variant: dict[str, Any]) -> str:
         figures = [each["psnr"] for each in variant["nodes"].values() if each.get("psnr") is not None]
-        return f"{median(variant['seconds']):.2f} s" + (f", PSNR {figures[-1]:.1f} dB" if figures else "")
+        real, steps = _steps(variant["nodes"].values())
+        parts = [f"{real} real steps of {steps}" if real < steps else f"{steps} steps"] if steps else []
+        parts.append(f"{median(variant['seconds']):.2f} s")
+        return ", ".join([*parts, *(f"PSNR {psnr:.1f} dB" for psnr in figures[-1:])])
 
     return {label: caption(each) for label, each in variants.items()} if FORECAST in variants else {}

@@ -9,9 +9,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch.overrides import TorchFunctionMode
 from torch.utils.flop_counter import FlopCounterMode
 
 from ..device.meter import Reading, measure
+from ..sampling.attention import as_stock_lays_out
 
 
 @contextmanager
@@ -56,6 +58,15 @@ def unfolding() -> Iterator[None]:
             yield
     finally:
         library.enabled = enabled
+
+
+class TodaysAttention(TorchFunctionMode):
+    """Within this block, an older ComfyUI lays keys and values out as today's does on gfx1151."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch._C._nn.scaled_dot_product_attention and len(args) >= 3 and args[1].ndim == 4:
+            args = (args[0], *as_stock_lays_out(*args[1:3]), *args[3:])
+        return func(*args, **kwargs or {})
 
 
 def _reset_resident_peak() -> int | None:

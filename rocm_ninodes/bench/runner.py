@@ -64,6 +64,7 @@ def run_case(
                 "class_type": variant.workflow[key]["class_type"],
                 "first_seconds": record_of(prefix)["seconds"],
                 "model_bytes": record_of(prefix)["model_bytes"],
+                "steps": record_of(prefix)["steps"],
                 "seconds": [],
                 "peak_bytes": [],
                 **dict.fromkeys(("difference", "psnr", "fault", "route", "reason")),

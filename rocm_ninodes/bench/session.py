@@ -19,8 +19,8 @@ from ..workflows.convert import convert
 from ..workflows.files import is_api_format, read_workflow
 from ..workflows.twins import WIDGETS, is_link
 from .case import OURS, STOCK, Case, Variant
-from .cases import CASES, H3, TRAINED, Setup, forecasting, trained_model
-from .forecasting import captions, with_forecast
+from .cases import CASES, H3, TRAINED, Setup, trained_model
+from .forecasting import captions, forecasting, with_forecast
 from .report import TARGET_COLUMNS, machine_text, render, target_rows
 from .results import COLUMNS, FORMAT, MAGIC, Results, rows
 from .runner import file_stem, machine_facts, measurable, run_case
@@ -85,12 +85,12 @@ def run_benchmark(host: Host, request: Request) -> Results:
             labels.get(name, name): _with_inner_work(server, own[name]) if name in own else CASES[name](setup)
             for name in names
         }
-        for name in cases:
-            if speed := _TRAINED_SPEED if name == TRAINED and not request.forecast else request.forecast:
-                cases[name] = cases[name] if name == "forecast" else forecasting(cases[name], speed)
         say("writing seeded models")
         built_in = (case for name, case in cases.items() if name in CASES)
         host.write_seeded(models, seeded_files([each.workflow for case in built_in for each in case.variants.values()]))
+        for name in cases:
+            if speed := _TRAINED_SPEED if name == TRAINED and not request.forecast else request.forecast:
+                cases[name] = cases[name] if name == "forecast" else forecasting(server, cases[name], speed)
 
         results: Results = {"magic": MAGIC, "format": FORMAT, "version": __version__, "machine": facts}
         results.update(date=time.strftime("%Y-%m-%d"), runs=request.runs, cases={}, targets=[])

@@ -48,11 +48,15 @@ def _linear(rows: int, inputs: int, outputs: int, rig: Rig) -> dict[str, Any]:
     return _race(rig, applicable(linear.CANDIDATES, layer), layer, prepare, rows / size if rig.full else 1)
 
 
+def _as_today(q: Tensor, k: Tensor, v: Tensor, heads: int, **options: Any) -> Tensor:
+    return attention.in_torch(q, *attention.as_stock_lays_out(k, v), heads, **options)
+
+
 def _attention(tokens: int, rig: Rig) -> dict[str, Any]:
-    """With heads strided as models pass them. It also returns "rates", in TFLOPS with every copy included."""
+    """On strided heads, against today's stock. It also returns "rates", in TFLOPS with every copy included."""
     q, k, v = _noise(rig, 3, 1, tokens if rig.full else 16, _HEADS if rig.full else 2, 128).transpose(2, 3)
     options, fused = {"skip_reshape": True, "skip_output_reshape": True}, FusedAttention(rig.hardware, rig.device)
-    call = attention.Call(attention.in_torch, q, k, v, q.shape[1], options, None, fused, True)
+    call = attention.Call(_as_today, q, k, v, q.shape[1], options, None, fused, True)
     sample, usable = (
         call.sample(),
         [each for each in attention.REWRITES[1:] if not (each.kernel and each.objection(call))],

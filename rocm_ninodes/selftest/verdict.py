@@ -113,7 +113,7 @@ def _attention(checks: dict[str, Any]) -> list[str]:
         stock, ours = (CLIP_TFLOP / rates[way] for way in ("stock", best))
         gain = "and none of our ways is clearly faster" if best == "stock" else f"and {ours:.0f} s with our {best}"
         lines.append(
-            f"At these rates, the attention in one pass of WAN 2.2 14B at 640x640x81 takes {stock:.0f} s in stock, "
-            f"{gain}. A clip takes from 4 passes to 40."
+            f"At these rates, the attention in one pass of WAN 2.2 14B at 640x640x81 takes {stock:.0f} s in "
+            f"today's stock, {gain}. A clip takes from 4 passes to 40."
         )
     return lines

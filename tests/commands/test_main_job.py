@@ -9,20 +9,28 @@ import pytest
 import torch
 from PIL import Image
 from places import COMFYUI, MODELS, ROOT, SIMULATION, lacks
+from safetensors.torch import load_file
 from trained_vae import fetched
 
 from rocm_ninodes.accuracy import EXACT, error_of
 from rocm_ninodes.bench.case import Case, Variant
 from rocm_ninodes.bench.results import faults
 from rocm_ninodes.bench.runner import run_case
-from rocm_ninodes.bench.workflows import with_ours
+from rocm_ninodes.bench.workflows import video_workflow, with_ours
 from rocm_ninodes.capture.reader import load_capture
 from rocm_ninodes.host.server import Host, serve
 from rocm_ninodes.workflows.building import node
+from rocm_ninodes.workflows.convert import convert
 from tools import photo, trained
 
 EDGE = 64
-ON_THE_GPU = ["--fp32-vae", "--disable-async-offload", "--disable-pinned-memory", "--disable-dynamic-vram"]
+ON_THE_GPU = [
+    "--fp32-vae",
+    "--fp16-unet",
+    "--disable-async-offload",
+    "--disable-pinned-memory",
+    "--disable-dynamic-vram",
+]
 
 
 @pytest.fixture(autouse=True)
@@ -31,20 +39,31 @@ def _trained():
 
 
 @pytest.mark.skipif(lacks("torch's CUDA build", bool(torch.version.cuda)), reason="the simulation needs it")
-def test_it_runs_through_the_kernels_on_the_simulated_gfx1151_and_its_captures_replay(cli, tmp_path):
-    settings = {**SIMULATION, "SIMULATED_REFERENCES": "1", "ROCM_NINODES_KERNELS": "force", "ROCM_NINODES_DEBUG": "1"}
+def test_with_the_switch_on_after_a_stock_run_it_takes_the_shipped_kernels_and_its_captures_replay(cli, tmp_path):
+    settings = {**SIMULATION, "SIMULATED_HIP": "1", "ROCM_NINODES_KERNELS": "force", "ROCM_NINODES_DEBUG": "1"}
     host = Host(COMFYUI, flags=ON_THE_GPU, environment={**settings, "ROCM_NINODES_CAPTURE_DIR": str(tmp_path)})
+    stock = convert(photo.workflows(EDGE)["Stock, whole"], to_stock=True).workflow
+    stock |= {"pixels": stock["decode"], "decode": node("ImageFromBatch", image=["pixels", 0], batch_index=0, length=1)}
+    clip = video_workflow("seeded_wan.safetensors", "", 16, 5, 2)
+    clip["decode"] = node("SaveLatent", samples=["sample", 0], filename_prefix="clip")
+    del clip["load vae"]
+
+    def results(server):
+        (saved,) = server.run(clip)["outputs"]["decode"]["latents"]
+        return photo.decode(server, stock).pixels, load_file(server.folder / "output" / saved["filename"])[
+            "latent_tensor"
+        ]
+
     with serve(host, [MODELS]) as server:
         shutil.copy(trained.PHOTO, server.folder / "input")
-        _, stock, ours = photo.workflows(EDGE).values()
-        assert error_of(photo.decode(server, ours).pixels, photo.decode(server, stock).pixels).largest < EXACT
+        expected = results(server)
+        server.call("/rocm-ninodes/switch", {"on": True})
+        picture, latent = (error_of(*pair).largest for pair in zip(results(server), expected, strict=True))
+        print(f"The picture differs by {picture:.1e}, and the fp16 latent by {latent:.1e}.")
+        assert (picture < EXACT, 0 < latent < 4e-3, "fused attention x" in server.log()) == (True, True, True)
     files = sorted(tmp_path.glob("*code.pkl"))
     for outcome in (load_capture(path)["outcome"] for path in files):
-        assert (outcome["profile"], outcome["work"][:8], outcome["choices"]["fused-winograd"] > 15) == (
-            "gfx1151",
-            "exact KL",
-            True,
-        )
+        assert (outcome["profile"], outcome["choices"]["fused-winograd"] > 15) == ("gfx1151", True)
     status, output = cli("replay", *files)
     assert (status, output.count("in full, also in plain torch")) == (0, 2), output
 

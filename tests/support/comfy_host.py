@@ -21,6 +21,7 @@ sys.path.insert(0, str(COMFYUI))
 arguments = importlib.import_module("comfy.cli_args").args
 arguments.cpu, arguments.base_directory = not SIMULATED, str(BASE)
 arguments.disable_async_offload = arguments.disable_pinned_memory = SIMULATED
+arguments.use_pytorch_cross_attention = SIMULATED  # the default on this chip, where torch has AOTriton
 importlib.import_module("utils.install_util")  # before `nodes` puts another `utils` on the path, as main.py does
 folder_paths, nodes = importlib.import_module("folder_paths"), importlib.import_module("nodes")
 management = importlib.import_module("comfy.model_management")

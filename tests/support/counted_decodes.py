@@ -37,7 +37,7 @@ class Figures(NamedTuple):
 def warm_decode(decode, precision=None, kernels="auto", loader="NinodesVAELoader"):
     """By stock's nodes if no precision is given. The first decode holds the races, which the paper clock decides."""
     management.unload_all_models(), gc.collect()
-    name, shape = (DECODES | LARGE)[decode]
+    name, shape = (DECODES | LARGE).get(decode, decode)
     vae = call(loader if precision else "VAELoader", vae_name=name)
     node, options = ("NinodesVAEDecode", {"precision": precision}) if precision else ("VAEDecode", {})
     with mock.patch.dict(

@@ -28,17 +28,18 @@ FAMILIES = {
 }
 
 
-def patcher_of(family, settings, dtype=torch.float32, drawn=True):
+def patcher_of(family, settings, dtype=torch.float32, drawn=True, device=None):
+    """With a `device` it is made there and stays there, and its weights are not drawn."""
     import comfy.model_patcher
     import comfy.supported_models
 
     kind = getattr(comfy.supported_models, family)
     config = kind({**kind.unet_config, **settings})
     config.set_inference_dtype(dtype, None)
-    model = config.get_model({})
-    if drawn:
+    model = config.get_model({}, device=device)
+    if drawn and device is None:
         model.diffusion_model.load_state_dict(seeded.draw(family, lambda: model.diffusion_model))
-    return comfy.model_patcher.ModelPatcher(model, management.get_torch_device(), torch.device("cpu"))
+    return comfy.model_patcher.ModelPatcher(model, management.get_torch_device(), device or torch.device("cpu"))
 
 
 def sampling_inputs(family, dtype=torch.float32):
