@@ -22,7 +22,7 @@ from .sampling.schemas import (
     NinodesSamplerCustomAdvanced,
     NinodesTuneModel,
 )
-from .switch.handler import switch_prompt
+from .switch.overrides import on_prompt
 from .vae.schemas import (
     NinodesTuneVAE,
     NinodesVAEDecode,
@@ -60,10 +60,10 @@ class Ninodes(ComfyExtension):
         if (server := prompt_server()) is None:
             return
         server.add_on_prompt_handler(upgrade_prompt)
-        server.add_on_prompt_handler(switch_prompt)
+        server.add_on_prompt_handler(on_prompt)
         add_routes(server.routes)
         await register_replacements()
 
     async def get_node_list(self) -> list[type[io.ComfyNode]]:
-        """Every node of the pack, and the two that a comparison adds to its prompts."""
+        """Every node of the pack, and those that a comparison adds to its prompts."""
         return [*NODES, Stopwatch, Keep, Look]

@@ -1,8 +1,9 @@
-"""Whether code is another pack's, and whether it is compiled."""
+"""Whether code is another pack's, whether it is compiled, and whether it may skip steps or keep state."""
 
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial, reduce
 from itertools import product
 from types import BuiltinFunctionType, FunctionType, MethodType
@@ -14,9 +15,15 @@ from torch.nn import functional
 from torch.nn.modules import module as modules
 from torch.overrides import _get_current_function_mode_stack
 
+from ..rocm_ninodes.workflows.kinds import OTHER_PACK, OUR_PACK, STOCK_PACK
+
 _OURS = __name__.removesuffix("nodes.foreign")
 _HOST = {"nodes", "folder_paths", "latent_preview", "comfy", "comfy_api", "comfy_execution", "comfy_kitchen"}
 _LIBRARIES = {"torch", "einops", "numpy", "safetensors", "spandrel", *sys.stdlib_module_names}
+_GUIDANCE = [f"sampler_{name}_function" for name in ("cfg", "pre_cfg", "post_cfg", "calc_cond_batch")]
+_STATEFUL = ("nodes_apg",)
+"""Stock's modules whose patches carry something from step to step, as Adaptive Projected Guidance does."""
+COMPILED = "the model is compiled"
 _MODEL_METHODS = ("forward", "forward_orig", "_forward", "apply_model", "_apply_model")
 
 
@@ -30,18 +37,57 @@ def home_of(value: object) -> str:
     return str((value if isinstance(value, type) else type(value)).__module__)
 
 
-def is_ours(value: object) -> bool:
-    """Whether it was written in this pack."""
-    return home_of(value).startswith(_OURS)
+def pack_of(value: object) -> str:
+    """Where it was written. The libraries that ComfyUI uses count as stock."""
+    home = home_of(value.func if type(value) is partial else value)
+    is_extra = "comfy_extras" in home or "comfy_api_nodes" in home  # ComfyUI imports those under their full paths
+    if home.startswith(_OURS):
+        return OUR_PACK
+    return STOCK_PACK if is_extra or home.partition(".")[0] in _HOST | _LIBRARIES else OTHER_PACK
 
 
 def is_foreign(value: object) -> bool:
-    """Whether it was written neither in ComfyUI, nor in a library that ComfyUI uses, nor in this pack."""
-    if type(value) is partial:
-        return is_foreign(value.func)
-    home = home_of(value)
-    is_extra = "comfy_extras" in home or "comfy_api_nodes" in home  # ComfyUI imports those under their full paths
-    return not (is_extra or home.startswith(_OURS) or home.partition(".")[0] in _HOST | _LIBRARIES)
+    """Whether it is another pack's."""
+    return pack_of(value) == OTHER_PACK
+
+
+@dataclass(frozen=True)
+class Survey:
+    """What is attached to one sampling run."""
+
+    foreign: bool
+    """Another pack's code: on the model, the prompts, the guider or the sampler."""
+    steers: bool
+    """Such code, in a place where it may change the guidance from some step on."""
+    stateful: bool
+    """Any that may have kept something of a failed attempt."""
+    stock_cache: bool
+    """ComfyUI's EasyCache or LazyCache."""
+    opaque: str | None
+    """Why nothing of ours may run inside the model."""
+
+    @property
+    def may_skip(self) -> bool:
+        """Step caches have no common mark, so any other pack's code may be one."""
+        return self.foreign or self.stock_cache
+
+
+def survey(guider: Any, sampler: Any) -> Survey:
+    """For a guider that is sampling."""
+    patcher, options = guider.model_patcher, guider.model_options
+    controls = [cond.get("control") for listed in guider.conds.values() for cond in listed or ()]
+    for control in controls:
+        controls += filter(None, [getattr(control, "previous_controlnet", None)])
+    roots = [guider, options, guider.conds, *controls, sampler, getattr(sampler, "__dict__", None)]
+    found = list(reachable([*roots, *filter(callable, vars(guider).values()), *attached_to(patcher)]))
+    guidance = [*map(options.get, _GUIDANCE), *map(options["transformer_options"].get, ("patches", "patches_replace"))]
+    opaque = COMPILED if is_compiled(patcher, options) else None
+    if patcher.get_additional_models_with_key("multigpu"):
+        opaque = opaque or "the model runs on several GPUs"
+    foreign = any(map(is_foreign, found))
+    stateful = foreign or any(home_of(value).endswith(_STATEFUL) for value in found)
+    steers = any(map(is_foreign, reachable(guidance)))
+    return Survey(foreign, steers, stateful, "easycache" in options["transformer_options"], opaque)
 
 
 def replaced(paths: Iterable[str]) -> str | None:

@@ -4,9 +4,8 @@ import hashlib
 import json
 import threading
 from collections import OrderedDict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 from comfy_execution.progress import NodeState, get_progress_state
 from comfy_execution.utils import get_executing_context
@@ -16,8 +15,10 @@ from ..rocm_ninodes.workflows.building import sources_of
 from ..rocm_ninodes.workflows.kinds import Prompt
 from ..rocm_ninodes.workflows.twins import is_link
 from .host import running_job
+from .switch.queued import in_force
+from .switch.setting import Setting
 
-MOST_OUTCOMES, _MOST_PROMPTS, _MOST_REPEATS = 8192, 64, 16
+MOST_OUTCOMES, _MOST_REPEATS = 8192, 16
 
 
 @dataclass
@@ -37,15 +38,11 @@ class Memory:
         """Until then, a node that it does not know has never run our code."""
         self._executions: OrderedDict[str, list[Execution]] = OrderedDict()
         """By signature, the latest last."""
-        self._states: OrderedDict[str, Mapping[str, Any]] = OrderedDict()
         self._count, self._lock = 0, threading.Lock()
 
-    def add(self, prompt_id: str, key: str, signature: str, outcome: RunOutcome, states: Mapping[str, Any]) -> None:
-        """`states` is ComfyUI's own record of the prompt's nodes, which it goes on filling."""
+    def add(self, prompt_id: str, key: str, signature: str, outcome: RunOutcome) -> None:
+        """Note a run of a node."""
         with self._lock:
-            self._states[prompt_id] = states
-            if len(self._states) > _MOST_PROMPTS:
-                self._states.popitem(last=False)
             executions = self._executions.setdefault(signature, [])
             self._executions.move_to_end(signature)
             if not executions or (executions[-1].prompt_id, executions[-1].key) != (prompt_id, key):
@@ -72,12 +69,6 @@ class Memory:
             executions = self._executions.get(signature, [])
             own = [each for each in executions if (each.prompt_id, each.key) == (prompt_id, key)]
             return (own or executions)[-1] if executions else None
-
-    def started(self, prompt_id: str) -> set[str] | None:
-        """The nodes that a prompt has come to, if that is known."""
-        registry = get_progress_state()
-        states = registry.nodes if registry.prompt_id == prompt_id else self._states.get(prompt_id)
-        return None if states is None else set(states)
 
 
 MEMORY = Memory()
@@ -110,7 +101,7 @@ def record(outcome: RunOutcome) -> None:
     """Note a run of the current node."""
     if (now := running()) is not None:
         prompt_id, prompt, key = now
-        MEMORY.add(prompt_id, key, signatures(prompt, [key])[key], outcome, get_progress_state().nodes)
+        MEMORY.add(prompt_id, key, signatures(prompt, [key], in_force())[key], outcome)
 
 
 def outcomes_so_far() -> list[RunOutcome]:
@@ -118,18 +109,19 @@ def outcomes_so_far() -> list[RunOutcome]:
     if (now := running()) is None:
         return []
     prompt_id, prompt, current = now
-    found = (MEMORY.find(prompt_id, key, name) for key, name in signatures(prompt, [current]).items())
+    found = (MEMORY.find(prompt_id, key, name) for key, name in signatures(prompt, [current], in_force()).items())
     return [outcome for each in found if each for outcome in each.outcomes]
 
 
-def signatures(prompt: Prompt, keys: Iterable[str]) -> dict[str, str]:
-    """For these nodes and their sources. As in ComfyUI's cache, inputs count and ids do not."""
+def signatures(prompt: Prompt, keys: Iterable[str], setting: Setting) -> dict[str, str]:
+    """For these nodes and their sources. As in ComfyUI's cache, inputs and the setting count, and ids do not."""
     found: dict[str, str] = {}
     for key in sources_of(prompt, keys):
         inputs = {
             name: [found.get(value[0]), value[1]] if is_link(value) else value
             for name, value in prompt[key].get("inputs", {}).items()
         }
-        text = json.dumps([prompt[key].get("class_type"), sorted(inputs.items())], default=str)
+        name = prompt[key].get("class_type")
+        text = json.dumps([name, setting.fingerprint(name), sorted(inputs.items())], default=str)
         found[key] = hashlib.sha256(text.encode()).hexdigest()
     return found

@@ -2,6 +2,7 @@
 
 import sys
 import uuid
+from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -9,21 +10,38 @@ from typing import Any
 import comfy.memory_management
 import comfy.model_management as management
 import comfy.utils
+import nodes as stock
 import torch
+from comfy_execution.progress import get_progress_state
+from comfy_execution.utils import get_executing_context
+
+from ..rocm_ninodes.workflows.kinds import OUR_PACK, STOCK_PACK
+from .foreign import pack_of
 
 _PROGRESS_STEPS = 200
+EDITORS: deque[str] = deque(maxlen=256)
+"""The clients in which our scripts run."""
 
 
 def progress_reporter() -> Callable[[float], None]:
     """A function that shows the share of work done, and raises when the user has cancelled."""
-    bar = comfy.utils.ProgressBar(_PROGRESS_STEPS)
+    bar, shown = comfy.utils.ProgressBar(_PROGRESS_STEPS), _may_show_progress()
 
     def report(share: float) -> None:
         management.throw_exception_if_processing_interrupted()  # the bar is throttled, and would check too seldom
-        if (step := round(share * _PROGRESS_STEPS)) != bar.current:
+        if shown and (step := round(share * _PROGRESS_STEPS)) != bar.current:
             bar.update_absolute(step)
 
     return report
+
+
+def _may_show_progress() -> bool:
+    """API clients count the messages of stock's nodes, and other packs' nodes have bars of their own."""
+    context, graph = get_executing_context(), get_progress_state().dynprompt
+    if context is None or not graph.has_node(context.node_id):
+        return True
+    pack = pack_of(stock.NODE_CLASS_MAPPINGS[graph.get_node(context.node_id)["class_type"]])
+    return pack == OUR_PACK or (pack == STOCK_PACK and _editor() is not None)
 
 
 def prompt_server() -> Any:
@@ -33,25 +51,26 @@ def prompt_server() -> Any:
 
 def running_job(prompt_id: str) -> Sequence[Any] | None:
     """The item of ComfyUI's queue for a prompt, while it runs."""
-    if (server := prompt_server()) is None:
-        return None
-    running, _ = server.prompt_queue.get_current_queue_volatile()
+    running = list(server.prompt_queue.currently_running.values()) if (server := prompt_server()) else []
     return next((job for job in running if job[1] == prompt_id), None)
 
 
-def notify(notice: dict[str, Any]) -> None:
-    """Send web/notices.js a message, in the browser that queued the running workflow, if one did."""
+def waiting_jobs() -> list[Sequence[Any]]:
+    """The items of ComfyUI's queue that run, or have yet to."""
     server = prompt_server()
-    if server is not None and server.client_id is not None:
-        server.send_sync("rocm-ninodes.notice", notice, server.client_id)
+    running, queued = server.prompt_queue.get_current_queue_volatile() if server else ((), ())
+    return [*running, *queued]
 
 
-def is_out_of_memory(error: BaseException) -> bool:
-    """Whether an allocation failed, on a device or on the CPU."""
-    if isinstance(error, torch.cuda.OutOfMemoryError | MemoryError):
-        return True
-    text = str(error).lower() if isinstance(error, RuntimeError) else ""
-    return "out of memory" in text or "defaultcpuallocator" in text
+def notify(notice: dict[str, Any]) -> None:
+    """Send web/notices.js a message, in the editor that queued the running workflow, if one did."""
+    if (editor := _editor()) is not None:
+        prompt_server().send_sync("rocm-ninodes.notice", notice, editor)
+
+
+def _editor() -> str | None:
+    client = getattr(prompt_server(), "client_id", None)
+    return client if client in EDITORS else None
 
 
 def end_attempt() -> None:

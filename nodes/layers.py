@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from ..rocm_ninodes.kernels.launch import are_wanted
-from ..rocm_ninodes.records.outcome import RunOutcome
+from ..rocm_ninodes.records.outcome import Aside, Gain, RunOutcome, set_precision
 from ..rocm_ninodes.sampling.attention import FUSED
 from ..rocm_ninodes.sampling.fused import LEAST_SCORES, SCRATCH_BYTES, FusedAttention
 from ..rocm_ninodes.sampling.prompt import PromptMemo
@@ -61,20 +61,15 @@ def linear_shapes(model: object) -> Counter[tuple[int, int]]:
 def note_attention(outcome: RunOutcome, router: Router) -> None:
     """Say why the fused attention stood aside, if it did so everywhere or on a long call."""
     outcome.candidates |= {key: dict(reasons) for key, reasons in router.tuner.aside.items()}
-    scores, reason = router.declined
-    if router.fused and router.fused.wanted:
-        if FUSED not in router.tuner.counts:
-            outcome.aside[f"{FUSED} is not used"] = reason
-        elif scores >= LEAST_SCORES:
-            outcome.aside[f"{FUSED} is not used everywhere"] = reason
+    scores, reason, for_fp32 = router.declined
+    if router.fused and router.fused.wanted and (FUSED not in router.tuner.counts or scores >= LEAST_SCORES):
+        lost = for_fp32 and scores >= LEAST_SCORES and outcome.role == "sample"
+        remedy = set_precision("bf16", " to regain fused attention") if lost and not outcome.warnings else None
+        where = " everywhere" if FUSED in router.tuner.counts else ""
+        outcome.aside.append(Aside(f"{FUSED} is not used{where}", reason, lost, remedy))
 
 
-def note_savings(outcome: RunOutcome, saved: Mapping[str, float]) -> None:
-    """The seconds that the winners of races have saved, by name."""
-    if total := sum(saved.values()):
-        outcome.figures["seconds saved"] = total
-        if fused := saved.get(FUSED, 0):
-            outcome.figures[f"seconds saved by {FUSED}"] = fused
-            outcome.details.append(f"about {fused:.3g} s saved by {FUSED}")
-        if total > fused:
-            outcome.details.append(f"about {total - fused:.3g} s saved by faster layers")
+def note_gains(outcome: RunOutcome, counts: Mapping[str, int], saved: Mapping[str, float]) -> None:
+    """How often each saving was used, and the seconds that the winners of races have saved."""
+    outcome.choices.update(counts)
+    outcome.gains += [Gain(name, saved.get(name, 0.0)) for name in counts]

@@ -11,9 +11,14 @@ import comfy.model_patcher
 import comfy.samplers
 import comfy.sd
 import torch
+from comfy_execution.utils import get_executing_context
 from torch import Tensor
 
 from ..rocm_ninodes.capture.sources import upstream, without_text
+from ..rocm_ninodes.workflows.building import node
+from ..rocm_ninodes.workflows.twins import FORECAST, PREFIX, WIDGETS
+from .host import running_job
+from .switch.queued import in_force
 
 _SAMPLES_PER_WEIGHT = 4
 _MODEL_INPUTS = ("model", "vae", "sampler", "noise")
@@ -75,17 +80,19 @@ def host_identity() -> str:
 
 def model_sources() -> dict[str, Any]:
     """What made the current node's MODEL, VAE, sampler and noise in the running workflow, and the links to it."""
-    from comfy_execution.utils import get_executing_context
-    from server import PromptServer
-
-    context, server = get_executing_context(), getattr(PromptServer, "instance", None)
-    running = list(server.prompt_queue.currently_running.values()) if context and server else []
-    prompt: dict[str, Any] = next((item[2] for item in running if item[1] == context.prompt_id), {})
-    inputs = prompt.get(context.node_id, {}).get("inputs", {}) if prompt else {}
+    context = get_executing_context()
+    job = running_job(context.prompt_id) if context else None
+    prompt: dict[str, Any] = job[2] if job else {}
+    inputs = prompt.get(context.node_id, {}).get("inputs", {}) if job else {}
     guider = prompt.get(inputs["guider"][0], {}) if isinstance(inputs.get("guider"), list) else {}
     if known := guider.get("class_type") in _GUIDERS:
         inputs = {**inputs, "model": guider["inputs"].get("model")}
     links = {name: inputs[name] for name in _MODEL_INPUTS if isinstance(inputs.get(name), list)}
 
     nodes = upstream(prompt, [link[0] for link in links.values()])
+    if (setting := in_force()).on:  # a replay has no switch, so it gets the nodes that did the work
+        for source in (source for source in nodes.values() if source["class_type"] in WIDGETS):
+            source["class_type"] = PREFIX + source["class_type"]
+    if setting.forecast and "model" in links and all(source["class_type"] != FORECAST for source in nodes.values()):
+        nodes[FORECAST], links["model"] = node(FORECAST, model=links["model"], speed=setting.speed), [FORECAST, 0]
     return {"links": links, "nodes": nodes, **({"guider": guider["class_type"]} if known else {})}

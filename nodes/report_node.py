@@ -8,9 +8,9 @@ from comfy_api.latest import io
 
 from ..rocm_ninodes.workflows.twins import REPORT
 from . import history, host
-from .reporting import report_on, report_on_latest_runs
+from .reporting import account_of, account_of_latest_runs, written
 from .run import Run, perform
-from .schema import node_schema
+from .schema import Node, node_schema
 
 _PAUSE_SECONDS = 0.05
 _TAB = "report"
@@ -21,10 +21,10 @@ def _report(run: Run) -> str:
     run.outcome.work = "a report"
     now = history.running()
     job = host.running_job(now[0]) if now else None
-    return (report_on(job) if job else report_on_latest_runs()).text
+    return written(account_of(job) if job else account_of_latest_runs()).text
 
 
-class NinodesReport(io.ComfyNode):
+class NinodesReport(Node):
     """Shows a verdict on the run, each of our nodes, and next steps."""
 
     @classmethod
@@ -42,7 +42,7 @@ class NinodesReport(io.ComfyNode):
         return schema
 
     @classmethod
-    def fingerprint_inputs(cls, **inputs: Any) -> str:
+    def state(cls, **inputs: Any) -> str:
         return uuid.uuid4().hex  # so that the report is always fresh
 
     @classmethod
@@ -51,7 +51,7 @@ class NinodesReport(io.ComfyNode):
         await asyncio.sleep(_PAUSE_SECONDS)
         while history.others_are_running(REPORT):
             await asyncio.sleep(_PAUSE_SECONDS)
-        text = perform(REPORT, None, _report)
+        text = perform(REPORT, "setup", None, _report)
         now = history.running()
         tab = now[1][now[2]].get("inputs", {}).get(_TAB) if now else None
         return io.NodeOutput(text, ui={"text": [text], "tab": [tab]})

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 from dataclasses import asdict
-from functools import wraps
+from functools import partial, wraps
 from typing import Any
 
 import nodes as stock
@@ -11,16 +11,16 @@ from aiohttp import web
 
 from ..rocm_ninodes.errors import NinodesError
 from ..rocm_ninodes.text import parse_json
-from ..rocm_ninodes.workflows.comparing import plan_comparison
+from ..rocm_ninodes.workflows.comparing import plan_comparison, tag_of
 from ..rocm_ninodes.workflows.convert import Choice, convert
-from ..rocm_ninodes.workflows.legacy import ONLY_DISPLAY, SUCCESSORS
-from ..rocm_ninodes.workflows.twins import PREFIX
-from .catalog import kind_of
+from ..rocm_ninodes.workflows.legacy import ONLY_DISPLAY, SUCCESSORS, WITHOUT_SUCCESSOR
+from . import watching
+from .catalog import kind_of, title_of
 from .compare import session
-from .host import prompt_server, running_job
-from .reporting import report_on
-from .switch import setting
-from .switch.handler import KEY
+from .host import EDITORS, prompt_server, running_job
+from .reporting import account_of, written
+from .switch import overrides, setting
+from .switch.queued import setting_of
 
 _Handler = Callable[[web.Request], Awaitable[Any]]
 _PAUSE_SECONDS, _MOST_PAUSES = 0.05, 100
@@ -31,7 +31,9 @@ def add_routes(routes: web.RouteTableDef) -> None:
     for method, path, handler in (
         ("GET", "switch", _switch),
         ("POST", "switch", _set_switch),
+        ("POST", "editor", _note_editor),
         ("GET", "report/{prompt_id}", _report),
+        ("GET", "displays", _displays),
         ("POST", "convert", _convert),
         ("POST", "compare", _begin_comparison),
         ("GET", "compare/{id}", _comparison_result),
@@ -60,29 +62,46 @@ async def _body(request: web.Request) -> dict[str, Any]:
 
 
 async def _switch(request: web.Request) -> Any:
-    return {**asdict(setting.current()), "fixed": [setting.VARIABLES[name] for name in setting.fixed()]}
+    return {**asdict(setting.current()), "fixed": sorted({setting.VARIABLES[name] for name in setting.fixed()})}
 
 
 async def _set_switch(request: web.Request) -> Any:
     setting.change(await _body(request))
+    overrides.release()
     return await _switch(request)
+
+
+async def _note_editor(request: web.Request) -> Any:
+    if isinstance(client := (await _body(request)).get("client"), str) and client not in EDITORS:
+        EDITORS.append(client[:128])
+    return {}
+
+
+async def _settled(is_busy: Callable[[], object]) -> None:
+    """ComfyUI announces the end of a run just before it leaves the queue and enters the history."""
+    for _ in range(_MOST_PAUSES):
+        if not is_busy():
+            break
+        await asyncio.sleep(_PAUSE_SECONDS)
 
 
 async def _report(request: web.Request) -> Any:
     prompt_id = request.match_info["prompt_id"]
-    for _ in range(_MOST_PAUSES):  # ComfyUI announces the end of a run just before it enters the history
-        if running_job(prompt_id) is None:
-            break
-        await asyncio.sleep(_PAUSE_SECONDS)
-    entry = prompt_server().prompt_queue.get_history(prompt_id, map_function=dict).get(prompt_id)
-    if entry is None or not entry["status"]["completed"]:
+    await _settled(partial(running_job, prompt_id))
+    if (entry := prompt_server().prompt_queue.get_history(prompt_id, map_function=dict).get(prompt_id)) is None:
         raise NinodesError("No run with this id has finished, so there is no report.")
-    job = entry["prompt"]
-    if KEY not in job[3] and "switched" in request.query:
+    job, switched = entry["prompt"], setting_of(prompt_id).active
+    if "editor" in request.query and (tag_of(job[2]) or not (switched or watching.find(prompt_id))):
         return None
-    written, switch = await asyncio.to_thread(report_on, job), job[3].get(KEY, {})
-    all_stock = not any(each["class_type"].startswith(PREFIX) for each in job[2].values())
-    return {"notice": switch["note"] if all_stock and switch.get("note") else written.notice, "text": written.text}
+    report = await asyncio.to_thread(lambda: written(account_of(job, entry["status"]["completed"])))
+    workflow = (job[3].get("extra_pnginfo") or {}).get("workflow") if "editor" in request.query else None
+    return asdict(report) | (
+        {"switched": switched, "workflow": workflow.get("id")} if isinstance(workflow, dict) else {}
+    )
+
+
+async def _displays(request: web.Request) -> Any:
+    return ONLY_DISPLAY
 
 
 async def _convert(request: web.Request) -> Any:
@@ -90,7 +109,7 @@ async def _convert(request: web.Request) -> Any:
     workflow, to_stock = body.get("workflow"), body.get("to_stock", False)
     if not isinstance(workflow, dict) or not isinstance(workflow.get("nodes"), list) or not isinstance(to_stock, bool):
         raise NinodesError('Expected "workflow" in the UI format, and "to_stock" as true or false.')
-    result = convert(workflow, to_stock=to_stock, only=_choice(body.get("only")))
+    result = convert(workflow, to_stock=to_stock, only=_choice(body.get("only")), title_of=title_of)
     return {"workflow": result.workflow, "changes": result.changes, "lost": result.lost, "left": result.left}
 
 
@@ -98,7 +117,7 @@ def _choice(only: object) -> Choice | None:
     if only is None:
         return None
     if only == "legacy":
-        missing = {*SUCCESSORS, *ONLY_DISPLAY} - stock.NODE_CLASS_MAPPINGS.keys()
+        missing = {*SUCCESSORS, *ONLY_DISPLAY, *WITHOUT_SUCCESSOR} - stock.NODE_CLASS_MAPPINGS.keys()
         return lambda graph, node: node.get("type") in missing
     if not isinstance(only, dict) or only.keys() != {"graph", "node"}:
         raise NinodesError('Expected "only" as "legacy", or as the ids of a "graph" and a "node".')
@@ -110,7 +129,7 @@ async def _begin_comparison(request: web.Request) -> Any:
     prompt, timed = body.get("prompt"), body.get("timed")
     if not isinstance(prompt, dict) or not prompt or type(timed) is not int or not 1 <= timed <= session.MOST_TIMED:
         raise NinodesError(f'Expected "prompt" with at least one node, and "timed" from 1 to {session.MOST_TIMED}.')
-    comparison = session.begin(plan_comparison(prompt, kind_of, setting.current().precision), timed)
+    comparison = session.begin(plan_comparison(prompt, kind_of), timed)
     runs = [
         {"side": comparison.side(run), "prompt": comparison.plan.prompt(comparison.side(run), comparison.id, run)}
         for run in comparison.runs
@@ -119,7 +138,9 @@ async def _begin_comparison(request: web.Request) -> Any:
 
 
 async def _comparison_result(request: web.Request) -> Any:
-    return await asyncio.to_thread(session.find(request.match_info["id"]).result)
+    comparison = session.find(request.match_info["id"])
+    await _settled(comparison.jobs)
+    return await asyncio.to_thread(comparison.result)
 
 
 async def _end_comparison(request: web.Request) -> Any:

@@ -19,9 +19,9 @@ from ..rocm_ninodes.hardware import Hardware, describe
 from ..rocm_ninodes.log import logger
 from ..rocm_ninodes.policy import Policy, policy_for
 from ..rocm_ninodes.records.journal import journal
-from ..rocm_ninodes.records.outcome import RunOutcome
+from ..rocm_ninodes.records.outcome import Advice, Role, RunOutcome
 from ..rocm_ninodes.text import printable
-from . import history, host
+from . import history, host, watching
 from .recording import describe_object, host_version, model_sources
 
 _Result = TypeVar("_Result")
@@ -38,11 +38,9 @@ class Run:
     hardware: Hardware
     policy: Policy
 
-    def __init__(self, node: str, device: torch.device) -> None:
+    def __init__(self, node: str, role: Role, device: torch.device) -> None:
         self.node, self.device = node, device
-        self.outcome = RunOutcome(node)
-        self.samples = False
-        """Whether this is a sampler node, which speaks for the tuned model that it runs."""
+        self.outcome = RunOutcome(node, role, parent.node if (parent := current_run()) else "")
         self.plan: object = None
         self.computation: Computation | None = None
 
@@ -52,7 +50,7 @@ class Run:
         self.policy = policy_for(self.hardware)
         self.outcome.profile = self.policy.profile
 
-    def warn(self, message: str, advice: str | None = None) -> None:
+    def warn(self, message: str, advice: Advice | None = None) -> None:
         """Tell the user that the result is not made in the usual way. The Report node passes on the `advice`."""
         self.outcome.advice += filter(None, [advice])
         self.outcome.warnings.append(message)
@@ -72,9 +70,13 @@ def current_run() -> Run | None:
     return _current.get()
 
 
-def perform(node: str, device: torch.device | None, work: Callable[..., _Result], /, **inputs: Any) -> _Result:
+def perform(
+    node: str, role: Role, device: torch.device | None, work: Callable[..., _Result], /, **inputs: Any
+) -> _Result:
     """Call `work(run, **inputs)` as the node `node`, on ComfyUI's main device unless another is given."""
-    run, reading = Run(node, device or management.get_torch_device()), Reading()
+    watching.current()
+    run = Run(node, role, device or management.get_torch_device())
+    reading = Reading()
     token = _current.set(run)
     try:
         with journal() if is_capturing() else nullcontext() as decisions:
@@ -82,7 +84,8 @@ def perform(node: str, device: torch.device | None, work: Callable[..., _Result]
                 with measure(run.device) as reading:
                     run.refresh()
                     result = work(run, **inputs)
-                run.outcome.size = _size_of(inputs, result)
+                if role in ("decode", "encode"):
+                    run.outcome.size = _size_of(inputs, result)
             except management.InterruptProcessingException:
                 raise
             except Exception as error:
@@ -108,7 +111,7 @@ def _size_of(inputs: Mapping[str, Any], result: Any) -> list[int]:
     else:
         pixels, latent = result, inputs.get("samples", inputs.get("latent"))
     latent = latent.get("samples") if isinstance(latent, dict) else latent
-    if "vae" not in inputs or not (isinstance(pixels, Tensor) and pixels.ndim in (4, 5) and pixels.shape[-1] <= 4):
+    if not (isinstance(pixels, Tensor) and pixels.ndim in (4, 5) and pixels.shape[-1] <= 4):
         return []
     count, (height, width) = math.prod(pixels.shape[:-3]), pixels.shape[-3:-1]
     clips = max(1, int(getattr(latent, "shape", [count])[0]))

@@ -7,6 +7,20 @@ from comfy_api.latest import io
 
 from ..rocm_ninodes.accuracy import MIXED_WORDS
 from ..rocm_ninodes.policy import PRECISIONS, VAE_PRECISIONS
+from . import watching
+
+
+class Node(io.ComfyNode):
+    """ComfyUI asks for fingerprints before it runs any node, so from here we follow the whole prompt."""
+
+    @classmethod
+    def fingerprint_inputs(cls, **inputs: Any) -> Any:
+        return watching.fingerprint(cls.state(**inputs))
+
+    @classmethod
+    def state(cls, **inputs: Any) -> object:
+        """What the result depends on, besides the inputs."""
+        return None
 
 
 def node_schema(

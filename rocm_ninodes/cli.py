@@ -12,7 +12,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from . import __version__
-from .errors import NinodesError
+from .errors import NinodesError, is_out_of_memory
 from .host.server import Host
 from .layout import PACK, surrounding_comfyui
 from .text import printable
@@ -38,7 +38,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             raise
         _complain(f"this needs {error.name}. Run it with the Python that runs ComfyUI.")
     except (MemoryError, RuntimeError) as error:
-        if not _is_out_of_memory(error):
+        if not is_out_of_memory(error):
             raise
         _complain("there is not enough memory for this. Close other programs, or use a smaller file or size.")
     except KeyboardInterrupt:
@@ -49,13 +49,6 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _complain(message: str) -> None:
     """A message may quote a stranger's file, or its name."""
     print(*map(printable, f"rocm-ninodes: {message}".split("\n")), sep="\n", file=sys.stderr)
-
-
-def _is_out_of_memory(error: Exception) -> bool:
-    """Torch has a class for a GPU's failed allocation, and only words for a CPU's or a driver's."""
-    if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":
-        return True
-    return any(words in str(error).lower() for words in ("out of memory", "defaultcpuallocator", "bad_alloc"))
 
 
 @contextmanager

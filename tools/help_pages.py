@@ -1,4 +1,4 @@
-"""Write the tables of the nodes' help pages from their tooltips: `python -m tools.help_pages`, in the development venv.
+"""Write the lists of the nodes' help pages from their tooltips: `python -m tools.help_pages`, in the development venv.
 
 What a page says above its heading "Inputs" is written by hand, and stays.
 """
@@ -31,14 +31,14 @@ _PRECISIONS = {
 
 
 def page(old: str, declared: Mapping[str, Mapping[str, Any]]) -> str:
-    """A help page with the tables for a node's declared inputs."""
+    """A help page with a node's declared inputs. A table would leave a long name's text no room in the panel."""
     inputs = {name: spec[1] for part in ("required", "optional") for name, spec in declared.get(part, {}).items()}
-    rows = [f"| `{name}` | {options['tooltip']} |" for name, options in inputs.items()]
-    lines = [old.partition(_INPUTS)[0] + _INPUTS, "| Input | What it does |", "|---|---|", *rows]
+    rows = [f"- **{name}**: {options['tooltip']}" for name, options in inputs.items()]
+    lines = [old.partition(_INPUTS)[0] + _INPUTS, *rows]
     if "precision" in inputs:
         choices = _PRECISIONS["vae" if "mixed" in inputs["precision"]["options"] else "sampler"]
-        lines += ["", "## Which precision", "", "| Choice | When |", "|---|---|"]
-        lines += [f"| `{name}` | {when} |" for name, when in choices.items()]
+        lines += ["", "## Which precision", ""]
+        lines += [f"- **{name}**: {when}" for name, when in choices.items()]
     return "\n".join([*lines, ""])
 
 

@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from rocm_ninodes.sampling.needs import Course, needs_of, problem_with
+from rocm_ninodes.sampling.needs import RunInfo, needs_of, problem_with
 from rocm_ninodes.sampling.schedule import Schedule
 from rocm_ninodes.text import table
 from rocm_ninodes.workflows.graph import Node
@@ -70,19 +70,19 @@ class Template(NamedTuple):
                 yield f"a decode of ours: {ASSISTED}, where an int8 file keeps ComfyUI's own int8 kernels"
         if any(re.search(_HEADS_OF_64_OR_128, name, re.IGNORECASE) for name in models):
             yield "fused attention"
-        samplers, course = self.widgets("sampler_name", _SAMPLER_AT), self.course(models)
-        stages = [(_SMOOTH.get(sampler), course) for sampler in samplers]
+        samplers, run_info = self.widgets("sampler_name", _SAMPLER_AT), self.run_info(models)
+        stages = [(_SMOOTH.get(sampler), run_info) for sampler in samplers]
         if stages and all(
-            course.schedule.steps >= needs_of(*stage).steps and not problem_with(*stage) for stage in stages
+            run_info.schedule.steps >= needs_of(*stage).steps and not problem_with(*stage) for stage in stages
         ):
             yield "forecast steps in every stage, with its own sampler"
 
-    def course(self, models: list[str]) -> Course:
+    def run_info(self, models: list[str]) -> RunInfo:
         """At speed 2, for its shortest stage. A flow counts as shifted."""
         cfg = max(self.widgets("cfg", _CFG_AT), default=1)
         flow = not any(re.search(_NOT_FLOWS, name, re.IGNORECASE) for name in models)
         steps = min(self.stage_steps(), default=0)
-        return Course(Schedule(range(steps, -1, -1), flow, middle=0.75), 2, cfg, changes=False, even=True)
+        return RunInfo(Schedule(range(steps, -1, -1), flow, middle=0.75), 2, cfg, changes=False, even=True)
 
     def stage_steps(self) -> Iterator[int]:
         """Of each sampler. A last stage, at the largest size, has the fewest steps and costs the most."""

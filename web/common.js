@@ -6,6 +6,11 @@ export const PACK = "ROCm Ninodes";
 export const rootGraph = () => app.rootGraph ?? app.graph;
 export const activeWorkflow = () => app.extensionManager.workflow.activeWorkflow;
 
+/** A workflow becomes the active one some time after it is loaded, by an action of the editor's store. */
+export function onWorkflowOpened(callback) {
+  app.extensionManager.workflow.$onAction(({ name, after }) => name === "openWorkflow" && after(callback), true);
+}
+
 document.head.append(element("link", { rel: "stylesheet", href: new URL("ninodes.css", import.meta.url) }));
 
 /** GET a path of the server, or POST a body to it. A refusal is thrown with the server's sentence. */

@@ -25,6 +25,11 @@ async function compare({ dialog, show, close }, timed) {
   const [status, bar, jobs] = [paragraph("Starting."), element("progress"), []];
   show([status, bar], [button("Cancel", close)]);
   let id;
+  // The server ends whatever is left of the comparison, and nobody else's run. This request outlives its page.
+  const end = () => `/rocm-ninodes/compare/${id}/end`;
+  const request = { method: "POST", headers: { "Content-Type": "application/json" }, body: "{}", keepalive: true };
+  const leave = () => fetch(api.apiURL(end()), request);
+  window.addEventListener("pagehide", leave);
   try {
     const { output: prompt } = await app.graphToPrompt();
     const plan = await call("/rocm-ninodes/compare", { prompt, timed });
@@ -49,7 +54,8 @@ async function compare({ dialog, show, close }, timed) {
   } catch (error) {
     show([paragraph(error.message, "ninodes-verdict")], [button("Close", close)]);
   } finally {
-    await stop(jobs, id);
+    window.removeEventListener("pagehide", leave);
+    if (id) await call(end(), {});
   }
 }
 
@@ -68,16 +74,6 @@ async function finished(job, dialog, side) {
   }
 }
 
-/** Ends whatever is left of the comparison, and nobody else's run. */
-async function stop(jobs, id) {
-  if (!id) return;
-  await call("/queue", { delete: jobs });
-  for (const [, job] of (await call("/queue")).queue_running) {
-    if (jobs.includes(job)) await call("/interrupt", { prompt_id: job });
-  }
-  await call(`/rocm-ninodes/compare/${id}/end`, {});
-}
-
 function shown(result) {
   const row = (tag) => (cells) => element("tr", {}, ...cells.map((text) => element(tag, {}, text)));
   const figure = (names) => ([side, label]) => {
@@ -90,7 +86,7 @@ function shown(result) {
     ...result.pictures.map(pair),
     paragraph(result.difference),
     element("table", {}, row("th")(result.header), ...result.rows.map(row("td"))),
-    paragraph(`${result.method} ${result.note}`, "ninodes-small"),
+    paragraph(result.method, "ninodes-small"),
   ];
 }
 

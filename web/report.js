@@ -2,29 +2,37 @@
 // so it survives a reload, a switch of workflows and an undo, and is in no picture that the user shares.
 import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
-import { activeWorkflow, call, element, rootGraph } from "./common.js";
+import { activeWorkflow, call, element, onWorkflowOpened, rootGraph } from "./common.js";
 
 const TYPE = "NinodesReport";
 const PREFIX = "rocm-ninodes.report";
 const UNFINISHED = "The last run did not finish, so there is no report.";
 const NO_ID = "00000000-0000-0000-0000-000000000000";
-const WATCH_MILLISECONDS = 150;
 const boxes = new WeakMap();
+const tokens = new WeakMap(); // by workflow, which stays the same when a save gives it another path
 const waiting = new Set(); // the keys of reports that were queued, and have not come
 
 // Two copies of one workflow share its id, and a later workflow may get an earlier one's path. So a tab is both.
-const tabName = () => `${PREFIX}.tab:${activeWorkflow()?.path}`;
+const tabName = (workflow) => `${PREFIX}.tab:${workflow?.path}`;
 
 /** The open workflow's token, if it has been queued. One from the API format gets its id only when it is reopened. */
 function tab() {
-  const [id, token] = sessionStorage.getItem(tabName())?.split(" ") ?? [];
+  const workflow = activeWorkflow();
+  const [id, token] = (tokens.get(workflow) ?? sessionStorage.getItem(tabName(workflow)))?.split(" ") ?? [];
   return id === rootGraph().id || id === NO_ID ? token : undefined;
 }
 
 function queuedTab() {
   const token = tab() ?? Math.random().toString(36).slice(2, 10);
-  sessionStorage.setItem(tabName(), `${rootGraph().id} ${token}`);
+  tokens.set(activeWorkflow(), `${rootGraph().id} ${token}`);
   return token;
+}
+
+/** For a reload, under the paths that the workflows have by then. */
+function keepTokens() {
+  for (const workflow of app.extensionManager.workflow.openWorkflows.filter((open) => tokens.has(open))) {
+    sessionStorage.setItem(tabName(workflow), tokens.get(workflow));
+  }
 }
 
 // Within a subgraph, an id is a path such as "12:3".
@@ -47,13 +55,8 @@ function store(name, text) {
 app.registerExtension({
   name: "rocm-ninodes.report",
   setup() {
-    // The editor tells no extension when a workflow has become the active one, which is some time after it is loaded.
-    let shown;
-    setInterval(() => {
-      if (shown === tabName()) return;
-      shown = tabName();
-      showAll();
-    }, WATCH_MILLISECONDS);
+    onWorkflowOpened(showAll);
+    window.addEventListener("pagehide", keepTokens);
     api.addEventListener("executed", ({ detail: { node, output } }) => {
       if (output?.tab?.[0] && output.text) store(key(output.tab[0], node), output.text.join("\n"));
     });

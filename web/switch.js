@@ -1,17 +1,53 @@
-// The switch's toggle, and the notice after a run. The server holds the setting; ComfyUI's own copy only mirrors it.
+// The switch's settings. The server holds them; ComfyUI's own copy only mirrors them.
 import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
-import { PACK, button, call, copyButton, element, openDialog, rootGraph, tell } from "./common.js";
+import { PACK, call, tell } from "./common.js";
 
-const IDS = { on: "RocmNinodes.Switch", precision: "RocmNinodes.SwitchPrecision" };
-const ADDED = ":rocm-";
-const NOTICE_MILLISECONDS = 20000;
+const SETTINGS = {
+  speed: {
+    id: "RocmNinodes.ForecastSpeed",
+    category: [PACK, "Forecast steps", "Speed"],
+    name: "Speed of forecast steps",
+    tooltip: "How many times faster to sample. Higher is faster, and further from the exact picture.",
+    type: "slider",
+    attrs: { min: 1, max: 6, step: 0.5 },
+    defaultValue: 2,
+  },
+  forecast: {
+    id: "RocmNinodes.Forecast",
+    category: [PACK, "Forecast steps", "On"],
+    name: "Forecast steps in every workflow (approximate)",
+    tooltip:
+      "The model runs on some steps, and the others are forecast. The picture is close to the full run's, and " +
+      "not the same. A ROCm Forecast Steps node that you place keeps its own speed.",
+    type: "boolean",
+    defaultValue: false,
+  },
+  precision: {
+    id: "RocmNinodes.SwitchPrecision",
+    category: [PACK, "Switch", "Precision"],
+    name: "VAE precision with the switch",
+    tooltip: "Choose what the self-test advises. auto suits nearly everyone. mixed is nearly exact.",
+    type: "combo",
+    options: ["auto", "fp32", "mixed"],
+    defaultValue: "auto",
+  },
+  on: {
+    id: "RocmNinodes.Switch",
+    category: [PACK, "Switch", "On"],
+    name: "Use the ROCm nodes in every workflow",
+    tooltip:
+      "Stock loaders, samplers and VAE nodes do the work of their ROCm twins, for everyone who uses this server. " +
+      "Your workflows, and what your pictures say about them, stay as they are.",
+    type: "boolean",
+    defaultValue: false,
+  },
+};
 let server; // its last answer; until there is one, a change is only ComfyUI restoring its copy
-let notice, lastReport, failed;
 
 async function mirror() {
   server = await call("/rocm-ninodes/switch");
-  for (const [field, id] of Object.entries(IDS)) await app.extensionManager.setting.set(id, server[field]);
+  for (const [field, { id }] of Object.entries(SETTINGS)) await app.extensionManager.setting.set(id, server[field]);
 }
 
 async function change(field, value) {
@@ -25,69 +61,11 @@ async function change(field, value) {
   }
 }
 
-function showReport() {
-  if (!lastReport) return tell("info", "There is no report yet. Turn the switch on in Settings, and run a workflow.");
-  const { show, close } = openDialog("ROCm Report");
-  show([element("pre", {}, lastReport.text)], [copyButton(lastReport.text), button("Close", close)]);
-}
-
-async function announce(promptId) {
-  const report = await call(`/rocm-ninodes/report/${encodeURIComponent(promptId)}?switched`);
-  if (!report) return;
-  lastReport = report;
-  notice?.remove();
-  const shown = element("div", { className: "ninodes-notice", role: "status" }, element("span", {}, report.notice));
-  shown.append(button("Full report", showReport, "ninodes-main"), button("Dismiss", () => shown.remove()));
-  document.body.append((notice = shown));
-  const expire = () => (shown.matches(":hover") ? setTimeout(expire, 2000) : shown.remove());
-  setTimeout(expire, NOTICE_MILLISECONDS);
-}
-
-/** The switch names a node that it adds as a part of the user's. Only the Vue renderer marks that one by itself. */
-function markFailed(id) {
-  failed = String(id).includes(ADDED) ? rootGraph().getNodeById(id.split(":")[0]) : undefined;
-  if (failed) failed.has_errors = true;
-  app.canvas.setDirty(true);
-}
-
-function clear() {
-  notice?.remove();
-  if (failed) failed.has_errors = false;
-  failed = undefined;
-}
-
 app.registerExtension({
   name: "rocm-ninodes.switch",
-  settings: [
-    {
-      id: IDS.precision,
-      category: [PACK, "Switch", "Precision"],
-      name: "VAE precision with the switch",
-      tooltip: "Choose what the self-test advises. auto suits nearly everyone. mixed is nearly exact.",
-      type: "combo",
-      options: ["auto", "fp32", "mixed"],
-      defaultValue: "auto",
-      onChange: (value) => change("precision", value),
-    },
-    {
-      id: IDS.on,
-      category: [PACK, "Switch", "On"],
-      name: "Use the ROCm nodes in every workflow",
-      tooltip:
-        "Stock loaders, samplers and VAE nodes run as their ROCm twins, for everyone who uses this server. " +
-        "Your workflows stay as they are.",
-      type: "boolean",
-      defaultValue: false,
-      onChange: (value) => change("on", value),
-    },
-  ],
-  commands: [{ id: "RocmNinodes.Report", label: "Show the last ROCm report", function: showReport }],
-  menuCommands: [{ path: [PACK], commands: ["RocmNinodes.Report"] }],
+  settings: Object.entries(SETTINGS).map(([field, entry]) => ({ ...entry, onChange: (value) => change(field, value) })),
   async setup() {
-    api.addEventListener("execution_start", clear);
-    api.addEventListener("execution_error", ({ detail }) => markFailed(detail.node_id));
-    api.addEventListener("execution_success", ({ detail }) => announce(detail.prompt_id).catch(console.warn));
-    // Another browser may have changed it meanwhile, and so may a restart with other variables.
+    // Another browser may have changed them meanwhile, and so may a restart with other variables.
     window.addEventListener("focus", () => mirror().catch(console.warn));
     api.addEventListener("reconnected", () => mirror().catch(console.warn));
     await mirror();

@@ -6,21 +6,41 @@ const PREFIX = "Ninodes";
 const WITHOUT_TWIN = /^(Ninodes)?(TuneModel|TuneVAE|ForecastSteps|Report)$/; // whatever another pack calls its nodes
 const known = (type) => window.LiteGraph.registered_node_types[type];
 
+/** The editor sets aside the first values of an old blueprint, and puts them back over the user's at each load. */
+function dropStaleValues() {
+  for (const graph of [rootGraph(), ...(rootGraph().subgraphs?.values() ?? [])]) {
+    for (const node of graph.nodes) {
+      const isStale = ({ originalEntry: [source, name] }) => source === "-1" && node.widgets?.some((w) => w.name === name);
+      for (const entry of node.properties?.proxyWidgetErrorQuarantine?.filter(isStale) ?? []) delete entry.hostValue;
+    }
+  }
+}
+
+/** One step to undo. */
+function change(action) {
+  app.canvas.emitBeforeChange();
+  try {
+    action();
+  } finally {
+    app.canvas.emitAfterChange();
+  }
+}
+
 async function swap(toStock, node) {
-  const workflow = activeWorkflow();
-  const tracker = workflow.changeTracker;
-  (tracker.captureCanvasState ?? tracker.checkState).call(tracker);
-  const before = tracker.activeState;
+  change(dropStaleValues);
+  const [workflow, before] = [activeWorkflow(), rootGraph().serialize()];
   const only = node && { graph: node.graph.id, node: node.id };
-  const result = await call("/rocm-ninodes/convert", { workflow: rootGraph().serialize(), to_stock: toStock, only });
+  const result = await call("/rocm-ninodes/convert", { workflow: before, to_stock: toStock, only });
   if (!result.changes.length) return tell("info", "There is nothing to swap in this workflow.");
-  if (activeWorkflow() !== workflow || tracker.activeState !== before) {
+  const contents = ({ nodes, links, definitions }) => JSON.stringify([nodes, links, definitions]);
+  if (activeWorkflow() !== workflow || contents(rootGraph().serialize()) !== contents(before)) {
     return tell("warn", "The workflow changed meanwhile, so nothing was swapped.");
   }
-  // A redo loads a state and makes the present one the next undo, so the whole swap is one step.
-  tracker.store();
-  tracker.redoQueue.splice(0, Infinity, result.workflow);
-  await tracker.redo();
+  const shown = app.canvas.graph.id;
+  change(() => {
+    rootGraph().configure(result.workflow);
+    app.canvas.setGraph(rootGraph().subgraphs?.get(shown) ?? rootGraph());
+  });
   const notes = [...result.lost, ...result.left];
   if (notes.length) tell("warn", notes.join("\n"));
   else if (!node) tell("info", `Swapped ${result.changes.length === 1 ? "1 node" : `${result.changes.length} nodes`}.`);

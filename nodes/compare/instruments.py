@@ -4,16 +4,15 @@ from contextlib import ExitStack
 from typing import Any
 
 import comfy.model_management as management
-import torch
+from comfy.quant_ops import QuantizedTensor
 from comfy_api.latest import io
 from comfy_execution.progress import ProgressHandler, add_progress_handler
-from torch import Tensor
 
 from ...rocm_ninodes.device.meter import Reading, measure
 from ...rocm_ninodes.hardware import synchronize
 from ...rocm_ninodes.policy import dtype_name
 from ...rocm_ninodes.workflows.comparing import KEEP, LOOK, STOPWATCH
-from .. import history
+from .. import history, host, watching
 from ..host import compute_dtype
 from . import session
 
@@ -26,7 +25,6 @@ class Timer(ProgressHandler):
         self._readings, self._device = comparison.readings[run], management.get_torch_device()
         self._measuring = ExitStack()
         self._current: tuple[str, Reading] | None = None
-        comparison.on_end.callback(self.reset)  # after an error or Cancel, no node ends
 
     def start_handler(self, node_id: str, state: Any, prompt_id: str) -> None:
         self.reset()  # a node with a lazy input starts again when it has that
@@ -56,6 +54,12 @@ def _schema(node_id: str, title: str, *inputs: Any) -> io.Schema:
     )
 
 
+def _end_if_left(comparison: str, client: str | None) -> None:
+    """A tab that has crashed cannot say that it has gone."""
+    if client in host.EDITORS and client not in host.prompt_server().sockets:
+        session.end(comparison)
+
+
 class Stopwatch(io.ComfyNode):
     """An output node without links, so ComfyUI runs it before any that does work."""
 
@@ -65,7 +69,10 @@ class Stopwatch(io.ComfyNode):
 
     @classmethod
     def execute(cls, comparison: str, run: int) -> io.NodeOutput:
-        add_progress_handler(Timer(session.find(comparison), run))
+        add_progress_handler(timer := Timer(session.find(comparison), run))
+        if watch := watching.current():
+            watch.on_end.callback(timer.reset)  # after an error or Cancel, no node ends
+            watch.on_end.callback(_end_if_left, comparison, host.prompt_server().client_id)
         return io.NodeOutput()
 
 
@@ -82,7 +89,7 @@ class Keep(io.ComfyNode):
     def execute(cls, comparison: list[str], run: list[int], index: list[int], value: list[Any]) -> io.NodeOutput:
         found = session.find(comparison[0])
         found.outcomes += history.outcomes_so_far()
-        found.keep(run[0], index[0], _joined(value))
+        found.keep(run[0], index[0], value)
         return io.NodeOutput()
 
 
@@ -100,12 +107,7 @@ class Look(io.ComfyNode):
         found, model = session.find(comparison), getattr(value, "model_patcher", value)
         if hasattr(model, "get_model_object"):
             found.precisions[True].add(dtype_name(compute_dtype(model)))
+            found.quantized |= any(isinstance(weight, QuantizedTensor) for weight in model.model.parameters())
         elif hasattr(model, "vae_dtype"):
             found.precisions[False].add(dtype_name(model.vae_dtype))
         return io.NodeOutput(value)
-
-
-def _joined(batches: list[Tensor]) -> Tensor:
-    """A node may give a list of batches. Those of the first one's size are compared."""
-    alike = [each for each in batches if each.shape[1:] == batches[0].shape[1:]]
-    return alike[0] if len(alike) == 1 else torch.cat(alike)

@@ -2,7 +2,7 @@
 
 import uuid
 from collections import defaultdict
-from contextlib import ExitStack
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,15 +13,16 @@ from PIL import Image
 from torch import Tensor
 
 from ...rocm_ninodes import __version__
-from ...rocm_ninodes.accuracy import Bound
-from ...rocm_ninodes.bench.checking import bound_for, difference, fault_of, psnr
+from ...rocm_ninodes.accuracy import Bound, result_bound, sampled_bound
+from ...rocm_ninodes.bench.checking import difference, fault_of, psnr
 from ...rocm_ninodes.bench.comparison import Cost, Likeness, Measured, result
 from ...rocm_ninodes.device.meter import Reading
-from ...rocm_ninodes.doctor.account import direction, samples
 from ...rocm_ninodes.errors import NinodesError
 from ...rocm_ninodes.hardware import describe
-from ...rocm_ninodes.records.outcome import RunOutcome
-from ...rocm_ninodes.workflows.comparing import OURS, SIDES, STOCK, Plan, stage_nodes
+from ...rocm_ninodes.latents import is_finite
+from ...rocm_ninodes.records.outcome import BLENDED, RunOutcome
+from ...rocm_ninodes.workflows.comparing import OURS, SIDES, STOCK, Plan, stage_nodes, tag_of
+from .. import host
 from ..recording import host_version
 
 MOST_TIMED = 3
@@ -39,9 +40,11 @@ class Comparison:
         self.outcomes: list[RunOutcome] = []
         self.precisions: dict[bool, set[str]] = {True: set(), False: set()}
         """Of the samplers, and of the VAEs."""
-        self.on_end = ExitStack()
-        self._pictures: dict[tuple[str, int], Tensor] = {}
-        self._likeness: dict[tuple[int, int], Likeness] = {}
+        self.quantized = False
+        """Whether a model rounds to 8 bits or fewer, which magnifies any other rounding."""
+        self._pictures: dict[tuple[str, int, int], Tensor] = {}
+        """By side, output, and the place of its size among those of that output."""
+        self._likeness: dict[tuple[int, int, int], Likeness] = {}
         self._stock_varies = False
 
     @property
@@ -53,45 +56,72 @@ class Comparison:
         """Stock's or ours."""
         return SIDES[run // self._each]
 
-    def keep(self, run: int, index: int, picture: Tensor) -> None:
-        """Judge a run's `[B, H, W, C]` against stock's first. Only that and our latest are kept."""
-        picture = picture.detach().float().cpu()
-        reference = self._pictures.setdefault((STOCK, index), picture)
-        if self.side(run) == STOCK:
-            self._stock_varies |= picture is not reference and fault_of(picture, reference, self._bound()) is not None
-            return
-        self._pictures[OURS, index], excuse = picture, self._excuse()
-        fault = fault_of(picture, reference, None if excuse else self._bound())
-        self._likeness[run, index] = Likeness(difference(picture, reference), psnr(picture, reference), fault, excuse)
+    def keep(self, run: int, output: int, batches: Sequence[Tensor]) -> None:
+        """Judge a run's batches, each `[B, H, W, C]`, against stock's first. Only those and our latest are kept."""
+        by_size = defaultdict(list)
+        for batch in batches:
+            by_size[batch.shape[1:]].append(batch.detach().float().cpu())
+        for place, alike in enumerate(by_size.values()):
+            picture = alike[0] if len(alike) == 1 else torch.cat(alike)
+            if self.side(run) == STOCK:
+                first = self._pictures.setdefault((STOCK, output, place), picture)
+                self._stock_varies |= is_finite(first) and fault_of(picture, first, self._bound()) is not None
+            elif (reference := self._pictures.get((STOCK, output, place))) is not None:
+                self._pictures[OURS, output, place] = picture
+                self._likeness[run, output, place] = self._judged(picture, reference)
+
+    def _judged(self, picture: Tensor, reference: Tensor) -> Likeness:
+        broken = fault_of(picture, reference, None)
+        return Likeness(
+            difference(picture, reference),
+            psnr(picture, reference),
+            fault_of(picture, reference, self._bound()),
+            "" if broken else self._cause(),
+            not broken and _is_black(reference) and not _is_black(picture),
+            "the rounding of the model's quantized layers" if self.quantized else "rounding",
+        )
 
     def _bound(self) -> Bound:
-        records = [{"samples": kind, "precisions": names} for kind, names in self.precisions.items()]
-        for each in self.outcomes:
-            if each.precision and (samples(each) or direction(each)):
-                records.append({"samples": samples(each), "precisions": {each.precision, each.weights_in} - {""}})
-        return bound_for(records)
+        samplers, vaes = (set(self.precisions[samples]) for samples in (True, False))
+        for outcome in self.outcomes:
+            (samplers if outcome.role == "sample" else vaes).update({outcome.precision, outcome.weights_in} - {""})
+        return sampled_bound([*samplers, *["bf16"] * self.quantized], vaes) if samplers else result_bound(vaes)
 
-    def _excuse(self) -> str:
-        if any(each.figures.get("forecast") for each in self.outcomes):
-            return "it forecasts steps"
-        if any(each.approximate for each in self.outcomes):
-            return "steps were skipped or tiles blended"
-        if self._stock_varies:
-            return "stock's own runs differ from each other too"
-        return "stock blends its tiles" if self.plan.blends else ""
+    def _cause(self) -> str:
+        sampled = [(outcome.steps, outcome.precision) for outcome in self.outcomes if outcome.steps]
+        causes = {
+            "it forecasts steps": any(steps.forecast for steps, _ in sampled),
+            "stock's step cache spoils its own input in fp32, which ROCm prevents": any(
+                steps.stock_cache and precision == "fp32" for steps, precision in sampled
+            ),
+            "stock's own runs differ from each other too": self._stock_varies,
+            "a step cache may skip other steps on each side": any(steps.skipped for steps, _ in sampled),
+            "it had to blend tiles": any(outcome.route == BLENDED for outcome in self.outcomes),
+            "stock blends its tiles": self.plan.blends,
+        }
+        return next((cause for cause, holds in causes.items() if holds), "")
 
     def result(self) -> dict[str, Any]:
         """For web/compare.js. It writes the pictures to ComfyUI's temporary folder."""
-        indices = range(len(self.plan.pictures))
-        if any((run, index) not in self._likeness for run in self.runs[self._each :] for index in indices):
+        if any(run not in self.readings for run in self.runs) or self.jobs():
             raise NinodesError("The comparison has not finished, so there is no result.")
-        if not (measured := self._measured()):
-            raise NinodesError("No node ran on both sides, so there is nothing to compare.")
+        if not (self._likeness and (measured := self._measured())):
+            raise NinodesError("No picture was made on both sides, so there is nothing to compare.")
         worst = max(
-            self._likeness.values(), key=lambda each: (bool(each.fault), each.largest is None, each.largest or 0)
+            self._likeness.values(),
+            key=lambda found: (found.stock_is_black, bool(found.fault), found.largest is None, found.largest or 0),
         )
-        pairs = [self._written(index) for index in indices]
-        return {**result(measured, worst, self._facts()), "pictures": pairs, "note": self.plan.note}
+        try:
+            pairs = [self._written(*key[1:]) for key in self._pictures if key[0] == OURS]
+        except OSError as error:
+            raise NinodesError(
+                f"The pictures cannot be written to ComfyUI's temporary folder: {error.strerror}."
+            ) from error
+        return {**result(measured, worst, self._facts()), "pictures": pairs}
+
+    def jobs(self) -> list[Sequence[Any]]:
+        """Its prompts that run, or have yet to."""
+        return [job for job in host.waiting_jobs() if tag_of(job[2]).get("comparison") == self.id]
 
     def _measured(self) -> list[Measured]:
         stock, found = self.plan.sides[STOCK], []
@@ -105,7 +135,7 @@ class Comparison:
 
     def _facts(self) -> list[str]:
         hardware, shapes = describe(management.get_torch_device()), []
-        for (side, _), picture in self._pictures.items():
+        for (side, _, _), picture in self._pictures.items():
             if side == STOCK:
                 shapes.append(f"{len(picture)} x {picture.shape[2]}x{picture.shape[1]}")
         used = sorted(
@@ -116,10 +146,10 @@ class Comparison:
             f"{hardware.name}; ROCm Ninodes {__version__}; ComfyUI {host_version()}; torch {torch.__version__}",
         ]
 
-    def _written(self, index: int) -> dict[str, str]:
+    def _written(self, output: int, place: int) -> dict[str, str]:
         """A clip moves. Of a batch of pictures, the one that differs most is shown."""
-        stock, ours = (self._pictures[side, index] for side in SIDES)
-        is_clip = len(stock) > 1 and any(direction(each) == "decode" and each.size[1:2] > [1] for each in self.outcomes)
+        stock, ours = (self._pictures[side, output, place] for side in SIDES)
+        is_clip = len(stock) > 1 and any(each.role == "decode" and each.size[1:2] > [1] for each in self.outcomes)
         shown = slice(None) if is_clip else slice(1)
         if not is_clip and stock.shape == ours.shape:
             at = int((stock - ours).nan_to_num(1.0).abs().flatten(1).amax(1).argmax())
@@ -128,7 +158,7 @@ class Comparison:
         folder.mkdir(parents=True, exist_ok=True)
         for side, pictures in zip(SIDES, (stock, ours), strict=True):
             first, *rest = map(_image, pictures[shown])
-            names[side] = f"rocm-compare-{self.id}-{index}-{side}.{'webp' if rest else 'png'}"
+            names[side] = f"rocm-compare-{self.id}-{output}-{place}-{side}.{'webp' if rest else 'png'}"
             moving: dict[str, Any] = {
                 "save_all": True,
                 "append_images": rest,
@@ -160,9 +190,17 @@ def find(comparison_id: str) -> Comparison:
 
 
 def end(comparison_id: str) -> None:
-    """Let go of its pictures."""
+    """Stop its runs and nobody else's, and let go of its pictures."""
     if (comparison := _open.pop(comparison_id, None)) is not None:
-        comparison.on_end.close()
+        for job in comparison.jobs():
+            host.prompt_server().prompt_queue.delete_queue_item(lambda queued, own=job[1]: queued[1] == own)
+            if host.running_job(job[1]):
+                management.interrupt_current_processing()
+
+
+def _is_black(picture: Tensor) -> bool:
+    """NaN is saved as black."""
+    return not (is_finite(picture) and picture.any())
 
 
 def _image(picture: Tensor) -> Image.Image:

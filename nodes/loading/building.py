@@ -262,4 +262,4 @@ def _differs_from_stocks(part: Any) -> bool:
 
 
 def _reload(load: Callable[..., tuple[Any, ...]], index: int, /, **inputs: Any) -> Any:
-    return perform("NinodesReload", None, load, **inputs)[index]
+    return perform("NinodesReload", "load", None, load, **inputs)[index]

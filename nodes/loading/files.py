@@ -14,7 +14,7 @@ import folder_paths
 from comfy.quant_ops import QUANT_ALGOS
 from torch import Size, Tensor
 
-from ...rocm_ninodes.errors import UnsupportedError
+from ...rocm_ninodes.errors import UnsupportedError, is_out_of_memory
 from ...rocm_ninodes.loading.formats import Format, naming_of, quantization_of, scaled_shapes
 from ...rocm_ninodes.loading.header import Header, read_header
 from ...rocm_ninodes.loading.holes import check_filled
@@ -23,7 +23,7 @@ from ...rocm_ninodes.loading.lazy import lazy_state_dict
 from ...rocm_ninodes.loading.pickles import check_named, unreadable
 from ...rocm_ninodes.loading.reader import Reader
 from ...rocm_ninodes.log import size_text
-from ...rocm_ninodes.records.outcome import STOCK
+from ...rocm_ninodes.records.outcome import STOCK, Advice
 from .. import host
 from ..run import Run
 
@@ -70,7 +70,7 @@ def model_files(run: Run, folder: str, names: Sequence[str]) -> Iterator[list[Mo
             run.warn(
                 f"{' and '.join(names)} takes {size_text(sum(sizes))}, and the memory budget is "
                 f"{size_text(run.policy.budget)}. Expect offloading or swapping; an fp8 version would be smaller.",
-                "Use an fp8 version of the model, which takes half the memory.",
+                Advice("Use an fp8 version of the model, which takes half the memory."),
             )
 
         on_read, opened, readers = _progress(sum(sizes)), [], list[Reader | None]()
@@ -100,7 +100,7 @@ def _read_by_stock(name: str, path: str, reason: str) -> tuple[dict[str, Tensor]
     except management.InterruptProcessingException:
         raise
     except Exception as error:  # unpickling a damaged file can raise anything
-        if host.is_out_of_memory(error):
+        if is_out_of_memory(error):
             raise
         if reason == _PICKLE:
             raise unreadable(name, path) from error

@@ -6,14 +6,10 @@ from contextlib import contextmanager
 from comfy.quant_ops import QuantizedTensor
 from torch import nn
 
-from ...rocm_ninodes.errors import NinodesError
+from ...rocm_ninodes.errors import RAW_ERRORS, NinodesError, is_out_of_memory
 from ...rocm_ninodes.loading.formats import REPACKAGED, UNREAD_SCALES, Format, holds_bare_numbers, shard_of
 from ...rocm_ninodes.loading.identity import bad_file, wrong_kind
-from .. import host
 from .files import ModelFile
-
-_RAW_ERRORS = (LookupError, RuntimeError, AttributeError, TypeError, ValueError, ArithmeticError, AssertionError)
-"""Cancel is none of these."""
 
 
 def suspect(files: Sequence[ModelFile], wanted: str) -> ModelFile | None:
@@ -55,9 +51,9 @@ def explained(files: Sequence[ModelFile], wanted: str) -> Iterator[None]:
         if not suspect(files, wanted) and (unusable := _unusable(files)):
             raise unusable from error
         raise
-    except _RAW_ERRORS as error:
+    except RAW_ERRORS as error:
         # From the shapes of packed weights, ComfyUI may take a model to be far larger than any memory.
-        if host.is_out_of_memory(error) and not any(file.quantization for file in files):
+        if is_out_of_memory(error) and not any(file.quantization for file in files):
             raise
         raise known_cause(files, wanted) or _tripped(files, wanted, error) from error
 

@@ -9,7 +9,9 @@ from comfy_api.latest import io
 from ...rocm_ninodes.workflows.twins import PREFIX
 from ..bypassed import unless_changed
 from ..run import perform
-from ..schema import node_schema, vae_precision_input
+from ..sampling.forecasting import with_set_forecast
+from ..schema import Node, node_schema, vae_precision_input
+from ..switch.queued import in_force
 from . import building
 from .absent import missing_in_use
 from .files import file_state
@@ -38,10 +40,13 @@ def _clip_output() -> io.Clip.Output:
 
 
 def _load(name: str, work: Callable[..., tuple[Any, ...]], **inputs: Any) -> io.NodeOutput:
-    return io.NodeOutput(*perform(PREFIX + name, None, unless_changed(name, work), **inputs))
+    first, *others = perform(PREFIX + name, "load", None, unless_changed(name, work), **inputs)
+    return io.NodeOutput(
+        with_set_forecast(first) if name in ("CheckpointLoaderSimple", "UNETLoader") else first, *others
+    )
 
 
-class NinodesCheckpointLoaderSimple(io.ComfyNode):
+class NinodesCheckpointLoaderSimple(Node):
     """Stock's CheckpointLoaderSimple on our reader."""
 
     @classmethod
@@ -64,8 +69,8 @@ class NinodesCheckpointLoaderSimple(io.ComfyNode):
         )
 
     @classmethod
-    def fingerprint_inputs(cls, ckpt_name: str | None = None, **others: Any) -> str:
-        return file_state("checkpoints", ckpt_name) + (missing_in_use(ckpt_name) or "")
+    def state(cls, ckpt_name: str | None = None, **others: Any) -> object:
+        return file_state("checkpoints", ckpt_name), missing_in_use(ckpt_name), in_force().forecast_speed
 
     @classmethod
     def execute(cls, ckpt_name: str, precision: str = "auto") -> io.NodeOutput:
@@ -73,7 +78,7 @@ class NinodesCheckpointLoaderSimple(io.ComfyNode):
         return _load("CheckpointLoaderSimple", building.load_checkpoint, **inputs)
 
 
-class NinodesUNETLoader(io.ComfyNode):
+class NinodesUNETLoader(Node):
     """Stock's UNETLoader on our reader."""
 
     @classmethod
@@ -92,8 +97,8 @@ class NinodesUNETLoader(io.ComfyNode):
         )
 
     @classmethod
-    def fingerprint_inputs(cls, unet_name: str | None = None, **others: Any) -> str:
-        return file_state("diffusion_models", unet_name)
+    def state(cls, unet_name: str | None = None, **others: Any) -> object:
+        return file_state("diffusion_models", unet_name), in_force().forecast_speed
 
     @classmethod
     def execute(cls, unet_name: str, weight_dtype: str) -> io.NodeOutput:
@@ -101,7 +106,7 @@ class NinodesUNETLoader(io.ComfyNode):
         return _load("UNETLoader", building.load_denoiser, **inputs)
 
 
-class NinodesCLIPLoader(io.ComfyNode):
+class NinodesCLIPLoader(Node):
     """Stock's CLIPLoader on our reader."""
 
     @classmethod
@@ -112,7 +117,7 @@ class NinodesCLIPLoader(io.ComfyNode):
         )
 
     @classmethod
-    def fingerprint_inputs(cls, clip_name: str | None = None, **others: Any) -> str:
+    def state(cls, clip_name: str | None = None, **others: Any) -> str:
         return file_state("text_encoders", clip_name)
 
     @classmethod
@@ -121,7 +126,7 @@ class NinodesCLIPLoader(io.ComfyNode):
         return _load("CLIPLoader", building.load_text_encoder, **inputs)
 
 
-class NinodesDualCLIPLoader(io.ComfyNode):
+class NinodesDualCLIPLoader(Node):
     """Stock's DualCLIPLoader on our reader."""
 
     @classmethod
@@ -136,7 +141,7 @@ class NinodesDualCLIPLoader(io.ComfyNode):
         )
 
     @classmethod
-    def fingerprint_inputs(cls, clip_name1: str | None = None, clip_name2: str | None = None, **others: Any) -> str:
+    def state(cls, clip_name1: str | None = None, clip_name2: str | None = None, **others: Any) -> str:
         return file_state("text_encoders", clip_name1, clip_name2)
 
     @classmethod
@@ -145,7 +150,7 @@ class NinodesDualCLIPLoader(io.ComfyNode):
         return _load("DualCLIPLoader", building.load_text_encoder, **inputs)
 
 
-class NinodesVAELoader(io.ComfyNode):
+class NinodesVAELoader(Node):
     """Stock's VAELoader on our reader."""
 
     @classmethod
@@ -161,7 +166,7 @@ class NinodesVAELoader(io.ComfyNode):
         )
 
     @classmethod
-    def fingerprint_inputs(cls, vae_name: str | None = None, **others: Any) -> str:
+    def state(cls, vae_name: str | None = None, **others: Any) -> str:
         return file_state("vae", vae_name) + file_state("vae_approx", vae_name)
 
     @classmethod

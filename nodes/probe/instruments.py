@@ -28,7 +28,7 @@ from ...rocm_ninodes.capture.reader import load_capture
 from ...rocm_ninodes.hardware import describe
 from ...rocm_ninodes.ledger.tracer import Tracer
 from ...rocm_ninodes.policy import dtype_name, policy_for
-from ...rocm_ninodes.records.outcome import BLENDED, OURS, STOCK, RunOutcome
+from ...rocm_ninodes.records.outcome import BLENDED, OURS, STOCK, Fidelity, RunOutcome
 from ...rocm_ninodes.sampling import attention, linear
 from ...rocm_ninodes.store import store_for
 from ...rocm_ninodes.vae.conv import choice
@@ -106,7 +106,7 @@ class Probe(_Instrument):
             "route": worst and worst.route,
             "reason": worst and worst.reason,
             "choices": [{name: count for name, count in each.choices.items() if name in _RACED} for each in outcomes],
-            "approximate": any(each.approximate for each in outcomes),
+            "approximate": any(each.fidelity == Fidelity.APPROXIMATE for each in outcomes),
             "steps": _steps(outcomes),
             "samples": "model" in inputs or "guider" in inputs,
             "precisions": [each.precision for each in outcomes if each.precision] or _precisions(inputs, outputs),
@@ -218,7 +218,7 @@ class Attention(_Instrument):
     def work(self, qkv: Tensor, ours: bool) -> tuple[Any, ...]:
         from comfy.ldm.modules.attention import optimized_attention
 
-        run = Run("NinodesProbeAttention", qkv.device)
+        run = Run("NinodesProbeAttention", "sample", qkv.device)
         run.refresh()
         options = {"optimized_attention_override": router_for(run, Counter()).override()} if ours else {}
         result = optimized_attention(qkv[0], qkv[1], qkv[2], qkv.shape[3] // 128, transformer_options=options)
@@ -278,10 +278,9 @@ def _recent() -> Sequence[RunOutcome]:
 
 def _steps(outcomes: Sequence[RunOutcome]) -> list[float]:
     """How many steps' worth the model really ran, and how many steps there were."""
-    steps, real, forecast = (
-        sum(each.figures.get(name, 0) for each in outcomes) for name in ("steps", "real", "forecast")
-    )
-    return [steps * real / (real + forecast) if forecast else steps, steps]
+    forecasts = [outcome.steps for outcome in outcomes if outcome.steps and outcome.steps.forecast]
+    total = sum(outcome.steps.total for outcome in outcomes if outcome.steps and not outcome.parent)
+    return [total - sum(steps.total * steps.forecast / (steps.forecast + steps.real) for steps in forecasts), total]
 
 
 def _precisions(inputs: dict[str, Any], outputs: Sequence[Any]) -> list[str]:

@@ -1,8 +1,8 @@
 """Why a sampling run has failed. It is asked only after the failure, so it refuses nothing that stock can run."""
 
 import math
-import traceback
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
@@ -10,7 +10,9 @@ from typing import Any
 import comfy.model_sampling
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.module import register_module_forward_pre_hook
 
+from ...rocm_ninodes.errors import RAW_ERRORS
 from ...rocm_ninodes.latents import is_finite
 
 _ENCODERS = {
@@ -67,13 +69,16 @@ def likely_fault(given: Inputs) -> str | None:
     return _in_sigmas(given) or _in_prompts(given.conds)
 
 
-def cause_of(error: Exception, given: Inputs) -> str | None:
-    """A sentence for a raw error from the model or the sampler, if its cause is found."""
+def cause_of(error: Exception, given: Inputs, again: Callable[[], object] | None) -> str | None:
+    """A sentence for a raw error from the model or the sampler, if its cause is found.
+
+    `again` repeats a run that has failed within its first step.
+    """
     numerical = isinstance(error, torch.linalg.LinAlgError | ArithmeticError | ValueError)  # type: ignore[attr-defined]
     if numerical and (fault := certain_fault(given) or _in_sigmas(given)):
         return f"The sampler failed. {fault}"
     model = given.guider.model_patcher.model
-    if refused := _refused_input(error):
+    if again and (refused := _refused_input(again)):
         layer, found, expected = refused
         if name := next((name for name, width in _widths(given.conds, _TEXT_KEYS) if width == found), None):
             if any(layer is each for each in model.modules()):
@@ -147,18 +152,22 @@ def _widths(conds: Mapping[str, Sequence[Mapping[str, Any]]], keys: Sequence[str
         yield from ((name, each.shape[-1]) for name, each in tensors if isinstance(each, Tensor) and each.ndim)
 
 
-def _refused_input(error: Exception) -> tuple[nn.Module, int, int] | None:
-    """The layer that was running, if it had an input of another width than its own: that one, and then its own."""
-    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__) if frame.f_code.co_name == "_call_impl"]
-    variables = frames[-1].f_locals if frames else {}
-    layer, inputs = variables.get("self"), variables.get("args")
-    if not isinstance(layer, nn.Module) or not inputs or not isinstance(inputs[0], Tensor):
-        return None
-    expected, weight = getattr(layer, "in_features", None), getattr(layer, "weight", None)
-    if expected is None and isinstance(weight, Tensor) and weight.ndim == 1:  # a norm
-        expected = len(weight)
-    found = inputs[0].shape[-1]
-    return (layer, found, expected) if isinstance(expected, int) and expected != found else None
+def _refused_input(again: Callable[[], object]) -> tuple[nn.Module, int, int] | None:
+    """The last layer to be called, if it had an input of another width than its own: that one, and then its own."""
+    last: list[tuple[nn.Module, int]] = []
+
+    def note(layer: nn.Module, inputs: tuple[Any, ...]) -> None:
+        last[:] = [(layer, inputs[0].shape[-1])] if inputs and isinstance(inputs[0], Tensor) and inputs[0].ndim else []
+
+    with register_module_forward_pre_hook(note), suppress(*RAW_ERRORS):
+        again()
+    for layer, found in last:
+        expected, weight = getattr(layer, "in_features", None), getattr(layer, "weight", None)
+        if expected is None and isinstance(weight, Tensor) and weight.ndim == 1:  # a norm
+            expected = len(weight)
+        if isinstance(expected, int) and expected != found:
+            return layer, found, expected
+    return None
 
 
 def _wrong_encoder(name: str, found: int, expected: int) -> str:

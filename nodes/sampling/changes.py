@@ -1,14 +1,16 @@
 """Where the conditioning or the guidance of a run changes, so that earlier steps say little about later ones."""
 
+import inspect
 import re
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from types import FunctionType, MethodType
-from typing import Any, NamedTuple, cast
+from types import FunctionType
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from .patches import closure_of
+from ...rocm_ninodes.workflows.kinds import STOCK_PACK
+from ..foreign import pack_of, reachable
 
 Edge = tuple[float, bool]
 """A sigma, and whether something ends there: it holds down to and at that sigma. Otherwise it starts at it."""
@@ -77,29 +79,18 @@ def _in_conditions(conds: Mapping[str, Any]) -> Iterator[Edge]:
 
 
 def _in_patches(options: Mapping[str, Any]) -> Iterator[Edge]:
-    """A patch that acts on a range of steps keeps its ends as `sigma_start` and `sigma_end`, as ComfyUI's own do."""
-    waiting: list[object] = [options]
-    seen = set()
-    while waiting:
-        if id(value := waiting.pop()) in seen:
-            continue
-        seen.add(id(value))
-        if issubclass(type(value), dict | list | tuple):
-            waiting += value.values() if isinstance(value, dict) else cast(Iterable[object], value)
-        elif callable(value):
-            ranged = ((name, each) for name, each in _kept_by(value).items() if _SIGMA_NAME.fullmatch(str(name)))
-            yield from _edges((each, name.endswith(("end", "lo")) or name.startswith("end")) for name, each in ranged)
+    """ComfyUI's own patches keep the ends of their range under such names as `sigma_start` and `sigma_end`."""
+    for patch in reachable([options]):
+        if callable(patch) and not isinstance(patch, type) and pack_of(patch) == STOCK_PACK:
+            ranged = ((name, value) for name, value in _kept_by(patch).items() if _SIGMA_NAME.fullmatch(name))
+            yield from _edges((value, name.endswith(("end", "lo")) or name.startswith("end")) for name, value in ranged)
 
 
-def _kept_by(patch: object) -> Mapping[str, object]:
-    """A function's closure, or an object's attributes. None of the patch's own code runs."""
+def _kept_by(patch: Any) -> Mapping[str, object]:
+    """A function's closure, or an object's attributes."""
     if type(patch) is FunctionType:
-        return closure_of(patch)
-    owner = patch.__self__ if type(patch) is MethodType else patch
-    try:
-        return dict(object.__getattribute__(owner, "__dict__"))
-    except AttributeError:
-        return {}
+        return inspect.getclosurevars(patch).nonlocals
+    return getattr(getattr(patch, "__self__", patch), "__dict__", {})
 
 
 def _edges(found: Iterable[tuple[object, bool]]) -> Iterator[Edge]:

@@ -6,18 +6,20 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
-from ..layers import note_savings
+from ...rocm_ninodes.records.outcome import Aside
+from ..foreign import Survey
+from ..layers import note_gains
 from ..run import Run
 
 
 class Feature(ABC):
     """It is asked whether it applies before any of our features has attached, so it never meets their patches."""
 
-    absence: str
+    absence = ""
     """What the log says if it stands aside."""
 
-    def __init__(self, run: Run, guider: Any) -> None:
-        self.run, self.guider = run, guider
+    def __init__(self, run: Run, guider: Any, survey: Survey) -> None:
+        self.run, self.guider, self.survey = run, guider, survey
         self.counts: Counter[str] = Counter()
         """What it has saved, by name."""
         self.saved: dict[str, float] = {}
@@ -32,9 +34,9 @@ class Feature(ABC):
         """Whether it is meant for this kind of model. If not, nothing is said."""
         return True
 
-    @abstractmethod
     def objection(self) -> str | None:
         """Why it cannot apply to this run."""
+        return None
 
     @abstractmethod
     def attached(self) -> AbstractContextManager[object]:
@@ -49,6 +51,10 @@ class Feature(ABC):
             yield
         finally:
             del wrappers[key]
+
+    def aside(self, objection: str) -> Aside:
+        """For the run's outcome."""
+        return Aside(self.absence, objection, lost=True)
 
     def reset(self) -> None:
         """Forget an attempt that failed."""
@@ -69,9 +75,8 @@ def attached(run: Run, features: Sequence[Feature]) -> Iterator[None]:
                 undo.enter_context(feature.attached())
         yield
     for feature, objection in objections.items():
-        run.outcome.choices.update(feature.counts)
         if objection is not None:
-            run.outcome.aside[feature.absence] = objection
+            run.outcome.aside.append(feature.aside(objection))
         else:
+            note_gains(run.outcome, feature.counts, feature.saved)
             feature.conclude()
-    note_savings(run.outcome, {name: seconds for each in objections for name, seconds in each.saved.items()})

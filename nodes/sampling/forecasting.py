@@ -1,40 +1,37 @@
 """Forecast steps in any sampler's run. They need only what the guider returns, so no architecture matters."""
 
 import math
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import replace
-from functools import cached_property, partial
-from itertools import pairwise
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from typing import Any
 
-import comfy.model_sampling
 from comfy.patcher_extension import WrappersMP
 from torch import Tensor
 
-from ...rocm_ninodes.records.outcome import STOCK
-from ...rocm_ninodes.sampling.advice import check_speed, forecast_advice, speed_advice
+from ...rocm_ninodes.records.outcome import STOCK, Advice, Aside, Gain
+from ...rocm_ninodes.sampling import advice
 from ...rocm_ninodes.sampling.forecast import Forecaster
-from ...rocm_ninodes.sampling.needs import Course, Needs, needs_of, sampler_objection
-from ...rocm_ninodes.sampling.schedule import Schedule, allowed_calls
-from ..foreign import home_of
+from ...rocm_ninodes.sampling.schedule import allowed_calls
+from ..foreign import Survey, survey
 from ..run import Run, perform
-from .changes import Changes, State, cfg_of
+from ..switch.queued import in_force
+from .changes import State
+from .eligibility import ONE_OF_TWO, Eligibility
 from .feature import Feature, attached
-from .patches import has_unknown_patch
-from .skips import Skips, has_stock_cache, watching_skips
-from .smooth import evenly_spaced, rehearsed, smooth_name
+from .skips import Skips, watching_skips
 
 KEY = "rocm_ninodes_forecast"
-_CHANGES = "changes of prompt or guidance"
+"""In a model's options: its speed, or None for that of the running prompt's setting."""
+_ARGUMENTS = ("extra_args", "callback", "noise", "latent_image", "denoise_mask")
+_SKIPPED_TOO = f"another node skips steps too. {ONE_OF_TWO}"
 
-_ONE_OF_TWO = "Keep only one of the two"
-_SKIPPED_TOO = f"another node skips steps too. {_ONE_OF_TWO}"
 
-
-def with_forecast(model: Any, speed: float) -> Any:
+def with_forecast(model: Any, speed: float | None) -> Any:
     """A clone that forecasts at this speed, in place of any that it had."""
-    check_speed(speed)
+    if speed is not None:
+        advice.check_speed(speed)
     clone = model.clone()
     clone.model_options[KEY] = speed
     clone.remove_wrappers_with_key(WrappersMP.SAMPLER_SAMPLE, KEY)
@@ -42,99 +39,42 @@ def with_forecast(model: Any, speed: float) -> Any:
     return clone
 
 
+def with_set_forecast(model: Any) -> Any:
+    """One that forecasts if the running prompt's setting says so. That yields to a node which the user has placed."""
+    return with_forecast(model, None) if in_force().forecast and KEY not in model.model_options else model
+
+
 class Forecast(Feature):
     """The model runs on some steps, and its output is forecast on the others."""
 
     absence = "nothing is forecast"
 
-    def __init__(
-        self, run: Run, guider: Any, sampler: Any, sigmas: Tensor, noise: Tensor, mask: Tensor | None, skips: Skips
-    ) -> None:
-        super().__init__(run, guider)
-        self.speed: float = guider.model_options[KEY]
-        self.skips, self._sampler, self._shape, self._mask = skips, sampler, noise.shape, mask
-        sampling = guider.inner_model.model_sampling
-        self.schedule = Schedule(
-            sigmas.tolist(),
-            isinstance(sampling, comfy.model_sampling.CONST),
-            float(sampling.sigmas[len(sampling.sigmas) // 2]) if hasattr(sampling, "sigmas") else 1.0,
-            getattr(type(sampling), "calculate_denoised", None) is comfy.model_sampling.EPS.calculate_denoised,
-        )
-
+    def __init__(self, run: Run, guider: Any, survey: Survey, rules: Eligibility, given: Any, skips: Skips) -> None:
+        super().__init__(run, guider, survey)
+        self.rules, self.skips, self._shape, self._mask = rules, skips, given["noise"].shape, given.get("denoise_mask")
         self.wary = False
         """Whether it allows for a change of guidance that nothing announces."""
+        self.extra = self.changes = 0
+        """The real calls that are set aside for changes of prompt or guidance, and the changes that came."""
         self.forecaster: Forecaster | None = None
         self.stopped: str | None = None
         """Why it gave up during the run."""
         self._index = -1
         self._state: State | None = None
 
-    @cached_property
-    def _changes(self) -> Changes:
-        return Changes(self.guider)
-
-    @cached_property
-    def course(self) -> Course:
-        """Only for a guider of ComfyUI's own."""
-        changes = bool(self._changes.among(self.schedule.sigmas[:-1]))
-        even = evenly_spaced(self.schedule.sigmas, self.guider.inner_model.model_sampling)
-        return Course(self.schedule, self.speed, cfg_of(self.guider), changes, even)
-
-    @property
-    def needs(self) -> Needs:
-        """Of this run's sampler."""
-        return needs_of(smooth_name(self._sampler), self.course)
-
     def objection(self) -> str | None:
-        if self.speed == 1:
-            return "speed is 1"
-        if reason := self._ruled_out():
-            return reason
-        # All that the user can mend, so that following the advice is enough.
-        reasons = [sampler_objection(smooth_name(self._sampler), self.course) or self._rehearse()]
-        if has_stock_cache(self.guider):
-            reasons.insert(0, f"another node skips steps already (EasyCache or LazyCache). {_ONE_OF_TWO}")
-        return ". Also, ".join(filter(None, reasons)) or None
-
-    def _ruled_out(self) -> str | None:
-        """With any sampler."""
-        # ComfyUI imports its extra nodes under their full paths.
-        methods = (getattr(self.guider, name, None) for name in ("predict_noise", "__call__"))
-        if not all(home.startswith("comfy.") or "comfy_extras" in home for home in map(home_of, methods)):
-            return "the guider comes from another pack, and may change its guidance unseen"
-        sigmas, euler = self.schedule.sigmas, needs_of("euler", self.course)
-        if self.schedule.steps < euler.steps:
-            least = f"at least {euler.calls} real steps, in a run of {euler.steps} or more"
-            return f"a forecast{self.course.at_cfg} needs {least}"
-        if not all(a > b >= 0 for a, b in pairwise(sigmas)):
-            return "the noise level does not fall from each step to the next"
-
-        if "denoise_mask_function" in self.guider.model_options and self._mask is not None:
-            return "the mask changes at every step"
-        return None
-
-    def _rehearse(self) -> str | None:
-        """Learn the sampler's calls. Returns an objection if they are such that no forecast is safe."""
-        schedule = replace(self.schedule, heed=self.needs.heed)
-        try:
-            self.schedule = schedule = rehearsed(schedule, self._sampler, self.guider)
-        except (RuntimeError, ValueError, ArithmeticError, IndexError) as error:
-            return f"this sampler fails on these noise levels ({error}). Use euler"
-        leverages = map(schedule.leverage, range(len(schedule.calls)))
-        if all(each and math.isfinite(each) for each in leverages) and all(call.sigma > 0 for call in schedule.calls):
-            return None
-        return "this sampler cannot calculate with some of these noise levels. Use euler"
+        return self.rules.objection()
 
     @contextmanager
     def attached(self) -> Iterator[None]:
-        calls, per_change = self.schedule.calls, self.needs.per_change
-        due = self._changes.among([call.sigma for call in calls])
+        schedule, needs = self.rules.schedule, self.rules.needs
+        due = self.rules.changes.among([call.sigma for call in schedule.calls])
         # Another pack's wrapper may set cfg on any step, and the run must then still have something left to save.
         wrappers = self.guider.model_options["transformer_options"]["wrappers"][WrappersMP.PREDICT_NOISE]
         self.wary = not due and any(not str(key).startswith("rocm_ninodes") for key in wrappers)
-        expected = 1 if self.wary else len(due)
-        allowed = allowed_calls(len(calls), self.speed, self.needs.calls, expected * (2 + per_change))
-        self.forecaster = Forecaster(self.schedule, allowed, due, _packed_sizes(self.guider), self._mask, per_change)
+        self.extra = (1 if self.wary else len(due)) * (2 + needs.per_change)
+        allowed = allowed_calls(len(schedule.calls), self.rules.speed, needs.calls, self.extra)
+        self.forecaster = Forecaster(schedule, allowed, due, _packed_sizes(self.guider), self._mask, needs.per_change)
         # Innermost, where other wrappers have set this step's cfg.
         with self.wrapping(WrappersMP.PREDICT_NOISE, partial(self._predict, self.forecaster)):
             yield
@@ -156,88 +96,103 @@ class Forecast(Feature):
             return picture
 
         def former(state: State, x: Tensor) -> Tensor:
-            with self._changes.undone(state):
+            with self.rules.changes.undone(state):
                 return model(x)
 
-        if not previous < index < len(self.schedule.calls) or x.shape != self._shape:
+        if not previous < index < len(self.rules.schedule.calls) or x.shape != self._shape:
             stop("another node asks the model about other pictures than the sampler's")
             return model(x)
         if index > previous + 1:  # a wrapper around this one has answered in the model's place
             stop(_SKIPPED_TOO)
-        before, self._state = self._state, self._changes.now(float(timestep.flatten()[0]))
+        before, self._state = self._state, self.rules.changes.now(float(timestep.flatten()[0]))
         self.skips.note_forecast(True)
         if before is None or before == self._state:
             return forecaster.denoise(x, index, model)
-        self.counts[_CHANGES] += 1
+        self.changes += 1
         return forecaster.denoise(x, index, model, partial(former, before))
 
 
-def _sample(executor: Any, guider: Any, sigmas: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+class ForecastCheck(Feature):
+    """After a long run without forecasts: whether the report may advise them."""
+
+    forecastable = False
+
+    def concerns_model(self) -> bool:
+        return KEY not in self.guider.model_options
+
+    def attached(self) -> AbstractContextManager[object]:
+        def sample(executor: Any, guider: Any, sigmas: Tensor, *args: Any, **kwargs: Any) -> Any:
+            started = time.perf_counter()
+            result = executor(guider, sigmas, *args, **kwargs)
+            if time.perf_counter() - started >= advice.LONG_SECONDS:
+                masked = (dict(zip(_ARGUMENTS, args, strict=False)) | kwargs).get("denoise_mask") is not None
+                rules = Eligibility(guider, executor.class_obj, sigmas, masked, advice.DEFAULT_SPEED, self.survey)
+                self.forecastable = not (self.survey.foreign or rules.objection() or rules.run_info.changes)
+            return result
+
+        return self.wrapping(WrappersMP.SAMPLER_SAMPLE, sample)
+
+
+def _sample(executor: Any, guider: Any, sigmas: Tensor, *args: Any, **kwargs: Any) -> Any:
     """Each attempt at a run comes through here, and gets a feature of its own."""
-    given = dict(zip(("extra_args", "callback", "noise", "latent_image", "denoise_mask"), args, strict=False)) | kwargs
-    sampler = executor.class_obj
+    given, placed = dict(zip(_ARGUMENTS, args, strict=False)) | kwargs, guider.model_options[KEY]
+    if (speed := placed or in_force().forecast_speed) is None:
+        return executor(guider, sigmas, *args, **kwargs)
 
     def work(run: Run, **recorded: Any) -> Tensor:
-        if has_unknown_patch(guider, sampler):
-            run.outcome.figures["unknown patches"] = 1
-        with watching_skips(guider) as skips:
-            feature = Forecast(run, guider, sampler, sigmas, given["noise"], given.get("denoise_mask"), skips)
+        found = survey(guider, executor.class_obj)
+        rules = Eligibility(guider, executor.class_obj, sigmas, given.get("denoise_mask") is not None, speed, found)
+        with watching_skips(guider, found) as skips:
+            feature = Forecast(run, guider, found, rules, given, skips)
             with attached(run, [feature]):
                 result: Tensor = executor(guider, sigmas, *args, **kwargs)
         if feature.forecaster and (remainder := feature.forecaster.remainder()) is not None:
             result = result + guider.inner_model.model_sampling.inverse_noise_scaling(sigmas[-1], remainder)
-        _report(run, feature)
+        _record(run, feature, bool(placed))
+        if placed:
+            run.tell(run.outcome.summary)
         return result
 
-    return perform(
-        "NinodesForecastSteps.sample",
-        guider.model_patcher.load_device,
-        work,
-        sigmas=sigmas,
-        speed=guider.model_options[KEY],
-    )
+    device = guider.model_patcher.load_device
+    return perform("NinodesForecastSteps.sample", "forecast", device, work, sigmas=sigmas, speed=speed)
 
 
-def _report(run: Run, feature: Forecast) -> None:
-    outcome, skips, steps = run.outcome, feature.skips, feature.schedule.steps
-    skipped, forecasts = skips.count(), skips.forecasts
-    repeats = feature.forecaster.repeats if feature.forecaster else 0
-    real, unit = skips.calls + repeats - forecasts - skipped, "steps" if skips.calls == steps else "calls"
-    cacheable = "unknown patches" in outcome.figures or has_stock_cache(feature.guider)
-    unsure = cacheable and not skips.seen
-    if cacheable or skipped:
-        skips.record(outcome, steps)
-    outcome.work = f"the model ran on {'at most ' if unsure else ''}{real} of {skips.calls} {unit}"
-    if repeats:
+def _record(run: Run, feature: Forecast, placed: bool) -> None:
+    outcome, rules, forecaster, calls = run.outcome, feature.rules, feature.forecaster, feature.skips.calls
+    steps = outcome.steps = feature.skips.steps(rules.schedule.steps, feature.survey)
+    steps.forecast = feature.skips.forecasts
+    steps.real += forecaster.repeats if forecaster else 0
+    unit = "steps" if calls == steps.total else "calls"
+    outcome.work = f"the model ran on {'at most ' if steps.unseen else ''}{steps.real} of {calls} {unit}"
+    if steps.skipped:
+        outcome.details.append(f"another node skipped {steps.skipped}")
+    if forecaster is None:
+        outcome.route, outcome.reason = STOCK, outcome.aside.pop().cause
+        if not steps.skipped:
+            outcome.work = "nothing was forecast" if steps.unseen else f"all {steps.total} steps ran"
+        if placed and rules.speed > 1:
+            outcome.advice.append(Advice(f"It did nothing, because {outcome.reason}.", "speed"))
+        return
+    if forecaster.repeats:
         outcome.details.append("counting twice each one on which another node changed the guidance")
-    if skipped:
-        outcome.details.append(f"another node skipped {skipped}")
-
-    if feature.forecaster is None:
-        outcome.route, outcome.reason = STOCK, outcome.aside.pop(feature.absence)
-        if not skipped:
-            outcome.work = "nothing was forecast" if unsure else f"all {steps} steps ran"
-        if feature.speed > 1:
-            outcome.advice.append(f"ROCm Forecast Steps did nothing, because {outcome.reason}.")
-    else:
-        outcome.figures |= {"real": real, "forecast": forecasts}
-        if feature.stopped:
-            outcome.aside["forecasting stopped"] = feature.stopped
-            outcome.advice.append(f"ROCm Forecast Steps stopped forecasting, because {feature.stopped}.")
-        elif real > skips.calls / feature.speed + 1e-6:
-            why = f"a forecast of this sampler{feature.course.at_cfg} needs at least {feature.needs.calls}"
-            if feature.counts[_CHANGES]:
-                why = "each change of prompt or guidance takes up to four more"
-            elif feature.wary and not forecasts:
-                why = "another node may change the guidance at any step, which would leave too little to save"
-
-            outcome.details.append(f"which is more than speed {feature.speed:g} asks for: {why}")
-        if (miss := feature.forecaster.miss()) is not None:
-            outcome.figures["miss"] = miss
-        if forecasts:
-            outcome.details.append(forecast_advice(miss))
-            outcome.advice += filter(None, [speed_advice(miss)])
-    run.tell(outcome.summary)
+    if feature.stopped:
+        remedy = Advice(f"It stopped forecasting, because {feature.stopped}.", "speed")
+        outcome.aside.append(Aside("forecasting stopped", feature.stopped, True, remedy))
+    elif steps.real > calls / rules.speed + 1e-6:
+        why = f"a forecast of this sampler{rules.run_info.at_cfg} needs at least {rules.needs.calls}"
+        if feature.changes:
+            why = "each change of prompt or guidance takes up to four more"
+        elif feature.wary and not steps.forecast:
+            why = "another node may change the guidance at any step, which would leave too little to save"
+        outcome.details.append(f"which is more than speed {rules.speed:g} asks for: {why}")
+    if steps.forecast:
+        steps.miss = forecaster.miss()
+        off = "" if steps.miss is None else f"forecasts were {steps.miss:.0%} off the real steps that followed: "
+        outcome.details.append(f"and {off}{advice.likeness(steps.miss)}")
+        outcome.gains.append(Gain("forecast steps", counted=True))
+        outcome.advice += filter(
+            None, [advice.speed_advice(steps.miss, rules.speed, calls, rules.needs, feature.extra)]
+        )
 
 
 def _packed_sizes(guider: Any) -> list[int]:

@@ -12,26 +12,27 @@ from torch.compiler import is_compiling
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
+from ...rocm_ninodes.records.outcome import Advice, Aside
 from ...rocm_ninodes.sampling.linear import LinearForms, scratch_bytes
 from ...rocm_ninodes.sampling.prompt import PromptMemo, shared_pass
 from ...rocm_ninodes.sampling.routing import DirectCalls
 from .. import host
-from ..foreign import is_compiled, is_foreign, swapped_in_class, swapped_in_torch
+from ..foreign import COMPILED, Survey, is_foreign, swapped_in_class, swapped_in_torch
 from ..layers import attention_scratch, linear_shapes, note_attention, races_linear_layers, router_for, tuner_for
 from ..run import Run
 from .feature import Feature
 
 _OVERRIDE = "optimized_attention_override"
-_COMPILED = "the model is compiled"
 _MEMO_SHARE = 0.05
 """Of the memory budget, for a prompt's projections."""
 _SCRATCH_SHARE = 0.1
 
 
-def savings(run: Run, guider: Any) -> list[Feature]:
+def savings(run: Run, guider: Any, survey: Survey) -> list[Feature]:
     """For one run."""
-    prompts = PromptReuse(run, guider)
-    return [prompts, SharedPass(run, guider), AttentionRewrites(run, guider, prompts.memo), LinearLayers(run, guider)]
+    prompts = PromptReuse(run, guider, survey)
+    attention = AttentionRewrites(run, guider, survey, prompts.memo)
+    return [prompts, SharedPass(run, guider, survey), attention, LinearLayers(run, guider, survey)]
 
 
 class PromptReuse(Feature):
@@ -39,15 +40,15 @@ class PromptReuse(Feature):
 
     absence = "prompt work is not reused"
 
-    def __init__(self, run: Run, guider: Any) -> None:
-        super().__init__(run, guider)
+    def __init__(self, run: Run, guider: Any, survey: Survey) -> None:
+        super().__init__(run, guider, survey)
         self.memo = PromptMemo(int(_MEMO_SHARE * run.policy.budget), self.counts)
 
     def concerns_model(self) -> bool:
         return isinstance(self.denoiser, wan.WanModel)
 
     def objection(self) -> str | None:
-        return _untouchable(self.guider) or _changes_prompt_work(self.guider)
+        return _untouchable(self.survey) or _changes_prompt_work(self.guider)
 
     def attached(self) -> AbstractContextManager[object]:
         return self.memo.attached(_prompt_layers(self.denoiser))
@@ -68,7 +69,7 @@ class SharedPass(Feature):
         in_conds = any("gligen" in cond for conds in self.guider.conds.values() for cond in conds)
         if in_conds or options.get("patches") or options.get(_OVERRIDE):
             return "a patch might treat the two passes differently"
-        return _untouchable(self.guider) or _changes_prompt_work(self.guider)
+        return _untouchable(self.survey) or _changes_prompt_work(self.guider)
 
     def attached(self) -> AbstractContextManager[object]:
         return shared_pass(self.denoiser.blocks[0].self_attn, self.counts)
@@ -104,12 +105,12 @@ class AttentionRewrites(Intercepting):
 
     absence = "attention is left as it is"
 
-    def __init__(self, run: Run, guider: Any, memo: PromptMemo) -> None:
-        super().__init__(run, guider)
+    def __init__(self, run: Run, guider: Any, survey: Survey, memo: PromptMemo) -> None:
+        super().__init__(run, guider, survey)
         self._memo = memo
 
     def objection(self) -> str | None:
-        return _untouchable(self.guider)
+        return _untouchable(self.survey)
 
     @contextmanager
     def attached(self) -> Iterator[None]:
@@ -134,6 +135,13 @@ class AttentionRewrites(Intercepting):
             if previous is not None:
                 options[_OVERRIDE] = previous
 
+    def aside(self, objection: str) -> Aside:
+        lost = attention_scratch(self.run, host.compute_dtype(self.guider.model_patcher)) > 0
+        remedy = Advice(
+            "To let fused attention run, bypass the node that compiles the model. Keep the faster of the two."
+        )
+        return Aside(self.absence, objection, lost, remedy if lost and objection == COMPILED else None)
+
     def conclude(self) -> None:
         note_attention(self.run.outcome, self._router)
 
@@ -149,7 +157,7 @@ class LinearLayers(Intercepting):
     def objection(self) -> str | None:
         if linear_scratch(self.run, self.guider.model_patcher) > _SCRATCH_SHARE * self.run.hardware.device_total:
             return "their padded copies would take too much of the device's memory"
-        return _untouchable(self.guider)
+        return _untouchable(self.survey)
 
     @contextmanager
     def attached(self) -> Iterator[None]:
@@ -165,15 +173,10 @@ class LinearLayers(Intercepting):
 class OwnInput(Feature):
     """In fp32 a denoiser gets the sampler's own latent, and not a cast of it. EasyCache writes into what it gets."""
 
-    absence = ""
-
     def concerns_model(self) -> bool:
         patcher = self.guider.model_patcher
         in_fp32 = isinstance(self.denoiser, nn.Module) and host.compute_dtype(patcher) == torch.float32
-        return in_fp32 and not is_compiled(patcher, self.guider.model_options)
-
-    def objection(self) -> str | None:
-        return None
+        return in_fp32 and self.survey.opaque != COMPILED
 
     @contextmanager
     def attached(self) -> Iterator[None]:
@@ -201,12 +204,8 @@ def linear_scratch(run: Run, model: Any) -> int:
     return scratch_bytes(linear_shapes(model.model.diffusion_model), host.compute_dtype(model).itemsize)
 
 
-def _untouchable(guider: Any) -> str | None:
-    if is_compiled(guider.model_patcher, guider.model_options):
-        return _COMPILED
-    if guider.model_patcher.get_additional_models_with_key("multigpu"):
-        return "the model runs on several GPUs"
-    return "gradients are on" if torch.is_grad_enabled() else None
+def _untouchable(survey: Survey) -> str | None:
+    return survey.opaque or ("gradients are on" if torch.is_grad_enabled() else None)
 
 
 def _changes_prompt_work(guider: Any) -> str | None:

@@ -8,12 +8,13 @@ from comfy_api.latest import io
 
 from ...rocm_ninodes.policy import dtype_name
 from ...rocm_ninodes.records.outcome import STOCK
-from ...rocm_ninodes.sampling.advice import SPEEDS
+from ...rocm_ninodes.sampling.advice import DEFAULT_SPEED, SPEEDS
 from ..bypassed import call_stock
 from ..host import compute_dtype
 from ..run import Run, perform
-from ..schema import node_schema, precision_input
-from .forecasting import with_forecast
+from ..schema import Node, node_schema, precision_input
+from ..switch.queued import in_force
+from .forecasting import with_forecast, with_set_forecast
 from .tuning import check_start, tune_model, with_models
 
 _PRECISION = (
@@ -84,27 +85,29 @@ def _latent_output() -> io.Latent.Output:
     return io.Latent.Output(tooltip="The finished latent, for a VAE to decode.")
 
 
+def _tuned(model: Any, precision: str) -> Any:
+    return with_set_forecast(tune_model(model, precision))
+
+
 def _sample(run: Run, model: Any, precision: str, latent_image: dict[str, Any], **settings: Any) -> dict[str, Any]:
     """Stock's KSampler, or its KSamplerAdvanced if the settings are that node's, on a tuned clone of the model."""
     check_start(latent_image["samples"])
-    run.samples, run.outcome.work = True, _IDLE
+    run.outcome.work = _IDLE
     name = "KSamplerAdvanced" if "add_noise" in settings else "KSampler"
-    latent: dict[str, Any] = call_stock(
-        name, model=tune_model(model, precision), latent_image=latent_image, **settings
-    )[0]
+    latent: dict[str, Any] = call_stock(name, model=_tuned(model, precision), latent_image=latent_image, **settings)[0]
     return latent
 
 
 def _sample_custom(run: Run, precision: str, latent_image: dict[str, Any], **inputs: Any) -> tuple[Any, ...]:
     """Stock's SamplerCustom on a tuned clone of the model, or its SamplerCustomAdvanced if there is a guider."""
     check_start(latent_image["samples"])
-    run.samples, run.outcome.work = True, _IDLE
+    run.outcome.work = _IDLE
     if "guider" not in inputs:
-        inputs["model"] = tune_model(inputs["model"], precision)
+        inputs["model"] = _tuned(inputs["model"], precision)
         return call_stock("SamplerCustom", latent_image=latent_image, **inputs)
-    with with_models(inputs["guider"], partial(tune_model, precision=precision)):
+    with with_models(inputs["guider"], partial(_tuned, precision=precision)):
         result = call_stock("SamplerCustomAdvanced", latent_image=latent_image, **inputs)
-    if run.outcome.work == _IDLE and len(inputs["sigmas"]):
+    if run.outcome.steps is None and len(inputs["sigmas"]):
         run.outcome.route, run.outcome.work = STOCK, "sampled as stock does"
         run.outcome.reason = "the guider comes from another pack and samples by itself. Put ROCm Tune Model before it"
     return result
@@ -121,7 +124,13 @@ def _forecast(run: Run, model: Any, speed: float) -> Any:
     return with_forecast(model, speed)
 
 
-class NinodesKSampler(io.ComfyNode):
+class _Sampler(Node):
+    @classmethod
+    def state(cls, **inputs: Any) -> object:
+        return in_force().forecast_speed
+
+
+class NinodesKSampler(_Sampler):
     """Stock's KSampler under the policy."""
 
     @classmethod
@@ -140,10 +149,10 @@ class NinodesKSampler(io.ComfyNode):
     @classmethod
     def execute(cls, model: Any, precision: str = "auto", **inputs: Any) -> io.NodeOutput:
         inputs.update(model=model, precision=precision)
-        return io.NodeOutput(perform("NinodesKSampler", model.load_device, _sample, **inputs))
+        return io.NodeOutput(perform("NinodesKSampler", "sample", model.load_device, _sample, **inputs))
 
 
-class NinodesKSamplerAdvanced(io.ComfyNode):
+class NinodesKSamplerAdvanced(_Sampler):
     """Stock's KSamplerAdvanced under the policy."""
 
     @classmethod
@@ -176,10 +185,10 @@ class NinodesKSamplerAdvanced(io.ComfyNode):
     @classmethod
     def execute(cls, model: Any, precision: str = "auto", **inputs: Any) -> io.NodeOutput:
         inputs.update(model=model, precision=precision)
-        return io.NodeOutput(perform("NinodesKSamplerAdvanced", model.load_device, _sample, **inputs))
+        return io.NodeOutput(perform("NinodesKSamplerAdvanced", "sample", model.load_device, _sample, **inputs))
 
 
-class NinodesSamplerCustom(io.ComfyNode):
+class NinodesSamplerCustom(_Sampler):
     """Stock's SamplerCustom under the policy."""
 
     @classmethod
@@ -198,10 +207,10 @@ class NinodesSamplerCustom(io.ComfyNode):
     @classmethod
     def execute(cls, model: Any, precision: str = "auto", **inputs: Any) -> io.NodeOutput:
         inputs.update(model=model, precision=precision)
-        return io.NodeOutput(*perform("NinodesSamplerCustom", model.load_device, _sample_custom, **inputs))
+        return io.NodeOutput(*perform("NinodesSamplerCustom", "sample", model.load_device, _sample_custom, **inputs))
 
 
-class NinodesSamplerCustomAdvanced(io.ComfyNode):
+class NinodesSamplerCustomAdvanced(_Sampler):
     """Stock's SamplerCustomAdvanced under the policy."""
 
     @classmethod
@@ -223,10 +232,10 @@ class NinodesSamplerCustomAdvanced(io.ComfyNode):
     def execute(cls, guider: Any, precision: str = "auto", **inputs: Any) -> io.NodeOutput:
         inputs.update(guider=guider, precision=precision)
         device = guider.model_patcher.load_device
-        return io.NodeOutput(*perform("NinodesSamplerCustomAdvanced", device, _sample_custom, **inputs))
+        return io.NodeOutput(*perform("NinodesSamplerCustomAdvanced", "sample", device, _sample_custom, **inputs))
 
 
-class NinodesTuneModel(io.ComfyNode):
+class NinodesTuneModel(Node):
     """Gives what our samplers apply to every other sampler."""
 
     @classmethod
@@ -242,10 +251,12 @@ class NinodesTuneModel(io.ComfyNode):
 
     @classmethod
     def execute(cls, model: Any, precision: str = "auto") -> io.NodeOutput:
-        return io.NodeOutput(perform("NinodesTuneModel", model.load_device, _tune, model=model, precision=precision))
+        return io.NodeOutput(
+            perform("NinodesTuneModel", "setup", model.load_device, _tune, model=model, precision=precision)
+        )
 
 
-class NinodesForecastSteps(io.ComfyNode):
+class NinodesForecastSteps(Node):
     """Runs the model on some of the steps, and forecasts the others."""
 
     @classmethod
@@ -254,7 +265,7 @@ class NinodesForecastSteps(io.ComfyNode):
             "How many times faster to sample. At 2 the model runs on half of the steps, and the others are forecast. "
             "1 gives the exact picture; higher is faster and further from it."
         )
-        speed = io.Float.Input("speed", default=2.0, min=SPEEDS[0], max=SPEEDS[1], step=0.1, tooltip=tooltip)
+        speed = io.Float.Input("speed", default=DEFAULT_SPEED, min=SPEEDS[0], max=SPEEDS[1], step=0.1, tooltip=tooltip)
         return node_schema(
             "ForecastSteps",
             "Forecast Steps (approximate)",
@@ -265,5 +276,7 @@ class NinodesForecastSteps(io.ComfyNode):
         )
 
     @classmethod
-    def execute(cls, model: Any, speed: float = 2.0) -> io.NodeOutput:
-        return io.NodeOutput(perform("NinodesForecastSteps", model.load_device, _forecast, model=model, speed=speed))
+    def execute(cls, model: Any, speed: float = DEFAULT_SPEED) -> io.NodeOutput:
+        return io.NodeOutput(
+            perform("NinodesForecastSteps", "setup", model.load_device, _forecast, model=model, speed=speed)
+        )

@@ -1,6 +1,5 @@
 """Whether another node skips steps. Step caches have no common mark, so this watches which layers really run."""
 
-import math
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
@@ -11,8 +10,8 @@ from comfy.patcher_extension import WrappersMP
 from torch import nn
 from torch.compiler import is_compiling
 
-from ...rocm_ninodes.records.outcome import RunOutcome
-from ..foreign import is_compiled
+from ...rocm_ninodes.records.outcome import Steps
+from ..foreign import Survey
 
 _KEY = "rocm_ninodes_skips"
 _PROBES = 32
@@ -65,12 +64,11 @@ class Skips:
         """Say whether the call in progress has been answered by us."""
         self._calls[-1].forecast = forecast
 
-    def record(self, outcome: RunOutcome, steps: int) -> None:
-        """Put the count into a run's figures, in steps, for a run to which something that may skip is attached."""
-        if self.seen:
-            outcome.figures["step caches"] = math.ceil(self.count() * steps / self.calls)
-        else:
-            outcome.figures["unknown patches"] = 1
+    def steps(self, total: int, survey: Survey) -> Steps:
+        """For the outcome of a run of `total` steps."""
+        skipped, unseen = self.count(), survey.may_skip and not self.seen
+        real = self.calls - self.forecasts - skipped
+        return Steps(total, real, 0, skipped, stock_cache=survey.stock_cache, foreign=survey.foreign, unseen=unseen)
 
     def _predict(self, executor: Any, *args: Any, **kwargs: Any) -> Any:
         self._calls.append(_Call())
@@ -93,13 +91,8 @@ class Skips:
             self._fullest = max(self._fullest, len(passes[-1]))
 
 
-def has_stock_cache(guider: Any) -> bool:
-    """Whether ComfyUI's own EasyCache or LazyCache is attached."""
-    return "easycache" in guider.model_options["transformer_options"]
-
-
 @contextmanager
-def watching_skips(guider: Any) -> Iterator[Skips]:
+def watching_skips(guider: Any, survey: Survey) -> Iterator[Skips]:
     """Watch a run. A block within another shares the outer one's watch."""
     options = guider.model_options  # the run's own copy
     if _KEY in options:
@@ -112,22 +105,15 @@ def watching_skips(guider: Any) -> Iterator[Skips]:
     with ExitStack() as undo:
         undo.callback(options.pop, _KEY)
         undo.callback(wrappers.pop, _KEY)
-        if layers := _layers_to_watch(guider):
-            denoiser = guider.model_patcher.model.diffusion_model
+        denoiser = guider.model_patcher.model.diffusion_model
+        if isinstance(denoiser, nn.Module) and not survey.opaque:  # a hook would break a graph, or miss other GPUs
             undo.enter_context(denoiser.register_forward_pre_hook(skips._pass_begins))
-            for probe, layer in enumerate(layers):
+            for probe, layer in enumerate(_layers_to_watch(denoiser)):
                 undo.enter_context(layer.register_forward_pre_hook(partial(skips._layer_runs, probe)))
         yield skips
 
 
-def _layers_to_watch(guider: Any) -> list[nn.Module]:
-    """None where a hook would break compiled code, or would miss the copies on other GPUs."""
-    patcher = guider.model_patcher
-    denoiser = getattr(patcher.model, "diffusion_model", None)
-    if not isinstance(denoiser, nn.Module) or patcher.get_additional_models_with_key("multigpu"):
-        return []
-    if is_compiled(patcher, guider.model_options):
-        return []
+def _layers_to_watch(denoiser: nn.Module) -> list[nn.Module]:
     leaves = [module for module in denoiser.modules() if not module._modules]
     layers = [each for each in leaves if "weight" in each._parameters] or leaves
     count = min(_PROBES, len(layers))

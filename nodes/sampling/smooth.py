@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ...rocm_ninodes.sampling.needs import MAGNIFYING
 from ...rocm_ninodes.sampling.schedule import Denoise, Schedule
+from ..foreign import is_foreign
 
 _WITHOUT_ETA = ("euler_ancestral", "dpmpp_2m_sde", "dpmpp_2m_sde_gpu")
 _ALWAYS = ("euler", "dpmpp_2m", "res_multistep", "unipc", "unipc_bh2", "heun", "dpm_2", "exp_heun_2_x0", *MAGNIFYING)
@@ -18,7 +19,7 @@ _UNEVEN = 1.2
 def smooth_name(sampler: Any) -> str | None:
     """The name of a sampler's function, if it is ComfyUI's and adds no fresh noise."""
     function, options = getattr(sampler, "sampler_function", None), getattr(sampler, "extra_options", {})
-    if not str(getattr(function, "__module__", "")).startswith("comfy.") or options.get("s_churn"):
+    if is_foreign(function) or options.get("s_churn"):
         return None
     name = getattr(function, "__name__", "").removeprefix("sample_")
     return name if name in _ALWAYS or (name in _WITHOUT_ETA and options.get("eta") == 0) else None

@@ -13,34 +13,27 @@ from comfy.patcher_extension import WrappersMP
 from torch import Tensor
 
 from ...rocm_ninodes.device.flags import strict_math
-from ...rocm_ninodes.errors import NinodesError, NonFiniteError
+from ...rocm_ninodes.errors import RAW_ERRORS, NinodesError, NonFiniteError, is_out_of_memory
 from ...rocm_ninodes.latents import check_values, diagnosed
 from ...rocm_ninodes.log import size_text
 from ...rocm_ninodes.policy import dtype_name, requested_dtype
+from ...rocm_ninodes.records.outcome import Advice, Steps, set_precision
 from ...rocm_ninodes.sampling.headroom import batch_factor
 from ...rocm_ninodes.sampling.watch import StepWatch
 from .. import host
+from ..foreign import survey
 from ..host import compute_dtype
 from ..run import Run, current_run, perform
 from .causes import Inputs, cause_of, certain_fault, likely_fault
 from .feature import attached
-from .patches import has_unknown_patch
+from .forecasting import ForecastCheck
 from .savings import OwnInput, savings, scratch_for
-from .skips import has_stock_cache, watching_skips
+from .skips import watching_skips
 
 KEY = "rocm_ninodes"
-_PRECISION = "rocm_ninodes_precision"
-_RAW_ERRORS = (
-    RuntimeError,
-    MemoryError,
-    ValueError,
-    TypeError,
-    LookupError,
-    AttributeError,
-    ArithmeticError,
-    AssertionError,
-)
-"""Cancel is none of these."""
+_WITHIN = "NinodesTuneModel.sample"
+"""Names a run within a sampler that is not ours."""
+_PRECISION, _STOCK_PRECISION = "rocm_ninodes_precision", "rocm_ninodes_stock_precision"
 
 
 def tune_model(model: Any, precision: str) -> Any:
@@ -48,6 +41,7 @@ def tune_model(model: Any, precision: str) -> Any:
     dtype = requested_dtype(precision)
     tuned = model.clone() if dtype in (None, compute_dtype(model)) else _computing_in(model, dtype)
     if dtype is not None:
+        tuned.model_options.setdefault(_STOCK_PRECISION, dtype_name(compute_dtype(model)))
         tuned.model_options[_PRECISION] = precision
     for kind, wrapper in ((WrappersMP.OUTER_SAMPLE, _sample), (WrappersMP.PREPARE_SAMPLING, _prepare)):
         # Ours goes outermost, so that a second attempt also starts other wrappers, such as EasyCache, afresh.
@@ -114,7 +108,7 @@ def _sample(
         run.outcome.work = f"{len(sigmas) - 1} steps on {_described(shapes) if packed else list(latent.shape)}"
         return result
 
-    if (run := current_run()) is not None and run.samples:
+    if (run := current_run()) is not None and run.outcome.role == "sample" and run.node != _WITHIN:
         return work(run)
     recorded = {
         "model": guider.model_patcher,
@@ -123,7 +117,7 @@ def _sample(
         "sigmas": sigmas,
         "seed": order[3],
     }
-    return perform("NinodesTuneModel.sample", guider.model_patcher.load_device, work, **recorded)
+    return perform(_WITHIN, "sample", guider.model_patcher.load_device, work, **recorded)
 
 
 def _described(shapes: Sequence[Sequence[int]]) -> str:
@@ -147,65 +141,78 @@ def _guarded(
 ) -> Tensor:
     """Sample, with one more attempt in fp32 after a non-finite step, and one unbatched after running out of memory."""
     guider, conds, steps = given.guider, given.conds, len(given.sigmas) - 1
-    model = guider.model_patcher
-    precision, dtype, unbatched = model.model_options.get(_PRECISION, "auto"), compute_dtype(model), False
+    model, found = guider.model_patcher, survey(guider, sampler)
+    precision, dtype = model.model_options.get(_PRECISION, "auto"), compute_dtype(model)
     devices = [run.device] if run.device.type == "cuda" else []
     random_states = torch.get_rng_state(), [torch.cuda.get_rng_state(device) for device in devices]
-    features, patched = savings(run, guider), has_unknown_patch(guider, sampler)
-    while True:
+    features, check, unbatched = savings(run, guider, found), ForecastCheck(run, guider, found), False
+
+    def start_afresh() -> None:
+        host.end_attempt()
+        helpers.cleanup_models(guider.conds, getattr(guider, "loaded_models", []))
         guider.conds = {name: [dict(cond) for cond in listed] for name, listed in conds.items()}
+        torch.set_rng_state(random_states[0])
+        for device, random_state in zip(devices, random_states[1], strict=True):
+            torch.cuda.set_rng_state(random_state, device)
+
+    def first_step_again() -> None:
+        def stop(*arguments: object) -> None:
+            raise NinodesError
+
+        start_afresh()
+        attempt(stop)
+
+    guider.conds = {name: [dict(cond) for cond in listed] for name, listed in conds.items()}
+    while True:
+        watch, short = StepWatch(), False
         try:
             with (
                 with_models(guider, partial(_variant, None if dtype == compute_dtype(model) else dtype, unbatched)),
                 strict_math() if run.policy.tuned else nullcontext(),
-                attached(run, [OwnInput(run, guider), *([] if unbatched else features)]),
-                watching_skips(guider) if patched or has_stock_cache(guider) else nullcontext() as skips,
+                attached(run, [OwnInput(run, guider, found), check, *([] if unbatched else features)]),
+                watching_skips(guider, found) if found.may_skip else nullcontext() as skips,
             ):
-                result = _watched(attempt, callback, steps)
+                result = _watched(watch, attempt, callback, steps)
             break
         except NonFiniteError as error:
-            if advice := _non_finite_advice(given, dtype, precision, patched):
-                found = f"Sampling gave NaN or infinity at {error} in {dtype_name(dtype)}"
-                raise NonFiniteError(f"{found}, which would decode to a black picture. {advice}") from None
+            if advice := _non_finite_advice(given, dtype, precision, found.stateful):
+                where = f"Sampling gave NaN or infinity at {error} in {dtype_name(dtype)}"
+                raise NonFiniteError(f"{where}, which would decode to a black picture. {advice}") from None
             run.warn(
                 f"{error} gave NaN or infinity in {dtype_name(dtype)}, so the run is redone in fp32.",
-                f"Set precision to {'bf16' if dtype == torch.float16 else 'fp32'}, which saves the failed attempt.",
+                set_precision("bf16" if dtype == torch.float16 else "fp32", ", which saves the failed attempt"),
             )
-            dtype, short = torch.float32, False
-        except _RAW_ERRORS as error:
-            if not host.is_out_of_memory(error):
-                if not isinstance(error, NinodesError) and (cause := cause_of(error, given)):
+            dtype = torch.float32
+        except NinodesError:
+            raise
+        except RAW_ERRORS as error:
+            if not is_out_of_memory(error):
+                if cause := cause_of(error, given, None if watch.steps or found.opaque else first_step_again):
                     raise NinodesError(cause) from error
                 raise
-            if unbatched or patched:
+            if unbatched or found.stateful:
                 raise NinodesError(_memory_advice(run, model, conds, latent, unbatched)) from error
             run.warn(
                 "out of memory, so other models are unloaded and the run is redone one condition at a time.",
-                "Use a smaller size, batch or frame count, or an fp8 model.",
+                Advice("Use a smaller size, batch or frame count, or an fp8 model."),
             )
             unbatched = short = True
 
-        # Outside the handlers, so that the failed attempt's tensors are gone.
-        host.end_attempt()
-        helpers.cleanup_models(guider.conds, getattr(guider, "loaded_models", []))
+        start_afresh()  # outside the handlers, so that the failed attempt's tensors are gone
         if short:
             management.unload_all_models()
             management.soft_empty_cache()
-        torch.set_rng_state(random_states[0])
-        for device, random_state in zip(devices, random_states[1], strict=True):
-            torch.cuda.set_rng_state(random_state, device)
         for feature in features:
             feature.reset()
 
-    run.outcome.precision, run.outcome.figures["steps"] = dtype_name(dtype), steps
-    if patched:
-        run.outcome.figures["unknown patches"] = 1
-    if skips is not None:
-        skips.record(run.outcome, steps)
-        if skipped := run.outcome.figures.get("step caches"):
-            run.outcome.details.append(f"with {skipped} of them skipped by another node")
+    outcome = run.outcome
+    outcome.precision, outcome.stock_precision = dtype_name(dtype), model.model_options.get(_STOCK_PRECISION, "")
+    outcome.steps = skips.steps(steps, found) if skips else Steps(steps, steps)
+    outcome.steps.forecastable = check.forecastable
+    if outcome.steps.skipped:
+        outcome.details.append(f"with {outcome.steps.skipped} calls skipped by another node")
     if unbatched:
-        run.outcome.details.append("conditions unbatched")
+        outcome.details.append("conditions unbatched")
     return result
 
 
@@ -231,9 +238,7 @@ def _variant(dtype: torch.dtype | None, unbatched: bool, model: Any) -> Any:
     return model
 
 
-def _watched(attempt: Callable[..., Tensor], callback: Any, steps: int) -> Tensor:
-    watch = StepWatch()
-
+def _watched(watch: StepWatch, attempt: Callable[..., Tensor], callback: Any, steps: int) -> Tensor:
     def after_step(step: int, denoised: Tensor, *others: Any) -> Any:
         watch.note(f"step {step + 1} of {steps}", denoised)
         return callback(step, denoised, *others) if callback else None

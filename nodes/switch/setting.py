@@ -1,49 +1,75 @@
-"""Whether the switch is on, and its VAE precision. Both belong to the server, and outlast it."""
+"""The switch, its VAE precision and its forecast steps. They belong to the server, and outlast it."""
 
 import json
 import os
 from dataclasses import asdict, dataclass, replace
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import folder_paths
 
 from ...rocm_ninodes.errors import NinodesError
 from ...rocm_ninodes.log import logger
+from ...rocm_ninodes.sampling.advice import DEFAULT_SPEED, SPEEDS
 from ...rocm_ninodes.text import read_json, write_atomically
-from ...rocm_ninodes.workflows.switching import PRECISIONS
+from ...rocm_ninodes.workflows.twins import PREFIX, SWITCH_PRECISIONS, SWITCHED, WITH_A_MODEL, WITH_A_VAE
 
-FORMAT = 1
+FORMAT = 2
+"""1 has no forecast."""
 VARIABLES = {"on": "ROCM_NINODES_SWITCH", "precision": "ROCM_NINODES_SWITCH_PRECISION"}
-_WORDS: dict[str, dict[str, bool | str]] = {
-    "on": {"on": True, "1": True, "off": False, "0": False},
-    "precision": {name: name for name in PRECISIONS},
-}
+VARIABLES |= dict.fromkeys(("forecast", "speed"), "ROCM_NINODES_SWITCH_FORECAST")
 _MAX_BYTES = 1 << 16
 
 
 @dataclass(frozen=True)
 class Setting:
-    """What the toggle and the choice beside it say."""
+    """What ComfyUI's settings show."""
 
     on: bool = False
     precision: str = "auto"
+    forecast: bool = False
+    speed: float = DEFAULT_SPEED
+
+    @property
+    def active(self) -> bool:
+        """Whether it changes any run."""
+        return self.on or self.forecast
+
+    @property
+    def forecast_speed(self) -> float | None:
+        """None if it is off."""
+        return self.speed if self.forecast else None
+
+    def fingerprint(self, name: str) -> str:
+        """All of it that changes the result of a node of this `class_type`. It is empty if nothing does."""
+        tuned = f"ROCm {self.precision if name in WITH_A_VAE else 'auto'}" if self.on and name in SWITCHED else ""
+        return (
+            f"{tuned} at speed {self.speed:g}" if self.forecast and name.removeprefix(PREFIX) in WITH_A_MODEL else tuned
+        )
 
 
 def current() -> Setting:
     """What is stored, unless a variable says otherwise."""
-    return replace(_stored(), **fixed())  # type: ignore[arg-type]
+    return replace(_stored(), **fixed())
 
 
-def fixed() -> dict[str, bool | str]:
+def fixed() -> dict[str, Any]:
     """The fields that the environment sets."""
-    found = {}
-    for name, variable in VARIABLES.items():
-        text = os.environ.get(variable, "").strip().lower()
-        if text in _WORDS[name]:
-            found[name] = _WORDS[name][text]
-        elif text:
-            _warn_once(f"{variable} is {text!r}, so it is ignored. Set it to one of {', '.join(_WORDS[name])}.")
+    found: dict[str, Any] = {}
+    for name in ("on", "precision", "forecast"):
+        if not (text := os.environ.get(VARIABLES[name], "").strip().lower()):
+            continue
+        try:
+            if name == "forecast" and text not in ("on", "off", "0"):
+                found |= _checked({"forecast": float(text) > 1, "speed": float(text)})
+            else:
+                found |= _checked({name: {"on": True, "1": True, "off": False, "0": False}.get(text, text)})
+        except (NinodesError, ValueError):
+            choices = {"precision": ", ".join(SWITCH_PRECISIONS), "forecast": "on, off, a speed from 1 to 6"}
+            _warn_once(
+                f"{VARIABLES[name]} is {text!r}, so it is ignored. Set it to one of {choices.get(name, 'on, off')}."
+            )
     return found
 
 
@@ -60,15 +86,16 @@ def change(values: object) -> None:
         raise NinodesError(f"{_path()} cannot be written: {error.strerror}. Set {VARIABLES['on']} instead.") from error
 
 
-def _checked(values: object) -> dict[str, object]:
-    if (
-        not isinstance(values, dict)
-        or not values.keys() <= VARIABLES.keys()
-        or not isinstance(values.get("on", False), bool)
-        or values.get("precision", "auto") not in PRECISIONS
-    ):
-        raise NinodesError(f'Expected "on" as true or false, and "precision" as one of {", ".join(PRECISIONS)}.')
-    return values
+def _checked(values: object) -> dict[str, Any]:
+    if isinstance(values, dict) and values.keys() <= VARIABLES.keys():
+        given = Setting(**values)
+        is_speed = type(given.speed) in (int, float) and SPEEDS[0] <= given.speed <= SPEEDS[1]
+        if type(given.on) is type(given.forecast) is bool and given.precision in SWITCH_PRECISIONS and is_speed:
+            return values
+    raise NinodesError(
+        f'Expected "on" and "forecast" as true or false, "precision" as one of {", ".join(SWITCH_PRECISIONS)}, and '
+        f'"speed" from {SPEEDS[0]:g} to {SPEEDS[1]:g}.'
+    )
 
 
 def _path() -> Path:
@@ -80,9 +107,9 @@ def _stored() -> Setting:
         return Setting()
     try:
         document = read_json(path, _MAX_BYTES)
-        if not isinstance(document, dict) or document.pop("format", None) != FORMAT:
-            raise NinodesError(f"Expected format {FORMAT}.")
-        return Setting(**_checked(document))  # type: ignore[arg-type]
+        if not isinstance(document, dict) or document.pop("format", None) not in (1, FORMAT):
+            raise NinodesError(f"Expected format 1 or {FORMAT}.")
+        return Setting(**_checked(document))
     except NinodesError as error:
         _warn_once(f"{path} is ignored, so the switch is off until it is set again. {error}")
         return Setting()

@@ -14,7 +14,7 @@ from ...rocm_ninodes.sampling.linear import LinearForms, scratch_bytes
 from ...rocm_ninodes.sampling.routing import DirectCalls
 from .. import host
 from ..foreign import home_of, is_compiled
-from ..layers import linear_shapes, note_attention, note_savings, races_linear_layers, router_for, tuner_for
+from ..layers import linear_shapes, note_attention, note_gains, races_linear_layers, router_for, tuner_for
 from ..run import Run
 
 
@@ -37,10 +37,10 @@ def assisted(run: Run, vae: Any, latent: Tensor | None) -> Iterator[None]:
         if latent is not None and latent.ndim == 5 and is_h3(model):
             stack.enter_context(_showing_progress(run, model, latent))
         yield
-    run.outcome.choices = dict(counts)
+    run.outcome.choices, run.outcome.gains = {}, []
     if direct.calls:
         note_attention(run.outcome, router)
-    note_savings(run.outcome, router.tuner.saved | forms.tuner.saved)
+    note_gains(run.outcome, counts, router.tuner.saved | forms.tuner.saved)
 
 
 def is_h3(model: Any) -> bool:

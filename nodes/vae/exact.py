@@ -10,13 +10,12 @@ import comfy.model_management as management
 import torch
 from torch import Tensor
 
-from ...rocm_ninodes.doctor.account import SLOWER
-from ...rocm_ninodes.errors import BudgetError, NinodesError, UnsupportedError
+from ...rocm_ninodes.errors import BudgetError, NinodesError, UnsupportedError, is_out_of_memory
 from ...rocm_ninodes.kernels.launch import Kernels, kernels_for
 from ...rocm_ninodes.kernels.ops import VAE_OPERATIONS
 from ...rocm_ninodes.log import size_text
 from ...rocm_ninodes.policy import MEMORY_SHARE, Policy, dtype_name
-from ...rocm_ninodes.records.outcome import BLENDED
+from ...rocm_ninodes.records.outcome import BLENDED, Gain, set_precision
 from ...rocm_ninodes.store import store_for
 from ...rocm_ninodes.vae.engine import Outcome, run_plan
 from ...rocm_ninodes.vae.networks import family_of
@@ -24,14 +23,15 @@ from ...rocm_ninodes.vae.plan import Job, Plan, best_plan, cancellable, make_pla
 from ...rocm_ninodes.vae.tiles import blend, tile_plan
 from .. import host, memory
 from ..run import Run
+from .against_stock import benchmark_against_stock
 from .clips import from_clip, to_clip
-from .rivalry import stocks_lead
 from .stock import REFUSAL, SHORT_OF_MEMORY
 from .verification import verify
-from .weights import BorrowedWeights, stocks_dtype, stored_precision
+from .weights import BorrowedWeights, stocks_dtype
 
 SMALL_EDGE = 256
 """On less than this squared, preparing weights and racing cost a picture more than the engine saves."""
+_CLEAR_LEAD = 1.1
 _MIXED_SHARE = 0.25
 """With less of the work on fp16 operands, what `mixed` saves is lost in the noise."""
 
@@ -69,13 +69,13 @@ class EngineRun:
             load()
             verify(run, self._vae, job.network)
             if self._decodes and not (job.mixed or self._tile_size):
-                self._meet_stock(load)
+                self._race_stock(load)
             policy = run.policy
             while True:
                 try:
                     return self._within(policy, best)
                 except (RuntimeError, MemoryError) as error:
-                    if isinstance(error, NinodesError) or not host.is_out_of_memory(error):
+                    if not is_out_of_memory(error):
                         raise
                 # Outside the handler, so that the failed attempt's tensors are gone. The device had less than it said.
                 assert isinstance(run.plan, Plan)
@@ -98,7 +98,7 @@ class EngineRun:
             memory.make_room(run, self._vae, output_bytes / MEMORY_SHARE, on_host=True)
             run.policy.room(output_bytes)
 
-    def _meet_stock(self, load: Callable[[], None]) -> None:
+    def _race_stock(self, load: Callable[[], None]) -> None:
         """In stock's own dtype the faster of the two runs. In a finer one, the user learns what that costs."""
         run, job, kernels, raced = self._run, self._job, self._kernels(), []
         if kernels and kernels.forced:
@@ -111,15 +111,15 @@ class EngineRun:
             return self._outcome(plan, clip, lambda done: management.throw_exception_if_processing_interrupted()).output
 
         named = f"kernels {kernels.identity(VAE_OPERATIONS)}" if kernels else "no kernels"
-        lead, dtype = stocks_lead(run, self._vae, job, self._clip, engine, named), stocks_dtype(self._vae)
-        if lead and dtype == job.dtype:
-            raise SlowerError(f"it is {lead:.2g}x as fast as our engine on this device")
-        if lead:
-            run.outcome.figures[SLOWER] = lead
-            run.outcome.advice.append(
-                f"In {job.precision} this decode takes about {lead:.2g}x as long here as stock's in "
-                f"{dtype_name(dtype)}. For stock's speed, with stock's rounding, set precision to {dtype_name(dtype)}."
-            )
+        timing, dtype = benchmark_against_stock(run, self._vae, job, self._clip, engine, named), stocks_dtype(self._vae)
+        if timing and timing.stock_wins:
+            lead = timing.engine / timing.stock
+            if dtype == job.dtype:
+                raise SlowerError(f"it is {lead:.2g}x as fast as our engine on this device")
+            purpose = f" for stock's speed and rounding. In {job.precision} it takes about {lead:.2g}x as long here"
+            run.outcome.advice.append(set_precision(dtype_name(dtype), purpose))
+        elif timing and timing.stock > _CLEAR_LEAD * timing.engine:
+            run.outcome.gains.append(Gain("ROCm's own decoder", timing.stock - timing.engine))
         if raced:
             load()
 
@@ -190,15 +190,15 @@ class EngineRun:
         job, outcome, (batch, frames, height, width, _) = self._job, self._run.outcome, output.shape
         outcome.work = f"{job.network} to {batch * frames} x {width}x{height}"
         outcome.precision, outcome.details = job.precision, [detail]
-        if outcome.route != BLENDED and job.precision == stored_precision(self._vae) == "fp32":
-            outcome.work = f"exact {outcome.work}"
+        if outcome.route == BLENDED or (isinstance(self._run.plan, Plan) and self._run.plan.tiling.lean):
+            outcome.gains = []  # it was timed on the best plan
         if job.mixed and self._coarse_share < _MIXED_SHARE:
             why = "fp32 won most races, or the picture is too small to gain"
             if job.device_kind == "cpu":
                 why = "it gains only on a GPU's 16-bit matrix units"
             self._run.warn(
                 f"precision mixed is not faster than fp32 here, because {why}. Use fp32 for the exact picture.",
-                "Set precision to fp32.",
+                set_precision("fp32"),
             )
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from ...rocm_ninodes.errors import NinodesError, NonFiniteError, UnsupportedError
 from ...rocm_ninodes.latents import check_layout, check_values, diagnosed
 from ...rocm_ninodes.policy import DTYPES, MIXED, dtype_name, requested_vae_dtype
-from ...rocm_ninodes.records.outcome import STOCK
+from ...rocm_ninodes.records.outcome import STOCK, Advice, set_precision
 from .. import host
 from ..bypassed import changed_tiling
 from ..run import Run
@@ -84,7 +84,7 @@ def _note_dropped_frames(run: Run, vae: Any, given: int, latent_frames: int) -> 
         run.warn(
             f"only the first {kept} of the {given} frames are encoded, because this VAE takes one frame and then "
             f"groups of {more - kept}.",
-            f"Give the VAE {kept} or {more} frames, so that none is dropped.",
+            Advice(f"Give the VAE {kept} or {more} frames, so that none is dropped."),
         )
 
 
@@ -96,7 +96,10 @@ def _note_rounded_weights(run: Run, vae: Any) -> None:
         outcome.details.append(f"from weights that were loaded in {stored}")
         setting = "auto" if run.policy.tuned and outcome.route != STOCK else "fp32"
         outcome.advice.append(
-            f"For the exact result, load the VAE with ROCm Load VAE or ROCm Load Checkpoint, on precision {setting}."
+            Advice(
+                f"For exact weights, use ROCm Load VAE or ROCm Load Checkpoint, on precision {setting}.",
+                value=setting,
+            )
         )
 
 
@@ -135,7 +138,7 @@ def _route(
             raise
     run.warn(
         f"the {direction} gave NaN or infinity in {dtype_name(dtype)}, so it is redone in fp32.",
-        "Set precision to fp32, which saves the first attempt.",
+        set_precision("fp32", ", which saves the first attempt"),
     )
     host.end_attempt()
     return _route(run, vae, direction, "fp32", exact, stock, tiles)

@@ -14,7 +14,7 @@ from ...rocm_ninodes.vae.plan import check_tile_size
 from ...rocm_ninodes.workflows.twins import PREFIX
 from ..bypassed import unless_changed
 from ..run import Run, perform
-from ..schema import node_schema, vae_precision_input
+from ..schema import Node, node_schema, vae_precision_input
 from . import route
 from .stock import Tiles
 from .structure import is_customised, recognise
@@ -108,10 +108,18 @@ def _tune(run: Run, vae: Any, precision: str, tile_size: int) -> Any:
 
 def _code(name: str, work: Callable[..., Any], **inputs: Any) -> io.NodeOutput:
     device = getattr(inputs["vae"], "device", None)
-    return io.NodeOutput(perform(PREFIX + name, device, unless_changed(name, work, itemgetter(0)), **inputs))
+    return io.NodeOutput(
+        perform(
+            PREFIX + name,
+            "decode" if work is _decode else "encode",
+            device,
+            unless_changed(name, work, itemgetter(0)),
+            **inputs,
+        )
+    )
 
 
-class NinodesVAEDecode(io.ComfyNode):
+class NinodesVAEDecode(Node):
     """Stock's VAEDecode on the engine."""
 
     @classmethod
@@ -131,7 +139,7 @@ class NinodesVAEDecode(io.ComfyNode):
         return _code("VAEDecode", _decode, **inputs)
 
 
-class NinodesVAEDecodeTiled(io.ComfyNode):
+class NinodesVAEDecodeTiled(Node):
     """Stock's VAEDecodeTiled on the engine."""
 
     @classmethod
@@ -151,7 +159,7 @@ class NinodesVAEDecodeTiled(io.ComfyNode):
         return _code("VAEDecodeTiled", _decode, vae=vae, precision=precision, **inputs)
 
 
-class NinodesVAEEncode(io.ComfyNode):
+class NinodesVAEEncode(Node):
     """Stock's VAEEncode on the engine."""
 
     @classmethod
@@ -171,7 +179,7 @@ class NinodesVAEEncode(io.ComfyNode):
         return _code("VAEEncode", _encode, **inputs)
 
 
-class NinodesVAEEncodeTiled(io.ComfyNode):
+class NinodesVAEEncodeTiled(Node):
     """Stock's VAEEncodeTiled on the engine."""
 
     @classmethod
@@ -191,7 +199,7 @@ class NinodesVAEEncodeTiled(io.ComfyNode):
         return _code("VAEEncodeTiled", _encode, vae=vae, precision=precision, **inputs)
 
 
-class NinodesTuneVAE(io.ComfyNode):
+class NinodesTuneVAE(Node):
     """Gives the engine to every node that takes a VAE."""
 
     @classmethod
@@ -211,4 +219,6 @@ class NinodesTuneVAE(io.ComfyNode):
 
     @classmethod
     def execute(cls, vae: Any, precision: str = "auto", tile_size: int = 0) -> io.NodeOutput:
-        return io.NodeOutput(perform("NinodesTuneVAE", None, _tune, vae=vae, precision=precision, tile_size=tile_size))
+        return io.NodeOutput(
+            perform("NinodesTuneVAE", "setup", None, _tune, vae=vae, precision=precision, tile_size=tile_size)
+        )

@@ -20,7 +20,7 @@ from ...rocm_ninodes.device.memory_limit import MemoryLimit
 from ...rocm_ninodes.errors import BudgetError, NinodesError, NonFiniteError
 from ...rocm_ninodes.latents import is_finite
 from ...rocm_ninodes.policy import MEMORY_SHARE, dtype_name
-from ...rocm_ninodes.records.outcome import BLENDED, STOCK
+from ...rocm_ninodes.records.outcome import BLENDED, STOCK, Advice
 from ...rocm_ninodes.vae.blending import blend_arguments
 from .. import host, memory
 from ..run import Run
@@ -32,7 +32,7 @@ _WHOLE_CLIP, _FRAME_COUNTS = 1 << 20, (64, 16)
 _OWN_FALLBACKS = ("decode_tiled_", "decode_tiled_3d", "encode_tiled_", "encode_tiled_3d")
 _MODELS_OWN = ("_decode_tiled_owned", "_encode_tiled_owned")
 """These ask the model for its tiles. SeedVR2 blends them, and H3 gives what it always gives."""
-SHORT_OF_MEMORY = "For the exact picture, close other programs or use a smaller size."
+SHORT_OF_MEMORY = Advice("For the exact picture, close other programs or use a smaller size.")
 REFUSAL = "Use a smaller size, batch or frame count, close other programs, or raise ROCM_NINODES_MEMORY_GB."
 
 
@@ -185,5 +185,5 @@ def _call(
             )
         elif limit is None:
             run.tell(f"this VAE is left to stock, whose tiles are blended and so differ from a whole {direction}.")
-            outcome.advice.append(f"For the exact picture, use the {direction} node that is not tiled.")
+            outcome.advice.append(Advice(f"To avoid blended tiles, use the {direction} node that is not tiled."))
     return result

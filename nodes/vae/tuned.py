@@ -7,6 +7,7 @@ from typing import Any
 import comfy.sd
 from torch import Tensor
 
+from ...rocm_ninodes.records.outcome import Role
 from ...rocm_ninodes.vae.plan import MIN_TILE
 from ..run import perform
 from . import route
@@ -42,8 +43,10 @@ class TunedVAE(comfy.sd.VAE):
     def _perform(self, work: Callable[..., Tensor], tiles: Tiles, **tensor: Tensor) -> Tensor:
         vae, (precision, tile_size) = _plain(self), self.ninodes_settings
         tiles = replace(tiles, size=tiles.size or tile_size)
-        name = f"NinodesTuneVAE.{work.__name__}"
-        return perform(name, vae.device, work, vae=vae, precision=precision, tiles=tiles, **tensor)
+        role: Role = "decode" if work is route.decode else "encode"
+        return perform(
+            f"NinodesTuneVAE.{role}", role, vae.device, work, vae=vae, precision=precision, tiles=tiles, **tensor
+        )
 
 
 def tune(vae: Any, precision: str = "auto", tile_size: int = 0) -> Any:

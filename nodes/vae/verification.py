@@ -8,12 +8,11 @@ import torch
 
 from ...rocm_ninodes.accuracy import STRUCTURE, error_of
 from ...rocm_ninodes.device.flags import strict_math
-from ...rocm_ninodes.errors import NinodesError, NonFiniteError, UnsupportedError
+from ...rocm_ninodes.errors import NinodesError, NonFiniteError, UnsupportedError, is_out_of_memory
 from ...rocm_ninodes.latents import is_finite
 from ...rocm_ninodes.vae.engine import run_plan
 from ...rocm_ninodes.vae.networks import family_of
 from ...rocm_ninodes.vae.plan import Job, best_plan
-from .. import host
 from ..run import Run
 from .clips import from_clip, to_clip
 from .stock import REFUSAL
@@ -35,7 +34,7 @@ def verify(run: Run, vae: Any, network: str) -> None:
         except NonFiniteError:
             return  # says nothing about the structure; the real run reports it
         except (RuntimeError, TypeError) as error:
-            if host.is_out_of_memory(error):
+            if is_out_of_memory(error):
                 raise NinodesError(f"The device has no memory left, even for a tiny trial. {REFUSAL}") from None
             _verdicts[key] = f"a trial on {vae.device} failed: {error}"
     if _verdicts[key] is not None:

@@ -43,9 +43,13 @@ class Likeness:
     """As a share of black to white. None if the two cannot be compared."""
     psnr: float | None = None
     fault: str | None = None
-    """How ours breaks the bound for their precisions."""
-    excuse: str = ""
-    """Why no bound applies, as a phrase."""
+    """How ours is beyond the bound for their precisions, or no picture at all."""
+    cause: str = ""
+    """What is known to move a picture beyond that bound, as a phrase."""
+    stock_is_black: bool = False
+    """And ours is not."""
+    rounding: str = "rounding"
+    """What the bound allows for."""
 
 
 def result(nodes: Sequence[Measured], likeness: Likeness, facts: Sequence[str]) -> dict[str, Any]:
@@ -82,23 +86,27 @@ def _cells(stock: Cost, ours: Cost) -> list[str]:
 
 
 def _verdict(stock: Sequence[float], ours: Sequence[float], likeness: Likeness) -> str:
-    if likeness.fault:
+    if likeness.stock_is_black:
+        return "Stock gave a black picture and ROCm did not, so their times do not compare."
+    if likeness.fault and not likeness.cause:
         return "The ROCm result differs from stock's by more than rounding explains, so the times do not count."
     before, after = median(stock), median(ours)
-    speed = "took as long as stock, within the noise"
+    times = f"{after:.2f} s against stock's {before:.2f} s"
     if differs(stock, ours):
         speed = f"was {before / after:.2f} times as fast as stock" if after < before else "was slower than stock"
-        speed += f" ({after:.2f} s against {before:.2f} s)"
-    picture = "gave the same picture, up to rounding"
-    if likeness.largest == 0:
-        picture = "gave the very same picture"
-    elif likeness.excuse:
-        picture = f"gave a picture that differs, because {likeness.excuse}"
-    return f"{'In one timed run, ' if len(stock) == 1 else ''}ROCm {speed}, and {picture}."
+        speed += f" ({times})"
+    elif differs([before], [after]):
+        speed = f"took {times}, in runs that are too noisy to tell which is faster"
+    else:
+        speed = "took as long as stock"
+    picture = "the very same picture" if likeness.largest == 0 else f"the same picture, up to {likeness.rounding}"
+    if likeness.fault:
+        picture = f"a picture that differs, because {likeness.cause}"
+    return f"{'In one timed run, ' if len(stock) == 1 else ''}ROCm {speed}, and gave {picture}."
 
 
 def _difference(likeness: Likeness) -> str:
-    fault = f" The ROCm result {likeness.fault}." if likeness.fault else ""
+    fault = f" The ROCm result {likeness.fault}." if likeness.fault and not likeness.cause else ""
     if likeness.largest is None:
         return f"The difference cannot be measured.{fault}"
     if likeness.largest == 0:

@@ -70,7 +70,7 @@ def captions(variants: dict[str, Any]) -> dict[str, str]:
         figures = [each["psnr"] for each in variant["nodes"].values() if each.get("psnr") is not None]
         real, steps = _steps(variant["nodes"].values())
         parts = [f"{real} real steps of {steps}" if real < steps else f"{steps} steps"] if steps else []
-        parts.append(f"{median(variant['seconds']):.2f} s")
+        parts.append(f"{median(variant['seconds']):.2f} s for the whole workflow")
         return ", ".join([*parts, *(f"PSNR {psnr:.1f} dB" for psnr in figures[-1:])])
 
     return {label: caption(each) for label, each in variants.items()} if FORECAST in variants else {}

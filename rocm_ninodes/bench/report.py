@@ -14,6 +14,11 @@ from .summary import sentences
 from .targets import UNMEASURED
 
 TARGET_COLUMNS = ("target", "limit", "measured", "status", "note")
+_GLOSSARY = (
+    "<p><b>Stock</b> is ComfyUI's own nodes, and <b>ours</b> the ROCm nodes. The <b>route</b> says whose code did a "
+    "node's work. The <b>median</b> is the middle time of the runs, and the <b>spread</b> how far they lay apart. "
+    "The <b>difference</b> is the largest from stock's result, where 1 is black against white.</p>"
+)
 _STYLE = """
 :root { color-scheme: light dark; --stock: #8a8f98; --ours: #d9480f; --line: #8884 }
 body { font: 15px/1.45 system-ui, sans-serif; max-width: 62rem; margin: 2rem auto; padding: 0 1rem }
@@ -54,6 +59,7 @@ def render(results: Results, pictures: Mapping[str, Mapping[str, bytes]]) -> str
     parts = ["<h1>ROCm Ninodes against stock</h1>"]
     parts += [f"<p>{escape(' '.join(sentences(case)))}</p>" for case in results["cases"].values()]
     parts.append(f"<p>Measured on {escape(machine_text(results))}.</p>")
+    parts.append(_GLOSSARY)
     if results["machine"]["arch"] != "gfx1151":
         parts.append("<p><strong>These figures were not measured on gfx1151.</strong></p>")
     for name, case in results["cases"].items():
@@ -85,7 +91,7 @@ def _charts(variants: Mapping[str, Any]) -> str:
     nodes = {label: each["nodes"].values() for label, each in variants.items()}
     seconds = {label: sum(median(part["seconds"]) for part in parts) for label, parts in nodes.items()}
     memory = {label: max(median(part["peak_bytes"]) for part in parts) for label, parts in nodes.items()}
-    time_chart = chart("Time in the measured nodes", seconds, (f"{value:.2f} s" for value in seconds.values()))
+    time_chart = chart("Time in the measured nodes alone", seconds, (f"{value:.2f} s" for value in seconds.values()))
     return (
         f'<div class="charts">{time_chart}{chart("Peak extra memory", memory, map(size_text, memory.values()))}</div>'
     )

@@ -20,7 +20,7 @@ def sentences(case: Case) -> list[str]:
         return [opening, f"OUR RESULT IS WRONG, so its times mean nothing: {'; '.join(wrong)}. Please report this."]
     return [
         opening,
-        _speed(_seconds(variants[STOCK]), _seconds(variants[label])),
+        _speed(_seconds(variants[STOCK]), _seconds(variants[label]), len(variants[label]["nodes"]) > 1),
         *(f"{each}." for each in fallbacks(case)),
         *_agreement(variants, label),
         *_shares(variants[label]),
@@ -34,8 +34,9 @@ def _seconds(variant: Mapping[str, Any]) -> Sequence[float]:
     return seconds
 
 
-def _speed(stock: Sequence[float], ours: Sequence[float]) -> str:
+def _speed(stock: Sequence[float], ours: Sequence[float], is_whole: bool) -> str:
     times, ratio = f"{median(ours):.2f} s against stock's {median(stock):.2f} s", median(stock) / median(ours)
+    times += " for the whole workflow" * is_whole
     if not differs(stock, ours):
         return f"There is {NO_DIFFERENCE}: {times}."
     pace = f"Ours is {ratio:.2f}x as fast" if ratio > 1 else f"Ours is slower, and takes {1 / ratio:.2f}x the time"

@@ -14,7 +14,8 @@ from ..log import size_text
 from ..records.outcome import RunOutcome
 from .values import from_plain
 
-FORMAT = 1
+FORMAT = 2
+"""It differs from 1 only in the fields of "outcome"."""
 MAGIC = "rocm-ninodes capture"
 MAX_BYTES = 32 << 30
 _SMALL, _COPIES = 16 << 20, 3
@@ -75,7 +76,10 @@ def _first_outcome(capture: dict[str, Any]) -> dict[str, Any]:
     if match := re.fullmatch(r"(.*?) in (fp32|bf16|fp16)\b,? ?(.*)", summary, re.DOTALL):
         work, found, rest = match.groups()
     costs = {name: capture[name] for name in ("seconds", "peak_bytes")}
-    return asdict(RunOutcome(capture["node"], "", work, found, [rest] if rest else [], **costs))
+    return asdict(RunOutcome(capture["node"], work=work, precision=found, details=[rest] if rest else [], **costs)) | {
+        "role": "",
+        "route": "",
+    }
 
 
 def _unpickle(data: bytes) -> Any:

@@ -12,6 +12,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..errors import is_out_of_memory
+
 _EXPONENT = 0x7F800000
 _TOP = 12
 """A peak lands between 2**12 and 2**13, so sums of up to seven such values still fit fp16."""
@@ -63,7 +65,7 @@ def can_multiply(device: torch.device) -> bool:
     matrix = torch.ones(1, 16, 16, dtype=torch.float16, device=device)
     try:
         return product(matrix, matrix).dtype == torch.float32
-    except torch.cuda.OutOfMemoryError:
-        raise
-    except (RuntimeError, TypeError):
+    except (RuntimeError, TypeError) as error:
+        if is_out_of_memory(error):
+            raise
         return False

@@ -5,6 +5,7 @@ from contextlib import contextmanager, suppress
 
 import torch
 
+from ..errors import is_out_of_memory
 from ..hardware import describe, synchronize
 from ..store import Store
 from .flags import strict_math, without_miopen
@@ -41,7 +42,11 @@ def verdict_of(check: Callable[[], Mapping[str, object] | None], device: torch.d
     except (SkippedError, WrongError) as error:
         return {"status": SKIPPED if isinstance(error, SkippedError) else WRONG, "reason": str(error)}
     except Exception as error:  # whatever a driver, a compiler or torch raises is this check's verdict
-        return {"status": FAILED, "reason": f"{type(error).__name__}: {error}"[:300]}
+        return {
+            "status": FAILED,
+            "reason": f"{type(error).__name__}: {error}"[:300],
+            "out_of_memory": is_out_of_memory(error),
+        }
     return {"status": PASSED, **measured}
 
 

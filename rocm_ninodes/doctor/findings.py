@@ -19,18 +19,19 @@ from ..device.flags import without_miopen
 from ..errors import NinodesError
 from ..hardware import Hardware, describe
 from ..host.install import version_in
-from ..kernels.standing import standing
+from ..kernels.launch import kernel_status
 from ..layout import copies_in
 from ..ledger.entries import MEASURED, condition_text, holds, own_entries
 from ..ledger.metrics import MACHINE
 from ..log import size_text
 from ..policy import AUTO_TILES, policy_for
+from ..report.next_steps import MOST_STEPS
+from ..report.wording import NOTHING
 from ..store import store_for
 from ..text import printable
 from ..tuning.race import NOISE, is_race
 from ..vae import gemm, statistics
 from ..vae.conv import choice
-from .report import MOST_STEPS, NOTHING
 from .traps import TRAPS
 
 FORMAT = 1
@@ -57,7 +58,7 @@ def examine(
     races, captured, running, off = [], [], "unknown", None
     try:
         with without_miopen(hardware):  # the store that ComfyUI has written
-            races, (running, off) = store_for(hardware).items(), standing(hardware, device)
+            races, (running, off) = store_for(hardware).items(), kernel_status(hardware, device)
         captured = list(_captured()) if recent is None else list(recent)
     except NinodesError as error:
         advice.append(_advice(str(error), "docs/policy.md"))

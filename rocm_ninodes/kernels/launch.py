@@ -1,24 +1,42 @@
 """Getting kernels ready before a run, so that the run only launches them. Each is used or given up by itself."""
 
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from typing import NamedTuple
 
 import torch
 
-from ..errors import KernelError, NinodesError
+from ..errors import KernelError, NinodesError, is_out_of_memory
 from ..hardware import Hardware
 from ..log import logger
 from ..policy import MIXED, dtype_name
-from ..store import kernel_dir
+from ..store import kernel_dir, store_for
+from .backends import Backend, backends_for, is_interpreted
 from .operation import Grid, Launch, Operation, Variant, digest_of
-from .ops import VAE_OPERATIONS
-from .supplies import Supply, is_interpreted, supplies_for
-from .trial import failures, title
+from .ops import VAE_OPERATIONS, VARIANTS
+from .trial import earlier_failure, failures, title, trial_key
 
 MODES = ("auto", "off", "force")
 _devices: dict[tuple[object, ...], "Kernels"] = {}
+_Refusals = Callable[[Backend, list[Variant]], Mapping[Variant, str | None]]
+
+
+class _Assignment(NamedTuple):
+    backend: Backend | None
+    passed_over: list[str]
+    """Why not the backends before it."""
+
+
+class KernelStatus(NamedTuple):
+    """For `doctor`, `selftest` and the Report."""
+
+    running: str
+    """Such as "shipped", "compiled here, because ..." or "none, because ..."."""
+    off: str | None = None
+    """Why some or all of a GPU's kernels are off, with what to do."""
 
 
 @dataclass
@@ -31,8 +49,7 @@ class Kernels:
     """Whether they are to be used without a race."""
     off: dict[Variant, str] = field(default_factory=dict)
     """Why each of the others is not used."""
-    refused: dict[tuple[Supply, Variant], str] = field(default_factory=dict)
-    """Why a variant does not come from a supply that was asked for it."""
+    assigned: dict[Variant, _Assignment] = field(default_factory=dict)
 
     def ranked(self, operation: str, precision: str, channels: int = 1, **constants: int) -> list[Variant]:
         """An operation's usable variants with these constants, from the cheapest on paper for a layer's channels."""
@@ -57,9 +74,9 @@ class Kernels:
     def _launch(self, variant: Variant, grid: Grid, trailing: tuple[object, ...], *leading: object) -> None:
         try:
             self.launches[variant](grid, *leading, *trailing)
-        except torch.cuda.OutOfMemoryError:
-            raise
         except Exception as error:  # Triton's errors share no narrower base. No launch checks for Cancel
+            if is_out_of_memory(error):
+                raise
             reason = f"{variant.name} failed to launch ({type(error).__name__}: {error})"
             self.turn_off(dict.fromkeys(variant.operation.variants, reason))
             raise KernelError(reason) from error
@@ -110,6 +127,31 @@ def are_wanted(hardware: Hardware) -> bool:
     return mode != "off" and (hardware.kind == "cuda" or (mode == "force" and is_interpreted()))
 
 
+def kernel_status(hardware: Hardware, device: torch.device) -> KernelStatus:
+    """By this process's runs, and by the stored verdicts of earlier trials. It compiles and tries nothing."""
+    if hardware.kind != "cuda":
+        return KernelStatus("none, because they need a GPU")
+    if kernel_mode() == "off":
+        return KernelStatus("none, because ROCM_NINODES_KERNELS is off", "ROCM_NINODES_KERNELS is off: unset it")
+
+    def remembered(backend: Backend, variants: list[Variant]) -> dict[Variant, str | None]:
+        return {variant: earlier_failure(variant, backend, hardware) for variant in variants}
+
+    kernels = known(hardware, device)
+    found = _assign(VARIANTS.values(), hardware.arch, remembered) | kernels.assigned
+    reasons = [*(kernels.off | _unassigned(found)).values()]
+    off = first_of(reasons) if reasons else None
+    usable = {variant: backend for variant, (backend, _) in found.items() if backend and variant not in kernels.off}
+    if not (counts := Counter(backend.name for backend in usable.values())):
+        return KernelStatus(f"none, because {off}", off)
+    running = " and ".join(
+        name if count == len(VARIANTS) else f"{count} {name}" for name, count in counts.most_common()
+    )
+    running += f", because {first_of(passed_over)}" if (passed_over := _passed_over(found)) else ""
+    tried = any(store_for(hardware).get(trial_key(*pair)) is True for pair in usable.items())
+    return KernelStatus(running if tried else f"{running}; not yet tried on this device", off)
+
+
 def known(hardware: Hardware, device: torch.device) -> Kernels:
     """A device's kernels, as far as this process has asked for them."""
     return _devices.get(_key(hardware, device), Kernels())
@@ -139,6 +181,21 @@ def _key(hardware: Hardware, device: torch.device) -> tuple[object, ...]:
     return kernel_mode(), hardware.arch, device.type, device.index or 0, kernel_dir()
 
 
+def _assign(variants: Iterable[Variant], target: str, refusals: _Refusals) -> dict[Variant, _Assignment]:
+    """Each to the first backend that does not refuse it."""
+    found = {variant: _Assignment(None, []) for variant in variants}
+    for backend in backends_for(target):
+        if left := [variant for variant, assignment in found.items() if assignment.backend is None]:
+            missing = backend.unavailable_reason()
+            refused = dict.fromkeys(left, missing) if missing else refusals(backend, left)
+            for variant in left:
+                if reason := refused.get(variant):
+                    found[variant].passed_over.append(reason)
+                else:
+                    found[variant] = found[variant]._replace(backend=backend)
+    return found
+
+
 def _add(
     kernels: Kernels,
     variants: Sequence[Variant],
@@ -146,36 +203,40 @@ def _add(
     device: torch.device,
     checkpoint: Callable[[], None],
 ) -> dict[Variant, str]:
-    """Each from the first supply that can serve it. Returns the reason for each that was not added."""
-    left: dict[Variant, list[str]] = {each: [] for each in variants}
-    for supply in supplies_for(hardware.arch):
-        if not left:
-            break
-        launches, refused = _from(supply, list(left), hardware, device, checkpoint)
-        passed_over = [reason for each in launches for reason in left.pop(each)]
-        if passed_over and not any(each in kernels.launches for _, each in kernels.refused):
-            logger.warning("ROCm Ninodes compiles kernels with Triton, because %s.", first_of(passed_over))
-        if launches and supply.compiler() not in kernels.compiler.split(" and "):
-            kernels.compiler = " and ".join(filter(None, (kernels.compiler, supply.compiler())))
+    """Returns the reason for each that was not added."""
+
+    def load(backend: Backend, wanted: list[Variant]) -> dict[Variant, str]:
+        launches, refused = _from(backend, wanted, hardware, device, checkpoint)
+        if launches and backend.compiler() not in kernels.compiler.split(" and "):
+            kernels.compiler = " and ".join(filter(None, (kernels.compiler, backend.compiler())))
         kernels.launches |= launches
-        for variant, reason in refused.items():
-            kernels.refused[supply, variant] = reason
-            left[variant].append(reason)
-    return {variant: ", and ".join(reasons) for variant, reasons in left.items()}
+        return refused
+
+    found = _assign(variants, hardware.arch, load)
+    if (passed_over := _passed_over(found)) and not _passed_over(kernels.assigned):
+        logger.warning("ROCm Ninodes compiles kernels with Triton, because %s.", first_of(passed_over))
+    kernels.assigned |= found
+    return _unassigned(found)
+
+
+def _passed_over(found: Mapping[Variant, _Assignment]) -> list[str]:
+    return [reason for backend, reasons in found.values() if backend for reason in reasons]
+
+
+def _unassigned(found: Mapping[Variant, _Assignment]) -> dict[Variant, str]:
+    return {variant: ", and ".join(reasons) for variant, (backend, reasons) in found.items() if backend is None}
 
 
 def _from(
-    supply: Supply,
+    backend: Backend,
     variants: Sequence[Variant],
     hardware: Hardware,
     device: torch.device,
     checkpoint: Callable[[], None],
 ) -> tuple[dict[Variant, Launch], dict[Variant, str]]:
     """The launches, and the reason for each of the other variants."""
-    if missing := supply.lack():
-        return {}, dict.fromkeys(variants, missing)
     try:
-        launches, failed = {}, failures(variants, supply, hardware, device, checkpoint)
+        launches, failed = {}, failures(variants, backend, hardware, device, checkpoint)
     except InterruptedError:
         raise
     except (NinodesError, OSError) as error:
@@ -183,7 +244,7 @@ def _from(
     for variant in variants:
         if variant not in failed:
             try:
-                launches[variant] = supply.load(variant, hardware.arch, device)
+                launches[variant] = backend.load(variant, hardware.arch, device)
             except Exception as error:  # as for a launch
-                failed[variant] = f"{title(variant, supply)} does not load ({type(error).__name__}: {error})"
+                failed[variant] = f"{title(variant, backend)} does not load ({type(error).__name__}: {error})"
     return launches, failed

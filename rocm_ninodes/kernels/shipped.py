@@ -20,7 +20,7 @@ MANIFEST = "manifest.json"
 _REMEDY = "install the pack again"
 
 
-def lack() -> str | None:
+def unavailable_reason() -> str | None:
     """Why none of them can run."""
     try:
         _manifest(FOLDER)
@@ -35,7 +35,7 @@ def compiler() -> str:
     return f"shipped code of Triton {_manifest(FOLDER)[0]}"
 
 
-def damage(variant: Variant) -> str | None:
+def integrity_error(variant: Variant) -> str | None:
     """What is wrong with a variant's file."""
     try:
         _read(variant)

@@ -7,14 +7,14 @@ import torch
 from torch import Tensor
 
 from ..accuracy import KERNEL, error_of
-from ..device.subprocess import FAILED, PASSED, run_each, work_through
+from ..device.subprocess import PASSED, run_each, work_through
 from ..device.trials import WrongError, is_alive, on_trial, remember, verdict_of
 from ..hardware import Hardware
 from ..policy import DTYPES
 from ..store import store_for
+from .backends import BACKENDS, SHIPPED, Backend
 from .operation import Launch, Variant
 from .ops import VARIANTS
-from .supplies import SHIPPED, SUPPLIES, Supply
 
 
 def check(variant: Variant, launch: Launch, device: torch.device) -> None:
@@ -38,27 +38,27 @@ def check(variant: Variant, launch: Launch, device: torch.device) -> None:
                 raise WrongError(f"{variant.name} differs from its reference")
 
 
-def trial_key(variant: Variant, supply: Supply) -> str:
+def trial_key(variant: Variant, backend: Backend) -> str:
     """Where the store keeps a trial's verdict."""
-    return f"kernel trial {variant.name} {variant.operation.digest[:8]} on {supply.compiler()}"
+    return f"kernel trial {variant.name} {variant.operation.digest[:8]} on {backend.compiler()}"
 
 
-def title(variant: Variant, supply: Supply) -> str:
+def title(variant: Variant, backend: Backend) -> str:
     """For a sentence."""
-    return f"the shipped {variant.name}" if supply is SHIPPED else variant.name
+    return f"the shipped {variant.name}" if backend is SHIPPED else variant.name
 
 
-def earlier_failure(variant: Variant, supply: Supply, hardware: Hardware) -> str | None:
+def earlier_failure(variant: Variant, backend: Backend, hardware: Hardware) -> str | None:
     """How a variant's file is damaged, or how it failed in a trial whose verdict is stored."""
-    if damage := supply.damage(variant):
+    if damage := backend.integrity_error(variant):
         return damage
-    if not isinstance(reason := store_for(hardware).get(trial_key(variant, supply)), str):
+    if not isinstance(reason := store_for(hardware).get(trial_key(variant, backend)), str):
         return None
-    return f"{title(variant, supply)} failed its trial ({reason}; `python -m rocm_ninodes selftest` tries it again)"
+    return f"{title(variant, backend)} failed its trial ({reason}; `python -m rocm_ninodes selftest` tries it again)"
 
 
 def forget_failures(variant: Variant, hardware: Hardware) -> None:
-    """So that each supply's code for it is tried again, when it is next needed."""
+    """So that each backend's code for it is tried again, when it is next needed."""
     store = store_for(hardware)
     for key, verdict in store.items():
         if key.startswith(f"kernel trial {variant.name} ") and isinstance(verdict, str):
@@ -67,7 +67,7 @@ def forget_failures(variant: Variant, hardware: Hardware) -> None:
 
 def failures(
     variants: Sequence[Variant],
-    supply: Supply,
+    backend: Backend,
     hardware: Hardware,
     device: torch.device,
     checkpoint: Callable[[], None],
@@ -76,33 +76,33 @@ def failures(
 
     Raises InterruptedError if a trial has ended for a reason that says nothing about its variant.
     """
-    store, keys = store_for(hardware), {each: trial_key(each, supply) for each in variants}
-    failed = {each: reason for each in variants if (reason := earlier_failure(each, supply, hardware))}
+    store, keys = store_for(hardware), {each: trial_key(each, backend) for each in variants}
+    failed = {each: reason for each in variants if (reason := earlier_failure(each, backend, hardware))}
     fresh = [each for each in variants if each not in failed]
-    for variant, verdict in supply.prepare(fresh, hardware.arch, checkpoint).items():
+    for variant, verdict in backend.prepare(fresh, hardware.arch, checkpoint).items():
         remember(store, keys[variant], verdict)  # a crash or a hang would come again at every start
         failed[variant] = f"{variant.name} does not compile ({verdict['reason']})"
     untried = [each.name for each in fresh if each not in failed and store.get(keys[each]) is None]
-    arguments = [supply.name, hardware.arch, str(device)]
+    arguments = [backend.name, hardware.arch, str(device)]
     verdicts = run_each("kernels.trial", untried, arguments, {}, checkpoint)
     for name, verdict in verdicts.items():
         remember(store, keys[VARIANTS[name]], verdict)
         if verdict["status"] != PASSED:
-            failed[VARIANTS[name]] = f"{title(VARIANTS[name], supply)} failed its trial ({verdict['reason']})"
-    if any(each["status"] == FAILED and "out of memory" in str(each["reason"]).lower() for each in verdicts.values()):
+            failed[VARIANTS[name]] = f"{title(VARIANTS[name], backend)} failed its trial ({verdict['reason']})"
+    if any(verdict.get("out_of_memory") for verdict in verdicts.values()):
         raise InterruptedError("the device had no memory to spare for their trial")
     return failed
 
 
-def try_on(variant: Variant, supply: Supply, target: str, device: torch.device) -> None:
+def try_on(variant: Variant, backend: Backend, target: str, device: torch.device) -> None:
     """Load a variant and check it. A kernel that faults takes its process's GPU context with it."""
-    check(variant, supply.load(variant, target, device), device)
+    check(variant, backend.load(variant, target, device), device)
 
 
-def main(supply: str, target: str, name: str) -> None:
+def main(backend: str, target: str, name: str) -> None:
     """In a child process: try each variant on the named device."""
     with on_trial(name) as device:
         work_through(
-            lambda job, _: verdict_of(partial(try_on, VARIANTS[job], SUPPLIES[supply], target, device), device),
+            lambda job, _: verdict_of(partial(try_on, VARIANTS[job], BACKENDS[backend], target, device), device),
             partial(is_alive, device),
         )

@@ -1,11 +1,80 @@
-"""What happened in one run of one node, as data. The sentences that people read are made from it, and never parsed."""
+"""What happened in one run of one node, as data. Sentences are made from these fields, and never parsed."""
 
 from dataclasses import dataclass, field
+from enum import IntEnum
+from typing import Final, Literal
 
 from ..log import size_text
 
-OURS, STOCK, BLENDED = "ours", "stock", "blended"
-"""The routes: our own code; ComfyUI's; ComfyUI's in tiles that are blended, which is not exact."""
+Role = Literal["load", "sample", "forecast", "decode", "encode", "setup"]
+"""A "forecast" lies within a sampler's run. "setup" only hands on a model or a VAE."""
+Route = Literal["ours", "stock", "blended"]
+OURS: Final = "ours"
+STOCK: Final = "stock"
+BLENDED: Final = "blended"
+"""In tiles that are blended, which is not exact."""
+SIXTEEN_BITS = ("fp16", "bf16")
+
+
+class Fidelity(IntEnum):
+    """The one scale, from the finest. It measures what was added to the model's own rounding."""
+
+    EXACT = 0
+    NEARLY_EXACT = 1
+    ROUNDED = 2
+    APPROXIMATE = 3
+
+
+@dataclass(frozen=True)
+class Advice:
+    """A sentence, and the input that it tells the user to set, if it does."""
+
+    text: str
+    input: Literal["", "precision", "speed"] = ""
+    value: str | float | None = None
+
+
+@dataclass(frozen=True)
+class Gain:
+    """A way to save time that was used."""
+
+    name: str
+    seconds: float = 0.0
+    """Saved, by times that were taken on this device."""
+    counted: bool = False
+    """Whether it is known to have spared most of some work, although that was not timed."""
+
+
+@dataclass(frozen=True)
+class Aside:
+    """A way to save time that was not used."""
+
+    what: str
+    cause: str
+    lost: bool = False
+    """Whether it may well have gained. One that lost its race, or does not suit the model, is no loss."""
+    remedy: Advice | None = None
+
+
+@dataclass
+class Steps:
+    """Of a sampler. Each count but `total` is of calls to the model, of which some samplers make two a step."""
+
+    total: int
+    real: int = 0
+    forecast: int = 0
+    skipped: int = 0
+    """By another node."""
+    miss: float | None = None
+    """How far forecasts were from the real steps that followed."""
+    stock_cache: bool = False
+    """Whether ComfyUI's EasyCache or LazyCache was attached."""
+    foreign: bool = False
+    """Whether another pack's code was attached."""
+    unseen: bool = False
+    """Whether either was, and the model's layers could not be watched for skipped steps."""
+    forecastable: bool = False
+    """Whether a forecast at the default speed would have run. Only a long run is asked."""
 
 
 @dataclass
@@ -13,50 +82,58 @@ class RunOutcome:
     """A capture holds these fields under "outcome"."""
 
     node: str
-    route: str = OURS
-    work: str = ""
-    """What was done, for a person."""
-    precision: str = ""
-    """What it computed in, as the `precision` input spells it."""
-    details: list[str] = field(default_factory=list)
-    """More on the work, for a person."""
+    role: Role = "setup"
+    parent: str = ""
+    """The run that this one was a part of."""
+    route: Route = OURS
     reason: str | None = None
     """Why the route is not ours."""
-    choices: dict[str, int] = field(default_factory=dict)
-    """How often each algorithm or saving was used."""
-    aside: dict[str, str] = field(default_factory=dict)
-    """By what was not done, the reason."""
-    candidates: dict[str, dict[str, str]] = field(default_factory=dict)
-    """By the kind and shape of a layer: why each other candidate did not run it."""
-    figures: dict[str, float] = field(default_factory=dict)
-    """What the work measured of itself, by name."""
-    warnings: list[str] = field(default_factory=list)
-    profile: str = ""
-    seconds: float = 0.0
-    peak_bytes: int = 0
-    advice: list[str] = field(default_factory=list)
-    """What the user can do about this run."""
+    work: str = ""
+    details: list[str] = field(default_factory=list)
+    """These two say what was done, for the log."""
+    precision: str = ""
+    """What it computed in, as the `precision` input spells it."""
+    stock_precision: str = ""
+    """What a sampler would have computed in without that input."""
     weights_in: str = ""
     """The 16-bit precision that a VAE's weights were loaded in, where it computed more finely than that."""
     size: list[int] = field(default_factory=list)
-    """What a VAE decoded or encoded: how many pictures or clips, the frames of each, and their width and height."""
+    """Of pixels: how many pictures or clips, the frames of each, and their width and height."""
+    steps: Steps | None = None
+    gains: list[Gain] = field(default_factory=list)
+    aside: list[Aside] = field(default_factory=list)
+    choices: dict[str, int] = field(default_factory=dict)
+    """How often each algorithm or saving was used."""
+    candidates: dict[str, dict[str, str]] = field(default_factory=dict)
+    """By the kind and shape of a layer: why each other candidate did not run it."""
+    warnings: list[str] = field(default_factory=list)
+    advice: list[Advice] = field(default_factory=list)
+    profile: str = ""
+    seconds: float = 0.0
+    peak_bytes: int = 0
 
     @property
-    def approximate(self) -> bool:
-        """Whether it skipped steps or blended tiles, so that no bound holds."""
-        return self.route == BLENDED or bool(self.figures.get("forecast") or self.figures.get("step caches"))
-
-    @property
-    def exact(self) -> bool:
-        """Whether the result is stock's, up to rounding in its precision."""
-        return not (self.approximate or self.weights_in or self.precision == "mixed")
+    def fidelity(self) -> Fidelity:
+        """The one definition of exact: stock's result, up to the rounding that the model has in stock."""
+        if self.route == BLENDED or (self.steps and self.steps.forecast + self.steps.skipped):
+            return Fidelity.APPROXIMATE
+        if self.role == "sample":
+            order = ("fp32", *SIXTEEN_BITS)
+            known = {self.precision, self.stock_precision} <= set(order)
+            rounded = known and order.index(self.precision) > order.index(self.stock_precision)
+        else:
+            rounded = bool(self.weights_in) or self.precision in SIXTEEN_BITS
+        return Fidelity.ROUNDED if rounded else Fidelity.NEARLY_EXACT if self.precision == "mixed" else Fidelity.EXACT
 
     @property
     def summary(self) -> str:
         """What ran."""
         work = f"{self.work} in {self.precision}" if self.precision else self.work
-        text = ", ".join([work, *self.details, *([f"because {self.reason}"] if self.reason else [])])
-        notes = [f"{what}, because {why}" for what, why in self.aside.items()]
+        if self.role in ("decode", "encode") and self.route == OURS and self.fidelity == Fidelity.EXACT:
+            work = f"exact {work}"
+        saved = [f"about {gain.seconds:.3g} s saved by {gain.name}" for gain in self.gains if gain.seconds]
+        text = ", ".join([work, *self.details, *saved, *([f"because {self.reason}"] if self.reason else [])])
+        notes = [f"{unused.what}, because {unused.cause}" for unused in self.aside]
         notes += [f"{name} x{count}" for name, count in sorted(self.choices.items())]
         return f"{text} ({', '.join(notes)})" if notes else text
 
@@ -65,3 +142,8 @@ class RunOutcome:
         """For the log."""
         costs = f"{self.seconds:.2f} s; peak memory +{size_text(self.peak_bytes)}"
         return f"{self.node}: {self.summary}; {self.profile} policy; {costs}"
+
+
+def set_precision(value: str, purpose: str = "") -> Advice:
+    """The usual advice. `purpose` goes on from the value, as in ", which saves the first attempt"."""
+    return Advice(f"Set precision to {value}{purpose}.", "precision", value)

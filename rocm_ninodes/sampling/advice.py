@@ -1,9 +1,14 @@
 """The `speed` of a forecast: its range, and whether to lower it. docs/forecasting.md says how the limits were found."""
 
 from ..errors import NinodesError
+from ..records.outcome import Advice
+from .needs import Needs
+from .schedule import allowed_calls
 
-SPEEDS = (1.0, 6.0)
+SPEEDS, DEFAULT_SPEED = (1.0, 6.0), 2.0
 CLOSE, FAR = 0.15, 0.3
+LONG_SECONDS = 10.0
+"""Shorter work is not worth a coarser setting."""
 
 
 def check_speed(speed: float) -> None:
@@ -12,21 +17,23 @@ def check_speed(speed: float) -> None:
         raise NinodesError(f"speed is {speed}. Choose a number from {SPEEDS[0]:g} to {SPEEDS[1]:g}.")
 
 
-def forecast_advice(miss: float | None) -> str:
-    """For the user, as the end of a sentence."""
+def likeness(miss: float | None) -> str:
+    """What forecasts that were this far off mean for the picture."""
     if miss is None:
-        return "and no real step followed a forecast, so their error is not known"
-    verdict = "the picture should be very near the full run's, so there is no need to lower speed"
-    if not miss <= FAR:
-        verdict = "the picture will differ from the full run's, so lower speed unless this is a draft"
-    elif miss > CLOSE:
-        verdict = "small details may differ from the full run's, so lower speed if they matter"
-    return f"and forecasts were {miss:.0%} off the real steps that followed: {verdict}"
+        return "how far that moved the picture is not known"
+    if miss <= CLOSE:
+        return "the picture should be very near the full run's"
+    return "small details may differ from the full run's" if miss <= FAR else "the picture will differ clearly"
 
 
-def speed_advice(miss: float | None) -> str | None:
-    """What the user can do about forecasts that were not close."""
+def speed_advice(miss: float | None, speed: float, calls: int, needs: Needs, extra: int = 0) -> Advice | None:
+    """For forecasts that were not close: the next lower speed at which more of a run's `calls` are real."""
     if miss is None or miss <= CLOSE:
         return None
-    when = "if small details matter" if miss <= FAR else "unless this is a draft"
-    return f"Lower speed on ROCm Forecast Steps {when}."
+    now = allowed_calls(calls, speed, needs.calls, extra)
+    for lower in (5, 4, 3, 2.5, 2, 1.5):
+        if needs.speed <= lower < speed and now < (real := allowed_calls(calls, lower, needs.calls, extra)) < calls:
+            return Advice(
+                f"For a closer picture, set speed to {lower:g}. It runs {real - now} more real steps.", "speed", lower
+            )
+    return Advice("For the exact picture, set speed to 1. No speed in between makes a difference.", "speed", 1)

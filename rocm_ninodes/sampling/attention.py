@@ -112,6 +112,11 @@ class Call(NamedTuple):
     dense: bool = False
     """Whether `attention` is plain attention, and nobody's special choice."""
 
+    @property
+    def head_size(self) -> int:
+        """In channels."""
+        return self.q.shape[-1] // (1 if self.options.get("skip_reshape") else self.heads)
+
     def by_head(self) -> list[Tensor]:
         """Views of q, k and v as `[B, heads, L, D]`."""
         tensors = [self.q, self.k, self.v]
@@ -210,7 +215,7 @@ def _no_kernel(tiling: int, call: Call) -> str | None:
         return f"the model passes {min(unknown)}, which it does not know"
     if options.get("attn_precision") == torch.float32:
         return "attention in fp32 has been asked for"
-    size = call.q.shape[-1] // call.heads
+    size = call.head_size
     if not options.get("skip_reshape") and any(each.ndim != 3 or each.shape[2] % max(size, 1) for each in call[1:4]):
         return "its queries, keys and values are not shaped alike"
     q, k, v = call.by_head()

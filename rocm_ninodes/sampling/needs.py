@@ -19,7 +19,7 @@ _ADVISED = {"euler": "euler", "dpmpp_2m": "dpmpp_2m", "res_multistep": "res_mult
 
 
 @dataclass(frozen=True)
-class Course:
+class RunInfo:
     """What is known of a run before it starts, whatever its sampler."""
 
     schedule: Schedule
@@ -46,53 +46,55 @@ class Needs:
     speed: float
     per_change: int
     """Further real calls for each change of prompt or guidance."""
-    heed: float
-    """For `Schedule.heed`."""
+    spacing_weight: float
+    """For `Schedule.spacing_weight`."""
 
 
-def needs_of(name: str | None, course: Course) -> Needs:
+def needs_of(name: str | None, run_info: RunInfo) -> Needs:
     """Of a sampler, by its function's name. docs/forecasting.md has the sweep that holds them."""
     # The stronger the guidance, the more sharply the path bends, and the more steps it takes to be smooth at all.
-    guidance, strong = math.ceil(course.cfg), course.cfg > _STRONG_CFG
+    guidance, strong = math.ceil(run_info.cfg), run_info.cfg > _STRONG_CFG
     calls, steps = (3, 4) if guidance <= 1 else (max(guidance + 1, 4), max(2 * guidance + 2, 20 if strong else 8))
     if name in _FIRST_ORDER:
-        return Needs(calls, steps, speed=1.0, per_change=2, heed=0.0)
+        return Needs(calls, steps, speed=1.0, per_change=2, spacing_weight=0.0)
     # One of higher order extends earlier steps in a curve by itself, so it loses less by taking fewer, and least
     # where its sigmas lie close.
-    least, shortest = (6, 15) if course.schedule.flow else (8, 20)
-    return Needs(max(calls, least + 2 if strong else least), max(steps, shortest), speed=2.0, per_change=0, heed=0.45)
+    least, shortest = (6, 15) if run_info.schedule.flow else (8, 20)
+    return Needs(
+        max(calls, least + 2 if strong else least), max(steps, shortest), speed=2.0, per_change=0, spacing_weight=0.45
+    )
 
 
-def sampler_objection(name: str | None, course: Course) -> str | None:
+def sampler_objection(name: str | None, run_info: RunInfo) -> str | None:
     """Why this sampler is not forecast on this run, and which would be. The run has the steps that euler needs."""
-    if course.schedule.steps < _SHORT and not course.even:
+    if run_info.schedule.steps < _SHORT and not run_info.even:
         problem = f"on an uneven run of under {_SHORT} steps, fewer steps may do as well as forecasts"
         return f"{problem}. Use euler with the simple scheduler"
-    if found := problem_with(name, course):
-        *others, last = (shown for each, shown in _ADVISED.items() if not problem_with(each, course))
+    if found := problem_with(name, run_info):
+        *others, last = (shown for each, shown in _ADVISED.items() if not problem_with(each, run_info))
         return f"{found}. Use {', '.join(others)} or {last}" if others else f"{found}. Use {last}"
     return None
 
 
-def problem_with(name: str | None, course: Course) -> str | None:
+def problem_with(name: str | None, run_info: RunInfo) -> str | None:
     """Of a sampler on this run. None names one that follows no smooth path."""
     if name is None:
         return "this sampler adds fresh noise at each step, or is not one that a forecast can follow"
     if name in MAGNIFYING:
         return "this sampler magnifies the errors of a forecast, and may do better on fewer steps"
-    schedule = course.schedule
+    schedule = run_info.schedule
     if name in _ONLY_ON_FLOWS and not schedule.flow:
         return f"with this kind of model, {_ONLY_ON_FLOWS[name]} does better on fewer steps than on forecasts"
-    needs, no_gain = needs_of(name, course), "this sampler may do as well on fewer steps as on forecasts"
+    needs, no_gain = needs_of(name, run_info), "this sampler may do as well on fewer steps as on forecasts"
     if schedule.steps < needs.steps:
         return f"on a run of under {needs.steps} steps, {no_gain}"
-    if course.speed < needs.speed:
+    if run_info.speed < needs.speed:
         return f"below speed {needs.speed:g}, {no_gain}"
-    strained = course.cfg > _STRONG_CFG and name not in _FIRST_ORDER
+    strained = run_info.cfg > _STRONG_CFG and name not in _FIRST_ORDER
     if schedule.flow and schedule.middle < _SHIFTED and (strained or name in _ONLY_ON_FLOWS):
-        return f"with a shift under 2{course.at_cfg if strained else ''}, {no_gain}"
-    if strained and course.cfg > _MOST_CFG:
+        return f"with a shift under 2{run_info.at_cfg if strained else ''}, {no_gain}"
+    if strained and run_info.cfg > _MOST_CFG:
         return f"above cfg {_MOST_CFG}, {no_gain}"
-    if strained and course.changes:
-        return f"where the prompt or guidance changes in a run{course.at_cfg}, {no_gain}"
+    if strained and run_info.changes:
+        return f"where the prompt or guidance changes in a run{run_info.at_cfg}, {no_gain}"
     return None

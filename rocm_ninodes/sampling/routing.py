@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import lru_cache, partial, wraps
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,6 +18,7 @@ from torch.overrides import TorchFunctionMode
 
 from ..errors import KernelError
 from ..kernels.operation import ALIGNMENT
+from ..kernels.ops.pack_keys import HEAD_SIZES
 from ..policy import dtype_name
 from ..tuning.tuner import Choice, Race, Tuner, forced_kernel
 from .attention import FUSED, REWRITES, STOCK, Attention, Call, Rewrite, bucket, in_torch
@@ -32,6 +33,15 @@ _MOST_SIGNATURES = 256
 _TORCH_ATTENTION = torch._C._nn.scaled_dot_product_attention
 
 
+class Declined(NamedTuple):
+    """The largest call that the fused kernel did not do."""
+
+    scores: int
+    reason: str
+    for_fp32: bool = False
+    """Whether it would have suited the kernel in 16 bits."""
+
+
 @dataclass
 class Router:
     """For one run."""
@@ -43,8 +53,7 @@ class Router:
     memo: PromptMemo | None = None
     host: str = ""
     """Names the code that stock's way runs. A race against it holds for that code alone."""
-    declined: tuple[int, str] = (0, "no attention call reached us")
-    """The scores of the largest call that the fused kernel did not do, and why not."""
+    declined: Declined = field(default_factory=lambda: Declined(0, "no attention call reached us"))
     busy: bool = False
     """Whether a dense call is under way, which must not be routed again as it reaches torch."""
     _choices: dict[object, tuple[Choice[Rewrite], bool]] = field(default_factory=dict)
@@ -119,7 +128,8 @@ class Router:
             choice = self.tuner.decide(key, [STOCK, *entrants], [call], race, wanted)
             reason = reason or self.tuner.aside[key].get(FUSED)
         if choice.label != FUSED and reason:
-            self.declined = max(self.declined, (call.q.shape[-2] * call.k.shape[-2], reason))
+            for_fp32 = call.dense and call.q.dtype == torch.float32 and call.head_size in HEAD_SIZES
+            self.declined = max(self.declined, Declined(call.q.shape[-2] * call.k.shape[-2], reason, for_fp32))
         return choice
 
 
@@ -152,7 +162,7 @@ class DirectCalls(TorchFunctionMode):
             nested = query.is_nested or key.is_nested or value.is_nested
             if nested or not query.ndim == key.ndim == value.ndim == 4 or dropout_p or is_causal:
                 reason = "the model's attention is causal, or of an odd kind"
-                self._router.declined = max(self._router.declined, (1, reason))
+                self._router.declined = max(self._router.declined, Declined(1, reason))
                 return None
             heads = query.shape[1]
             if heads != key.shape[1] and not options.get("enable_gqa"):

@@ -45,7 +45,7 @@ class Schedule:
     middle: float
     """The sigma half-way through the model's own timesteps."""
     predicts_noise: bool = False
-    heed: float = 0.0
+    spacing_weight: float = 0.0
     """The weight of the sigmas' own spacing in the choice of real calls, beside a weight of 1 for the noise level."""
     calls: Sequence[Call] = ()
     """In order, from `rehearsed`. They go by their index, because two sigmas may be as close as they like."""
@@ -97,7 +97,7 @@ class Schedule:
         # Given calls to spare, a noise-predicting model runs again before its first, swamped output has done much.
         early = 0.1 * min(max((total - 7) / 3, 0), 1) * math.log1p(5 * sigma / SWAMPED) if self.predicts_noise else 0
         level = time * (1 - middle) / (time * (1 - middle) + (1 - time) * middle)
-        return level + early + self.heed * (1 - index / len(self.calls))
+        return level + early + self.spacing_weight * (1 - index / len(self.calls))
 
     def next_real(self, index: int, left: int, total: int) -> int:
         """The call on which the model runs again after call `index`, with `left` of `total` real ones to spend."""

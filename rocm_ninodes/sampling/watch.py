@@ -13,9 +13,11 @@ class StepWatch:
 
     def __init__(self) -> None:
         self._pending: deque[tuple[str, Tensor, torch.cuda.Event | None]] = deque()
+        self.steps = 0
 
     def note(self, label: str, tensor: Tensor, *, wait: bool = False) -> None:
         """Check a tensor. Raises NonFiniteError, with the label as its message, for the earliest bad one known."""
+        self.steps += 1
         verdict, arrived = torch.isfinite(tensor).all(), None
         if verdict.is_cuda:
             verdict, arrived = verdict.to("cpu", non_blocking=True), torch.cuda.Event()

@@ -16,10 +16,10 @@ from ..device import blas
 from ..device.subprocess import SKIPPED, Verdict
 from ..device.trials import SkippedError, WrongError
 from ..kernels import trial
+from ..kernels.backends import Backend, backends_for
 from ..kernels.launch import kernel_mode
 from ..kernels.operation import Variant
 from ..kernels.ops import VARIANTS
-from ..kernels.supplies import Supply, supplies_for
 from ..loading.header import read_header
 from ..loading.reader import IN_FLIGHT, PIECE_BYTES, Reader
 from ..policy import DTYPES, MIXED
@@ -59,30 +59,30 @@ def checks() -> Iterator[Check]:
 def _kernel(variant: Variant, rig: Rig) -> None:
     if rig.device.type != "cuda" or kernel_mode() == "off":
         raise SkippedError("it needs a GPU" if rig.device.type != "cuda" else "ROCM_NINODES_KERNELS is off")
-    supply = _supply(variant, rig.hardware.arch)
-    if failure := _not_prepared(supply, rig.hardware.arch).get(variant):
+    backend = _backend(variant, rig.hardware.arch)
+    if failure := _not_prepared(backend, rig.hardware.arch).get(variant):
         raise (SkippedError if failure["status"] == SKIPPED else RuntimeError)(failure["reason"])
     trial.forget_failures(variant, rig.hardware)
-    trial.try_on(variant, supply, rig.hardware.arch, rig.device)
+    trial.try_on(variant, backend, rig.hardware.arch, rig.device)
 
 
-def _supply(variant: Variant, target: str) -> Supply:
+def _backend(variant: Variant, target: str) -> Backend:
     """The first that has the variant."""
     reasons = []
-    for supply in supplies_for(target):
-        if not (reason := supply.lack() or supply.damage(variant)):
-            return supply
+    for backend in backends_for(target):
+        if not (reason := backend.unavailable_reason() or backend.integrity_error(variant)):
+            return backend
         reasons.append(reason)
     raise SkippedError(", and ".join(reasons))
 
 
 def _trial_key(variant: Variant, rig: Rig) -> str:
-    return trial.trial_key(variant, _supply(variant, rig.hardware.arch))
+    return trial.trial_key(variant, _backend(variant, rig.hardware.arch))
 
 
 @cache
-def _not_prepared(supply: Supply, target: str) -> dict[Variant, Verdict]:
-    return supply.prepare(list(VARIANTS.values()), target, lambda: None)
+def _not_prepared(backend: Backend, target: str) -> dict[Variant, Verdict]:
+    return backend.prepare(list(VARIANTS.values()), target, lambda: None)
 
 
 def _library_key(library: str, rig: Rig) -> str:

@@ -8,7 +8,7 @@ import torch
 
 from ..device.subprocess import CRASHED, FAILED, SKIPPED, WRONG, Verdict, work_through
 from ..device.trials import is_alive, on_trial, remember, verdict_of
-from ..kernels.standing import standing
+from ..kernels.launch import kernel_status
 from ..store import store_for
 from . import layers, paths, timings
 from .rig import Check, Rig
@@ -26,7 +26,7 @@ def all_checks() -> list[Check]:
         *paths.checks(),
         *timings.checks(),
         *layers.checks(),
-        Check(KERNELS, lambda rig: standing(rig.hardware, rig.device)._asdict()),
+        Check(KERNELS, lambda rig: kernel_status(rig.hardware, rig.device)._asdict()),
     ]
 
 

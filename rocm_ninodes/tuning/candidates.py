@@ -26,7 +26,7 @@ class Candidate(Generic[_Run]):
     kernel: bool = False
     """Whether it launches our own kernels."""
     tiling_of: str = ""
-    """The candidate that it is, but for its tile settings. A run's outcome counts it under that name."""
+    """The base name of this tile variant, under which a run's outcome counts it."""
 
     @property
     def label(self) -> str:

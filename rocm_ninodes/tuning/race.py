@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..accuracy import is_close
-from ..errors import KernelError
+from ..errors import KernelError, is_out_of_memory
 from ..hardware import synchronize
 from ..latents import is_finite
 from ..log import logger
@@ -116,9 +116,9 @@ def _race(
             agrees = is_close(result, reference, torch.float16 if name in coarse else result.dtype)
             if not (agrees or (is_right and result.shape == reference.shape and is_right(result))):
                 raise ArithmeticError("its result differs from the reference")
-        except (torch.cuda.OutOfMemoryError, KernelError):
-            raise  # says nothing about this entrant alone, so it must not be stored
         except (RuntimeError, AttributeError, ArithmeticError, TypeError, ValueError) as error:
+            if isinstance(error, KernelError) or is_out_of_memory(error):
+                raise  # says nothing about this entrant alone, so it must not be stored
             logger.warning("ROCm Ninodes will not use %s for %s on this device: %s", name, key, error)
             times[name] = None
 

@@ -40,6 +40,8 @@ class Choice(Generic[_Candidate]):
     """Under which its uses are counted. The reference has none."""
     saving: float = 0.0
     """The seconds that one use saves, by the times of a cautious race."""
+    seconds: Mapping[str, float] = field(default_factory=dict)
+    """What one use takes with each candidate that has finished the race."""
 
 
 @dataclass
@@ -109,7 +111,8 @@ class Tuner:
         for other in field.keys() - {name}:
             aside[other] = "it failed its check" if other in times and times[other] is None else reason
         self.aside[work] = aside
-        return Choice(field[name], "" if name == reference else field[name].label, saved)
+        seconds = {other: times[other][1] * race.samples for other in field if race and times.get(other)}
+        return Choice(field[name], "" if name == reference else field[name].label, saved, seconds)
 
     def _run_race(self, store: Store, field: Mapping[str, Candidate[Any]], race: Race) -> tuple[str, float, Times]:
         """The winner, the seconds that it saves on one call, and the times."""

@@ -63,6 +63,10 @@ def _tell(result: Conversion, target: Path, to_stock: bool, indent: str = "") ->
     lines = [*result.changes, *(f"left as it is: {line}" for line in result.left)]
     if not to_stock:
         lines.append(gains(result))
+    if result.swapped and not to_stock:
+        lines.append(
+            "Its pictures will name these nodes, which prompt readers do not know. With the switch they do not."
+        )
     lines.append(f"{len(result.changes)} changed. Wrote {target}")
     if result.earlier:
         lines.append(f"What that file held before is in {result.earlier}")

@@ -1,6 +1,6 @@
 """The prompts that compare one workflow with stock: each side once to warm up, then timed."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,8 +8,7 @@ from ..errors import NinodesError
 from .building import node, sources_of
 from .convert import convert
 from .kinds import OUR_PACK, STOCK_PACK, Catalog, Prompt, TypedPrompt, UnreadableError
-from .switching import switch
-from .twins import BLENDING, PASS_THROUGH
+from .twins import BLENDING, PASS_THROUGH, SWITCHED
 
 STOPWATCH, KEEP, LOOK = "RocmCompareStopwatch", "RocmCompareKeep", "RocmCompareLook"
 SIDES = STOCK, OURS = "stock", "ours"
@@ -26,8 +25,6 @@ class Plan:
     sides: dict[str, TypedPrompt]
     pictures: list[list[Any]]
     """The links whose pictures are compared."""
-    note: str
-    """From the switch."""
 
     @property
     def blends(self) -> bool:
@@ -38,7 +35,7 @@ class Plan:
         """For one run. It saves nothing, and runs every stage again."""
         typed, tag = self.sides[side], {"comparison": comparison, "run": run}
         nodes = {key: {**each, "inputs": dict(each.get("inputs", {}))} for key, each in typed.nodes.items()}
-        nodes[_OWN_ID] = node(STOPWATCH, **tag)
+        nodes[_OWN_ID] = node(STOPWATCH, **tag, side=side)
         for index, link in enumerate(self.pictures):
             nodes[f"{_OWN_ID}-picture-{index}"] = node(KEEP, value=link, index=index, **tag)
         for key in stage_nodes(typed):
@@ -49,13 +46,14 @@ class Plan:
         return nodes
 
 
-def is_comparison(prompt: Prompt) -> bool:
-    """Whether a prompt is one of a plan's, which must run as it is."""
-    return _OWN_ID in prompt
+def tag_of(prompt: Prompt) -> Mapping[str, Any]:
+    """The "comparison", the "run" and the "side" of one of a plan's prompts. It is empty for any other."""
+    stopwatch = prompt.get(_OWN_ID)
+    return tag if isinstance(stopwatch, dict) and isinstance(tag := stopwatch.get("inputs"), dict) else {}
 
 
-def plan_comparison(prompt: Prompt, catalog: Catalog, precision: str) -> Plan:
-    """Stock's side has none of our nodes. Ours has those that the user has placed, and those of the switch."""
+def plan_comparison(prompt: Prompt, catalog: Catalog) -> Plan:
+    """Stock's side has none of our nodes. Ours has those that the user has placed, and runs with the switch on."""
     try:
         prompt = _around_savers(TypedPrompt(prompt, catalog))
         stock = TypedPrompt(convert(dict(prompt), to_stock=True).workflow, catalog)
@@ -65,9 +63,8 @@ def plan_comparison(prompt: Prompt, catalog: Catalog, precision: str) -> Plan:
         raise NinodesError(
             "This workflow has no picture to compare. It needs a sampler or a VAE whose pictures are saved or shown."
         )
-    switched = switch(prompt, catalog, precision)
     sides = {}
-    for side, nodes in ((STOCK, stock.nodes), (OURS, switched.prompt)):
+    for side, nodes in ((STOCK, stock.nodes), (OURS, prompt)):
         needed = sources_of(nodes, [link[0] for link in pictures])
         sides[side] = TypedPrompt({key: nodes[key] for key in needed}, catalog)
     if savers := [key for key in sides[STOCK].nodes if _saves(stock, key)]:
@@ -76,9 +73,11 @@ def plan_comparison(prompt: Prompt, catalog: Catalog, precision: str) -> Plan:
         raise NinodesError(
             f'"{stock.title(paid[0])}" calls a paid service, which a comparison would do again and again.'
         )
-    if all(kind.pack != OUR_PACK for kind in sides[OURS].kinds.values()):
-        raise NinodesError(f"Nothing in this workflow would run differently from stock. {switched.note}".strip())
-    return Plan(sides, pictures, switched.note)
+    if all(kind.pack != OUR_PACK and sides[OURS].name(key) not in SWITCHED for key, kind in sides[OURS].kinds.items()):
+        raise NinodesError(
+            "Nothing would run differently, because this workflow has no stock loader, sampler or VAE node."
+        )
+    return Plan(sides, pictures)
 
 
 def stage_nodes(typed: TypedPrompt) -> Iterator[str]:

@@ -7,6 +7,7 @@ import os
 import shutil
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,6 @@ from .graph import Graph, Node, graphs_in
 from .legacy import CHOICES, ONLY_DISPLAY, WITHOUT_SUCCESSOR, Successor, successor_of
 from .removal import remove_api_node, remove_ui_node
 from .samplers import foreign_samplers
-from .savers import foreign_savers
 from .twins import OWN_DEFAULTS, PASS_THROUGH, PREFIX, REPORT, WIDGETS, is_link
 
 _MAX_PNG = 512 << 20
@@ -41,26 +41,46 @@ class Conversion:
     lost: list[str] = field(default_factory=list)
     """Those of the changes that have removed a node or dropped a value."""
 
+    title_of: Callable[[str], str] | None = None
+    """By a node's type. With it, the lines are for the editor, and name nodes as its canvas does."""
+
     def note(self, where: str, old: str, new: str, dropped: list[str]) -> None:
         """Record a swap."""
-        self.changes.append(f"{where}: {old} -> {new}" + (f", without {', '.join(dropped)}" if dropped else ""))
+        swap = f"{where} is now {self.title_of(new)}" if self.title_of else f"{where}: {old} -> {new}"
+        self.changes.append(swap + (f", without {', '.join(dropped)}" if dropped else ""))
         self.swapped.append(new)
         if dropped:
             self.lost.append(self.changes[-1])
 
     def note_removal(self, where: str, old: str, consequences: Sequence[str] = ()) -> None:
         """Record that a node is gone."""
-        self.changes.append("; ".join([f"{where}: {old} removed", *consequences]))
+        removal = f"{where} is removed" if self.title_of else f"{where}: {old} removed"
+        self.changes.append("; ".join([removal, *consequences]))
         self.lost.append(self.changes[-1])
 
+    def named(self, graph: Graph, node: Node) -> str:
+        """A node of the UI format."""
+        name = (
+            f'"{node.get("title") or self.title_of(str(node.get("type")))}"'
+            if self.title_of
+            else f"node {node.get('id')}"
+        )
+        return f"{name} in {graph.data['name']}" if graph.data.get("name") else name
 
-def convert(workflow: dict[str, Any], *, to_stock: bool = False, only: Choice | None = None) -> Conversion:
+
+def convert(
+    workflow: dict[str, Any],
+    *,
+    to_stock: bool = False,
+    only: Choice | None = None,
+    title_of: Callable[[str], str] | None = None,
+) -> Conversion:
     """A workflow in either format with our nodes, or with `to_stock` with none of ours. The argument is unchanged.
 
     In the UI format, `only` picks the nodes to convert.
     """
     try:
-        result = Conversion(copy.deepcopy(workflow))
+        result = Conversion(copy.deepcopy(workflow), title_of=title_of)
         if is_api_format(workflow):
             for key in (key for key in workflow if key in result.workflow):
                 _convert_api_node(result, key, to_stock)
@@ -71,15 +91,9 @@ def convert(workflow: dict[str, Any], *, to_stock: bool = False, only: Choice | 
                         _convert_ui_node(result, graph, node, to_stock)
             if only is None and (workflow.get("extra") or {}).get("groupNodes"):
                 result.left.append("group nodes: convert them to subgraphs in ComfyUI first")
-        if not to_stock and only is None:
+        if not (to_stock or only or title_of):
             for key, kind in foreign_samplers(result.workflow):
                 result.left.append(f"node {key}: {kind} samples in another pack. Put ROCm Tune Model before it")
-        if any(each.startswith(PREFIX) for each in result.swapped):
-            for key, kind in foreign_savers(result.workflow):
-                result.left.append(
-                    f"node {key}: if {kind} finds the model, the VAE or the sampler by stock's node names, its "
-                    "pictures will now lack them. The switch keeps those names: use it with the stock workflow"
-                )
     except (AttributeError, LookupError, TypeError, ValueError, RecursionError) as error:
         raise NinodesError(f"The workflow is damaged: a node or link in it is malformed ({error!r}).") from error
     return result
@@ -146,7 +160,7 @@ def _twin(kind: str, to_stock: bool) -> tuple[str, str]:
 
 def _note_leftover(result: Conversion, where: str, kind: str, to_stock: bool) -> None:
     if kind in WITHOUT_SUCCESSOR or (to_stock and kind.startswith(PREFIX)):
-        result.left.append(f"{where}: {kind} has no counterpart")
+        result.left.append(f"{where if result.title_of else f'{where}: {kind}'} has no counterpart")
 
 
 def _convert_api_node(result: Conversion, key: str, to_stock: bool) -> None:
@@ -177,13 +191,13 @@ def _convert_api_node(result: Conversion, key: str, to_stock: bool) -> None:
 
 def _convert_ui_node(result: Conversion, graph: Graph, node: Node, to_stock: bool) -> None:
     old, inputs = str(node.get("type")), node.get("inputs") or []
-    where = f"node {node.get('id')}" + (f" in {graph.data['name']}" if graph.data.get("name") else "")
+    where = result.named(graph, node)
     if to_stock and old in PASS_THROUGH:
         graph.bypass(node, PASS_THROUGH[old])
         result.note_removal(where, old)
         return
     if old in ONLY_DISPLAY or (to_stock and old == REPORT):
-        result.note_removal(where, old, remove_ui_node(graph, node))
+        result.note_removal(where, old, remove_ui_node(graph, node, partial(result.named, graph)))
         return
 
     successor = successor_of(old, any(each["name"] == "clip" and each.get("link") is not None for each in inputs))

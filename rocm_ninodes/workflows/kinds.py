@@ -21,14 +21,10 @@ class Kind:
     inputs: Mapping[str, str] = field(default_factory=dict)
     """The type of each, by name."""
     is_output: bool = False
-    reads_prompt: bool = False
-    """Whether it may look at the other nodes of the prompt, as a metadata saver does."""
     lazy: frozenset[str] = frozenset()
     """The inputs whose sources run only if it asks for them."""
     paid: bool = False
     """Whether each run calls a paid service."""
-    twin_objection: str | None = None
-    """Why our twin cannot stand in for it here."""
 
 
 Catalog = Callable[[str], Kind | None]
@@ -92,6 +88,11 @@ class TypedPrompt:
         """Whether a node makes a latent or a picture with a model."""
         makes = self.gives(key, "LATENT", "IMAGE") and not self.gives(key, "MODEL", "CONDITIONING")
         return makes and bool(self.takes(key, "MODEL", "GUIDER"))
+
+    def codes(self, key: str) -> bool:
+        """Whether a node turns a latent into pixels, or pixels into a latent."""
+        decodes = self.takes(key, "LATENT") and self.gives(key, "IMAGE")
+        return bool(decodes or (self.takes(key, "IMAGE") and self.takes(key, "VAE") and self.gives(key, "LATENT")))
 
 
 class UnreadableError(ValueError):

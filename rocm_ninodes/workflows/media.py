@@ -34,14 +34,17 @@ def reader_of(head: bytes) -> Callable[[BinaryIO, str], Texts] | None:
 
 def with_workflows(png: bytes, name: str, workflows: Mapping[str, Any]) -> bytes:
     """A PNG with other workflows in it. Every other chunk stays byte for byte."""
-    parts, file = [PNG], io.BytesIO(png)
-    for kind, length in _chunks(file, name):
-        body = file.read(length)
+    from PIL.PngImagePlugin import putchunk  # saving the picture again would cut 16 bits to 8
+
+    source, target = io.BytesIO(png), io.BytesIO()
+    target.write(PNG)
+    for kind, length in _chunks(source, name):
+        body = source.read(length)
         if text := _text(kind, body, name):
             kind = kind if kind == b"comf" else b"tEXt"
             body = f"{text[0]}\0{json.dumps(workflows[text[0]])}".encode("ascii")
-        parts.append(struct.pack(">I", len(body)) + kind + body + struct.pack(">I", zlib.crc32(kind + body)))
-    return b"".join(parts)
+        putchunk(target, kind, body)
+    return target.getvalue()
 
 
 def _png(file: BinaryIO, name: str) -> Texts:

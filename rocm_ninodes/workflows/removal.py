@@ -1,5 +1,6 @@
 """Taking out a node that only gives text for a person, with the nodes that only show that text."""
 
+from collections.abc import Callable
 from typing import Any
 
 from .graph import Graph, Node
@@ -26,14 +27,14 @@ def remove_api_node(workflow: dict[str, Any], key: str) -> list[str]:
     return notes
 
 
-def remove_ui_node(graph: Graph, node: Node) -> list[str]:
+def remove_ui_node(graph: Graph, node: Node, named: Callable[[Node], str]) -> list[str]:
     """Returns what else has changed. Any other reader of the text loses its link."""
     notes = []
     for reader in graph.readers(node):
         if graph.only_shows(reader, node):
             graph.remove(reader)
-            notes.append(f"so is node {reader['id']}, which showed its text")
+            notes.append(f"so is {named(reader)}, which showed its text")
         else:
-            notes.append(f"node {reader['id']} has lost its link from it")
+            notes.append(f"{named(reader)} has lost its link from it")
     graph.remove(node)
     return notes

@@ -1,5 +1,7 @@
 """Our drop-in nodes and the stock nodes that they stand for."""
 
+from typing import Any, TypeGuard
+
 PREFIX = "Ninodes"
 _SAMPLING = ("control_after_generate", "steps", "cfg", "sampler_name", "scheduler")
 _TILING = ("tile_size", "overlap", "temporal_size", "temporal_overlap")
@@ -28,9 +30,23 @@ BLENDING = ("VAEDecodeTiled", "VAEEncodeTiled")
 """Stock's nodes whose result is not that of the whole."""
 PASS_THROUGH = {"NinodesTuneModel": "model", "NinodesTuneVAE": "vae", "NinodesForecastSteps": "model"}
 """Our nodes that have no stock twin, and the input that each hands on."""
-REPORT = "NinodesReport"
+REPORT, FORECAST = "NinodesReport", "NinodesForecastSteps"
+SWITCH_PRECISIONS = ("auto", "fp32", "mixed")
+"""Those that `selftest` may advise for the VAE."""
+CHECKPOINTS = (
+    "CheckpointLoaderSimple",
+    "CheckpointLoader",
+    "ImageOnlyCheckpointLoader",
+    "unCLIPCheckpointLoader",
+    "DiffusersLoader",
+)
+LOADERS = (*CHECKPOINTS, "UNETLoader", "VAELoader")
+WITH_A_MODEL = (*CHECKPOINTS, "UNETLoader", "KSampler", "KSamplerAdvanced", "SamplerCustom", "SamplerCustomAdvanced")
+WITH_A_VAE = (*CHECKPOINTS, "VAELoader", "VAEDecode", "VAEDecodeTiled", "VAEEncode", "VAEEncodeTiled")
+SWITCHED = frozenset((*WIDGETS, *CHECKPOINTS))
+"""The stock nodes that the switch reaches."""
 
 
-def is_link(value: object) -> bool:
+def is_link(value: object) -> TypeGuard[list[Any]]:
     """Whether an input of an API-format node is another node's output."""
     return isinstance(value, list) and len(value) == 2 and isinstance(value[0], str) and isinstance(value[1], int)

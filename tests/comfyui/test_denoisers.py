@@ -107,8 +107,8 @@ def test_padded_linear_layers_give_stocks_latent_under_a_lora_and_a_cast(flux, s
     for model, bound in ((flux, 1e-5), (patched, 1e-2)):
         ours, stock = (call(node, **flux_inputs(model)) for node in ("NinodesKSampler", "KSampler"))
         assert error_between(ours, stock) < bound
-        assert last().figures["seconds saved"] == last().choices[form] / 2
-        assert "s saved by faster layers" in last().summary
+        assert sum(gain.seconds for gain in last().gains) == last().choices[form] / 2
+        assert f"s saved by {form}" in last().summary
     assert torch._C._len_torch_function_stack() == 0
 
 
@@ -129,7 +129,7 @@ def test_easycache_in_fp32_is_close_to_its_run_in_16_bits(gain):
         return flux_inputs(call("EasyCache", model=model, reuse_threshold=3.0, start_percent=0.0), steps=10)
 
     result = call("NinodesKSampler", **cached(half_flux(gain)), precision="fp32" if gain == 1 else "auto")
-    assert (last().precision, last().exact) == ("fp32", False)
+    assert (last().precision, last().fidelity.name) == ("fp32", "APPROXIMATE")
     wide = half_flux(gain)
     wide.set_model_compute_dtype(torch.float32)
     assert error_between(result, call("KSampler", **cached(wide))) > 0.2
@@ -200,7 +200,7 @@ def test_video_with_audio_takes_no_noise_names_its_parts_and_refuses_plain_noise
 def test_the_encode_twins_give_the_whole_encode_or_stocks_own_tiles(wan_vae, monkeypatch, node):
     inputs = {"pixels": latent(5, 80, 72, 3)["samples"].sigmoid(), "vae": wan_vae}
     assert error_between(call(f"Ninodes{node}", **inputs, tile_size=64), call("VAEEncode", **inputs)) < 1e-4
-    assert last().work.startswith("exact WAN 2.1 encode")
+    assert last().summary.startswith("exact WAN 2.1 encode")
     monkeypatch.setitem(wan_vae.first_stage_model.encoder._forward_hooks, 99, lambda *arguments: None)
     inputs |= {"tile_size": 64, "overlap": 32} if "Tiled" in node else {}
     assert error_between(call(f"Ninodes{node}", **inputs), call(node, **inputs)) == 0

@@ -117,12 +117,13 @@ def test_a_step_on_which_cfg_changes_unannounced_runs_both_ways_and_is_counted_s
         assert run.class_obj.cfg == wanted
         return picture
 
-    def note(given):
-        seen.append((float(given["sigma"][0]), given["cond_scale"]))
-        return given["denoised"]
+    def note(run, denoiser, conds, x, sigma, options):
+        seen.append((float(sigma[0]), guiders[-1].cfg))
+        return run(denoiser, conds, x, sigma, options)
 
-    model.add_wrapper("predict_noise", set_cfg)
-    model.set_model_sampler_post_cfg_function(note)
+    guiders = []
+    model.add_wrapper("predict_noise", lambda run, *given: guiders.append(run.class_obj) or set_cfg(run, *given))
+    model.add_wrapper("calc_cond_batch", note)
     _, calls = sample(model, cfg=2.0)
     assert [cfg for sigma, cfg in seen if sigma == change] == [2.0, 1.5]
     assert f"ran on {len(calls)} of 20 steps, counting twice" in outcome().summary
@@ -175,7 +176,7 @@ def test_so_is_ltxs_and_one_whose_steps_are_the_smallest_that_there_are():
     for sigmas in (*(LTXVScheduler.execute(steps, 2.05, 0.95, True, 0.1).args[0] for steps in (30, 60)), tiny):
         full, fewer = (custom(MODELS[True], sigmas=each)["samples"] for each in (sigmas, sigmas[::2]))
         ours = custom(call("NinodesForecastSteps", model=MODELS[True]), sigmas=sigmas)["samples"]
-        assert outcome().figures["real"] == len(sigmas) // 2
+        assert outcome().steps.real == len(sigmas) // 2
         assert distance(ours, full) < distance(fewer, full)
 
 
@@ -201,11 +202,11 @@ def test_the_count_and_the_miss_are_true_with_every_sampler(sampler_name):
     with mock.patch.object(forecaster, "denoise", denoise):
         _, calls = sample(model, sampler_name=sampler_name)
     misses = [(forecasts[n] - each).norm() / each.norm() for n, each in answers.items() if n and n - 1 not in answers]
-    figures = outcome().figures
-    assert figures["real"] == len(calls) == network.calls - asked[0]
-    assert figures["real"] + figures["forecast"] == len(asked)
-    assert figures["miss"] == pytest.approx(float(sum(misses) / len(misses)), rel=1e-4)
-    assert any("Lower speed" in each for each in outcome().advice) == (figures["miss"] > 0.15)
+    steps = outcome().steps
+    assert steps.real == len(calls) == network.calls - asked[0]
+    assert steps.real + steps.forecast == len(asked)
+    assert steps.miss == pytest.approx(float(sum(misses) / len(misses)), rel=1e-4)
+    assert any(each.input == "speed" for each in outcome().advice) == (steps.miss > 0.15)
 
 
 def cached(model, where, skips=lambda count: count > 2 and count % 2):
@@ -243,16 +244,19 @@ def test_beside_any_step_cache_it_stops_and_the_count_is_true(flux, where):
     settings = {"node": "NinodesKSampler", "steps": 16, "latent_image": latent(1, 16, 4, 4)}
     model, skipped = cached(flux, where)
     sample(model, 2, **settings)
-    figures, sampler = outcome().figures, pack("nodes.run").RECENT[-1]
-    assert figures["step caches"] == sampler.figures["step caches"] == sum(skipped) > 0
-    assert figures["real"] + figures["forecast"] + sum(skipped) == 16
+    steps, sampler = outcome().steps, pack("nodes.run").RECENT[-1]
+    assert steps.skipped == sampler.steps.skipped == sum(skipped) > 0
+    assert steps.real + steps.forecast + sum(skipped) == 16
+    if where == "blocks":  # a patch of that kind may also steer
+        assert (steps.forecast, "another pack's patch" in outcome().reason) == (0, True)
+        return
     if where != "predict_noise":  # which is also asked on the steps that we forecast
-        assert figures["real"] == skipped.count(False)
-    assert f"ran on {figures['real']} of 16 steps, another node skipped {sum(skipped)}" in outcome().summary
-    assert "Keep only one" in outcome().advice[0]
+        assert steps.real == skipped.count(False)
+    assert f"ran on {steps.real} of 16 steps, another node skipped {sum(skipped)}" in outcome().summary
+    assert "Keep only one" in outcome().summary
 
     sample(cached(flux, where, lambda count: False)[0], 2, **settings)
-    assert {"real": 8, "step caches": 0, "unknown patches": 1}.items() <= outcome().figures.items()
+    assert (outcome().steps.real, outcome().steps.skipped, outcome().steps.foreign) == (8, 0, True)
     assert not any(each._forward_pre_hooks for each in flux.model.modules())
 
 
@@ -264,7 +268,7 @@ def test_the_steps_that_stocks_caches_skip_are_counted(cache, threshold):
     inputs = {"positive": prompt(), "negative": prompt(), "latent_image": {"samples": torch.zeros(1, 3, 32, 32)}}
     call("NinodesKSampler", model=call("NinodesForecastSteps", model=model), cfg=1.0, **inputs)
     ran, sampler = network.calls - before, pack("nodes.run").RECENT[-1]
-    assert sampler.figures == {"steps": 20, "step caches": 20 - ran}
+    assert (sampler.steps.total, sampler.steps.skipped) == (20, 20 - ran)
     assert (ran < 20) == (threshold > 0)
     assert (f"ran on {ran} of 20" if threshold else "all 20 steps ran") in outcome().summary
 
@@ -294,11 +298,12 @@ def test_no_patch_of_another_pack_makes_it_crash():
     for patch in (with_an_empty_cell(), Touchy(), partial(lambda given, sigma_end: given["denoised"], sigma_end="x")):
         (model := MODELS[True].clone()).set_model_sampler_post_cfg_function(patch)
         for node in ("KSampler", "NinodesKSampler"):
-            assert error_between(sample(model, 2, node)[0], sample(MODELS[True], 2)[0]) == 0
+            assert error_between(sample(model, 2, node)[0], full) < 1e-5
+            assert "another pack's patch may change the guidance" in outcome().reason
     for wrapper in (in_halves, lambda run, *given: (run(*given) + run(*given)) / 2):
         (model := MODELS[True].clone()).add_wrapper("predict_noise", wrapper)
         assert error_between(sample(model, 2)[0], full) < 1e-5
-        assert (outcome().figures["forecast"], "other pictures" in outcome().summary) == (0, True)
+        assert (outcome().steps.forecast, "other pictures" in outcome().summary) == (0, True)
 
 
 @pytest.mark.parametrize("flow", MODELS, ids=["flow", "noise"])
@@ -309,7 +314,7 @@ def test_every_sampler_that_it_advises_is_forecast(flow, steps, speed, cfg):
     assert ("uni_pc" in advised) == (flow and (steps, speed) == (20, 2))
     for name in advised:
         sample(MODELS[flow], speed, steps=steps, cfg=cfg, sampler_name=name)
-        assert outcome().figures["forecast"] > 0
+        assert outcome().steps.forecast > 0
 
 
 @pytest.mark.parametrize("node", ["KSampler", "NinodesKSampler"])
@@ -328,7 +333,7 @@ def test_real_architectures_with_cfg_and_batches_and_nothing_kept(flux, sd15, wa
         full, _ = sample(model, node=node, steps=8, **inputs)
         assert error_between(sample(model, 1, node, steps=8, **inputs)[0], full) == 0
         ours, calls = sample(model, 2, node, steps=8, **inputs)
-        assert len(calls) == outcome().figures["real"] == 4
+        assert len(calls) == outcome().steps.real == 4
         assert 0 < distance(ours, full) < full.std()  # seeded weights are no denoisers, so this is all that holds
         assert not any(model.wrappers.values())
 
@@ -391,12 +396,8 @@ def test_a_change_of_prompt_control_or_guidance_forces_a_real_step(sd15):
         call("ConditioningSetTimestepRange", conditioning=text, start=a, end=b) for a, b in ((0, 0.3), (0.3, 1))
     )
     controlled = [[text[0][0], {"control": Control().set_cond_hint(torch.zeros(1, 3, 8, 8), 1.0, (0.0, 0.3))}]]
-    sigma_end, ranged, rescaled = (
-        model.get_model_object("model_sampling").percent_to_sigma(0.3),
-        model.clone(),
-        model.clone(),
-    )
-    ranged.set_model_sampler_post_cfg_function(lambda given: given["denoised"] * (1 + (given["sigma"][0] < sigma_end)))
+    ranged = call("PatchModelAddDownscale", model=model, block_number=9, end_percent=0.3)
+    rescaled = model.clone()
 
     def set_cfg(run, x, sigma, *others):
         run.class_obj.cfg = 2.0 if float(sigma[0]) > sigmas[4] else 1.0
@@ -413,7 +414,7 @@ def test_a_change_of_prompt_control_or_guidance_forces_a_real_step(sd15):
         _, calls = sample(each, 3, **inputs | change)
         assert sigmas[4] in calls
         assert 4 < len(calls) <= 8
-        assert outcome().choices == {"changes of prompt or guidance": 1}
+        assert "each change of prompt or guidance" in outcome().summary
 
 
 @pytest.mark.parametrize(
@@ -477,7 +478,7 @@ def test_custom_samplers_and_guiders():
     dual.set_cfg(3.0, 2.0)
     for given in ({}, {"guider": dual}, {"sampler": call("SamplerEulerAncestral", eta=0.0)}):
         custom(model, **given)
-        assert outcome().figures["real"] == 5
+        assert outcome().steps.real == 5
     (theirs := Theirs(model)).set_conds(prompt(), prompt())
     for given, words in (
         ({"guider": theirs}, "another pack"),

@@ -35,7 +35,7 @@ def test_a_checkpoints_vae_stops_at_a_missing_weight_when_that_half_is_used(name
                     call(each, vae=vae, **inputs)
             else:
                 call(each, vae=vae, **inputs)
-                assert pack("nodes.run").RECENT[-1].work.startswith("exact")
+                assert pack("nodes.run").RECENT[-1].summary.startswith("exact")
 
 
 def test_a_vae_file_stops_at_a_weight_that_its_encoder_lacks():

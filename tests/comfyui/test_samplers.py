@@ -296,4 +296,4 @@ def test_a_retry_starts_the_features_afresh_and_they_do_not_object_to_each_other
     call("NinodesKSampler", **video_inputs(model))
     outcome = pack("nodes.run").RECENT[-1]
     assert outcome.choices == {"collapsed padding": 8, "first attentions shared": 4, REUSED: 15}
-    assert (outcome.aside, outcome.precision, len(outcome.warnings)) == ({}, "fp32", 1)
+    assert (outcome.aside, outcome.precision, len(outcome.warnings)) == ([], "fp32", 1)

@@ -52,7 +52,7 @@ def test_behind_a_loader_that_rounds_it_is_not_called_exact_and_the_advice_makes
         error = error_between(
             call("NinodesVAEDecode", samples=samples, vae=call(loader, vae_name=trained.NAME)), expected
         )
-        assert (error < EXACT, last().exact, "exact" in last().line) == (exact,) * 3
+        assert (error < EXACT, not last().fidelity, "exact" in last().line) == (exact,) * 3
         report = call("NinodesReport")
         assert ("picture is exact" in report, "load the VAE with ROCm Load VAE" in report) == (exact, not exact)
 

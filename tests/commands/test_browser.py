@@ -4,9 +4,9 @@ import json
 import shutil
 
 import pytest
-from places import ROOT, WORK, lacks
+from places import COMFYUI, ROOT, WORK, lacks
 from playwright import sync_api as playwright
-from switch_server import CLIP, changed, serve_with_another_pack
+from switch_server import CLIP, changed, serve_with_another_pack, wait_until
 
 from rocm_ninodes.bench.forecasting import with_forecast
 from rocm_ninodes.bench.workflows import image_workflow
@@ -18,7 +18,10 @@ EXAMPLES = sorted((ROOT / "example_workflows").glob("*.json"))
 NODES = """app.graph.nodes.map(n => ({
     id: n.id, type: n.type, known: !!n.constructor.nodeData, widgets: (n.widgets ?? []).map(w => [w.name, w.value])
 }))"""
-
+ON_TOP = """box => {
+    const { x, y } = box.querySelector('p').getBoundingClientRect();
+    return box.contains(document.elementFromPoint(x + 5, y + 5));
+}"""
 REPORT = """[...document.querySelectorAll('textarea')].find(
     e => e.readOnly && e.checkVisibility() && e.value.includes('Decoded 1 picture at 256x256 pixels'))"""
 
@@ -254,7 +257,17 @@ def test_a_file_of_the_earlier_pack_in_the_api_format_opens_and_runs(page):
     old = api_node(
         "ROCMOptimizedVAEDecodeV2Phase3", **CLIP["6"]["inputs"], tile_size=768, overlap=96, precision_mode="fp32"
     )
-    open_prompt(page, {**CLIP, "6": old}, "old", False)
+    monitor = {
+        "20": api_node("ROCMVAEPerformanceMonitor", vae=["2", 0]),
+        "21": api_node("PreviewAny", source=["20", 0]),
+    }
+    open_prompt(page, {**CLIP, "6": old, **monitor}, "old", False)
+    toast = page.locator(".p-toast-message-info", has_text="earlier rocm-ninodes").last.inner_text()
+    assert ("is now ROCm VAE Decode" in toast, toast.count("is removed"), page.get_by_text("Missing Node").count()) == (
+        True,
+        2,
+        0,
+    )
     expected = api_node("NinodesVAEDecode", **CLIP["6"]["inputs"], precision="fp32", tile_size=768)
     assert without_titles(page.evaluate(PROMPT)) == {**CLIP, "6": expected}
     open_workflow(page, page.evaluate("app.graph.serialize()"))
@@ -313,7 +326,7 @@ def test_with_the_switch_a_subgraph_stays_stock_and_a_notice_opens_the_report(pa
     page.evaluate("window.moved = new Set(); app.api.addEventListener('progress', e => moved.add(e.detail.node))")
     page.evaluate("app.queuePrompt(0)")
     notice = page.locator(".ninodes-notice")
-    playwright.expect(notice).to_contain_text("The picture is exact. What helped:", timeout=60_000)
+    playwright.expect(notice).to_contain_text("The picture is exact.", timeout=60_000)
     notice.hover()  # which keeps it from expiring
     shoot(page, f"notice, Vue {vue}")
     prompt = page.evaluate(PROMPT)
@@ -328,12 +341,69 @@ def test_with_the_switch_a_subgraph_stays_stock_and_a_notice_opens_the_report(pa
     assert not page.evaluate("window.hacked")
 
 
-def test_an_error_in_a_tune_node_that_the_switch_has_added_shows_on_the_users_node(page, switched):
-    workflow = {**CLIP, "2": api_node("TheirEmptyLoader"), "8": api_node("TheirSaver", images=["6", 0])}
-    open_prompt(page, workflow, "no VAE", False)
+def test_the_last_report_has_its_workflow_and_time_after_a_reload_and_after_a_failed_run(page, switched):
+    def last_report(*words):
+        command(page, "RocmNinodes.Report")
+        for part in words:
+            playwright.expect(page.locator(".ninodes-dialog")).to_contain_text(part)
+        page.keyboard.press("Escape")
+
+    open_prompt(page, {**changed(CLIP, "5", seed=31), "8": api_node("NinodesReport")}, "kept", False)
     page.evaluate("app.queuePrompt(0)")
-    page.wait_for_function("app.graph.getNodeById(6).has_errors")
-    shoot(page, "error")
+    page.locator(".ninodes-notice").wait_for()
+    page.evaluate(
+        "store = app.extensionManager.workflow; store.renameWorkflow(store.activeWorkflow, 'workflows/a.json')"
+    )
+    page.evaluate("app.extensionManager.workflow.activeWorkflow.save()")
+    command(page, "Workspace.PreviousOpenedWorkflow"), command(page, "Workspace.NextOpenedWorkflow")
+    page.wait_for_function("document.querySelector('.ninodes-report')?.value.includes('Decoded')")
+    pause(page, 1500), page.reload()
+    page.wait_for_function("document.querySelector('.ninodes-report')?.value.includes('Decoded')")
+    last_report("kept, ", "The picture is exact")
+    open_prompt(page, {**CLIP, "2": api_node("TheirEmptyLoader")}, "no VAE")
+    with page.expect_response("**/rocm-ninodes/report/*"):
+        page.evaluate("app.queuePrompt(0)")
+    banner = page.locator("#rocm-ninodes-error")
+    assert banner.inner_text().startswith("This checkpoint has no VAE")
+    assert banner.evaluate(ON_TOP)
+    shoot(page, "error"), page.keyboard.press("Escape")
+    last_report("no VAE, ", "The run did not finish")
+    open_prompt(page, CLIP, "another")
+    banner.wait_for(state="detached")
+
+
+def test_an_error_of_stocks_own_gets_no_banner(page):
+    open_prompt(page, {**CLIP, "2": api_node("TheirEmptyLoader")}, "stock fails")
+    page.evaluate("app.queuePrompt(0)")
+    page.get_by_test_id("error-overlay").wait_for()
+    assert page.locator("#rocm-ninodes-error").count() == 0
+
+
+def test_the_setting_for_forecast_steps_makes_the_notice_say_approximate(page, server):
+    for name, value in (("Forecast", True), ("ForecastSpeed", 2.5)):
+        with page.expect_response("**/rocm-ninodes/switch"):
+            page.evaluate(
+                "([id, value]) => app.extensionManager.setting.set(id, value)", [f"RocmNinodes.{name}", value]
+            )
+    open_prompt(page, changed(CLIP, "5", steps=10), "drafts")
+    page.evaluate("app.queuePrompt(0)")
+    playwright.expect(page.locator(".ninodes-notice")).to_contain_text("The picture is approximate", timeout=60_000)
+    assert server.call("/rocm-ninodes/switch", {"forecast": False})["speed"] == 2.5
+
+
+def test_swapping_all_and_undoing_it_keep_what_was_typed_into_a_blueprint(page):
+    values = "Object.fromEntries(app.graph.nodes[0].widgets.map(w => [w.name, w.value]))"
+    swapped = "[...app.graph.subgraphs.values()].some(graph => graph.nodes.some(n => n.type == 'NinodesVAEDecode'))"
+    open_workflow(page, json.loads((COMFYUI / "blueprints" / "Text to Video (Wan 2.2).json").read_bytes()))
+    typed = {"text": "a lighthouse", "width": 320}
+    page.evaluate(
+        "typed => app.graph.nodes[0].widgets.forEach(w => w.name in typed && (w.value = typed[w.name]))", typed
+    )
+    for name, state in (("RocmNinodes.ToRocm", swapped), ("Comfy.Undo", f"!{swapped}")):
+        command(page, name)
+        page.wait_for_function(state)
+        assert page.evaluate(values).items() >= typed.items()
+        assert "a lighthouse" in json.dumps(page.evaluate(PROMPT))
 
 
 @renderers
@@ -406,13 +476,11 @@ def test_compare_warns_first_shows_both_clips_and_copies_nothing_private(page, v
     dialog.wait_for(state="detached")
 
 
-def test_cancel_ends_a_comparison_and_empties_the_queue(page, server):
-    open_prompt(page, changed(CLIP, "5", steps=9999), "cancelled", False)
+@pytest.mark.parametrize("how", ["Cancel", "reload"])
+def test_cancel_or_a_reload_ends_a_comparison_and_empties_the_queue(page, server, how):
+    open_prompt(page, changed(CLIP, "5", steps=9999), f"ended by {how}", False)
     command(page, "RocmNinodes.Compare")
     page.get_by_text("Careful: 8 runs").click()
     page.get_by_text("Run 1 of 8: Stock, warming up.").wait_for()
-    with page.expect_response("**/rocm-ninodes/compare/*/end"):
-        page.locator(".ninodes-dialog").get_by_text("Cancel").click()
-    queue = server.call("/queue")
-    assert not queue["queue_pending"]
-    assert all("execution_interrupted" in server.wait(job[1])["events"] for job in queue["queue_running"])
+    page.reload() if how == "reload" else page.locator(".ninodes-dialog").get_by_text("Cancel").click()
+    wait_until(lambda: not any(server.call("/queue").values()))

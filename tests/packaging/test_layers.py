@@ -9,7 +9,7 @@ GROUND, ENGINE, COMMANDS = range(3)
 FLOORS = {
     **dict.fromkeys(("device", "tuning", "records"), GROUND),
     **dict.fromkeys(("vae", "sampling", "loading", "kernels"), ENGINE),
-    **dict.fromkeys(("bench", "capture", "ledger", "doctor", "workflows", "selftest"), COMMANDS),
+    **dict.fromkeys(("bench", "capture", "ledger", "doctor", "report", "workflows", "selftest"), COMMANDS),
     **dict.fromkeys(("cli", "host", "__main__"), COMMANDS),
 }
 """Any other file of `rocm_ninodes` is on the ground floor."""

@@ -79,7 +79,7 @@ def test_a_nan_passes_through_it_to_the_guard_and_the_redo_in_fp32_says_why_it_s
     with simulated_gpu.switched(references=False), counted() as count:
         assert call("NinodesKSampler", **inputs)["samples"].isfinite().all()
     assert (count.operators["attention"] > 0, FUSED in last().choices, last().precision) == (True, False, "fp32")
-    assert "needs fp16 or bf16" in last().aside[f"{FUSED} is not used"]
+    assert f"{FUSED} is not used, because it needs fp16 or bf16" in last().line
 
 
 def test_a_model_that_calls_torch_directly_or_chooses_its_own_attention_is_reached(forced, flux, monkeypatch):
@@ -100,7 +100,7 @@ def test_where_it_wins_its_race_the_log_and_the_report_give_the_time_saved(flux,
     monkeypatch.setattr(fused, "LEAST_SCORES", 1)
     call("NinodesReport")
     outcome = assert_as_stock(inputs_for(flux, latent_image=latent(1, 16, 96, 96), steps=1), torch.bfloat16)
-    assert outcome.figures[f"seconds saved by {FUSED}"] > 0
+    assert any(gain.name == FUSED and gain.seconds > 0 for gain in outcome.gains)
     assert f"s saved by {FUSED}" in outcome.line
     assert FUSED in call("NinodesReport")
 

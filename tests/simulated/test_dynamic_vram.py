@@ -91,7 +91,7 @@ def test_before_a_redo_comes_what_comfyui_does_after_a_node(turn_on, monkeypatch
         if len(events) == 1:
             raise torch.cuda.OutOfMemoryError("HIP out of memory")
 
-    monkeypatch.setattr(pack("nodes.sampling.tuning"), "has_unknown_patch", lambda *given: False)
+    monkeypatch.setattr(pack("nodes.foreign"), "is_foreign", lambda value: False)
     with model.model.diffusion_model.register_forward_pre_hook(short_of_memory):
         call("NinodesKSampler", model=model, latent_image=SAMPLES, **SAMPLING)
     assert events[:3] == ["ran", "tidied", "ran"]

@@ -93,13 +93,13 @@ def test_in_stocks_dtype_the_faster_runs_and_on_auto_the_report_gives_the_cost(f
 
     monkeypatch.setenv("ROCM_NINODES_CACHE_DIR", str(tmp_path)), monkeypatch.setenv("ROCM_NINODES_KERNELS", "off")
     monkeypatch.setattr(Decoder, "__call__", fused_by_a_newer_host)
-    monkeypatch.setitem(pack("nodes.vae.rivalry").SAMPLE_EDGES, "picture", 16)
+    monkeypatch.setitem(pack("nodes.vae.against_stock").SAMPLE_EDGES, "picture", 16)
     vae = call("NinodesCheckpointLoaderSimple", ckpt_name="seeded_flux_narrow.safetensors")[2]
     samples = latent(1, 16, 2, 4)
     exact = call("NinodesVAEDecode", samples=samples, vae=vae)
     assert (last().route, last().precision) == ("ours", "fp32")
-    assert ("x as long here as stock's in bf16" in "".join(last().advice)) == faster
-    assert ("set precision to bf16" in str(call("NinodesReport"))) == faster
+    assert ("x as long here" in str(last().advice)) == faster
+    assert ("Set precision to bf16" in str(call("NinodesReport"))) == faster
     assert error_between(call("NinodesVAEDecode", samples=samples, vae=vae, precision="bf16"), exact) < 6e-2
     assert (last().route, "x as fast as our engine on this device" in last().line) == (
         "stock" if faster else "ours",

@@ -93,7 +93,7 @@ def test_the_newer_video_families_run_on_the_kernels(wan_vae, monkeypatch, famil
 def test_a_forecast_runs(flux):
     inputs = {"positive": prompt(), "negative": prompt(), "latent_image": latent(1, 16, 4, 4), "steps": 8, "cfg": 1.0}
     call("KSampler", model=call("NinodesForecastSteps", model=flux), **inputs)
-    assert last().figures["real"] == 4
+    assert last().steps.real == 4
 
 
 def test_mixed_says_when_it_gains_nothing(checkpoint, monkeypatch):

@@ -33,7 +33,17 @@ on_one_host = pytest.mark.skipif(IS_OLDEST, reason="it is slow, and about our ow
 for kind in ("checkpoints", "diffusion_models", "text_encoders", "vae", "loras"):
     (BASE / "models" / kind).mkdir(parents=True)
     folder_paths.add_model_folder_path(kind, str(MODELS / kind))
-for name in ("custom_sampler", "easycache", "model_advanced", "hooks", "wan", "freelunch", "apg"):
+for name in (
+    "custom_sampler",
+    "easycache",
+    "model_advanced",
+    "hooks",
+    "wan",
+    "freelunch",
+    "apg",
+    "model_downscale",
+    "upscale_model",
+):
     assert asyncio.run(nodes.load_custom_node(str(COMFYUI / "comfy_extras" / f"nodes_{name}.py")))
 assert asyncio.run(nodes.load_custom_node(str(ROOT)))
 

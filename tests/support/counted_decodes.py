@@ -45,7 +45,7 @@ def warm_decode(decode, precision=None, kernels="auto", loader="NinodesVAELoader
     ):  # what is checked once needs real values
         call(node, samples=latent(*shape[:2], *[1] * (len(shape) - 2)), vae=vae, **options)
     # The race against stock loads the weights again, which shapes alone cannot do.
-    alone = mock.patch.object(pack("nodes.vae.exact"), "stocks_lead", return_value=None)
+    alone = mock.patch.object(pack("nodes.vae.exact"), "benchmark_against_stock", return_value=None)
     with simulated_gpu.switched(shapes_only=True), mock.patch.dict(os.environ, ROCM_NINODES_KERNELS=kernels), alone:
         for _ in range(2):
             with simulated_gpu.counted() as count:

@@ -1,56 +1,114 @@
-"""Nodes of another pack, for a real server: a metadata saver, a step cache, and quick prompts."""
+"""Nodes of another pack, for a real server. They do what popular packs do."""
 
+import sys
+
+import comfy.sd
+import folder_paths
+import nodes
 import torch
+from comfy_execution.graph_utils import ExecutionBlocker
+
+NODE_CLASS_MAPPINGS = {}
+AS_LOADED = {name: dict(vars(node)) for name, node in nodes.NODE_CLASS_MAPPINGS.items() if "Ninodes" not in name}
+SAMPLING = {"model": "MODEL", "positive": "CONDITIONING", "latent_image": "LATENT"}
 
 
-class Saver:
-    """Finds the model and the VAE by stock's ids, as the popular metadata savers do."""
+def their(*outputs, hidden=None, is_list=False, **inputs):
+    def register(function):
+        declared = {"required": {name: (kind, {}) for name, kind in inputs.items()}, "hidden": hidden or {}}
+        members = {
+            "RETURN_TYPES": outputs,
+            "OUTPUT_NODE": not outputs,
+            "FUNCTION": "run",
+            "run": staticmethod(function),
+        }
+        members |= {"INPUT_TYPES": classmethod(lambda cls: declared), "OUTPUT_IS_LIST": [is_list] * len(outputs)}
+        NODE_CLASS_MAPPINGS[f"Their{function.__name__}"] = type(function.__name__, (), members)
 
-    RETURN_TYPES, FUNCTION, OUTPUT_NODE = (), "save", True
-
-    @classmethod
-    def INPUT_TYPES(cls):
-        return {"required": {"images": ("IMAGE",)}, "hidden": {"prompt": "PROMPT"}}
-
-    def save(self, images, prompt):
-        fields = {"UNETLoader": "unet_name", "VAELoader": "vae_name", "KSampler": "sampler_name"}
-        found = [each["inputs"][fields[each["class_type"]]] for each in prompt.values() if each["class_type"] in fields]
-        return {"ui": {"found": found}}
-
-
-class Cache:
-    RETURN_TYPES, FUNCTION = ("MODEL",), "patch"
-
-    @classmethod
-    def INPUT_TYPES(cls):
-        return {"required": {"model": ("MODEL",)}}
-
-    def patch(self, model):
-        return (model.clone(),)
+    return register
 
 
-class Prompt:
-    RETURN_TYPES, FUNCTION = ("CONDITIONING",), "encode"
-
-    @classmethod
-    def INPUT_TYPES(cls):
-        return {"required": {"text": ("STRING", {})}}
-
-    def encode(self, text):
-        return ([[torch.randn(1, 8, 4096, generator=torch.Generator().manual_seed(len(text))), {}]],)
+@their(images="IMAGE", hidden={"prompt": "PROMPT"})
+def Saver(images, prompt):
+    return {
+        "ui": {"prompt": [{key: dict(node) for key, node in prompt.items()}], "pixels": images[0, ::4, ::4].tolist()}
+    }
 
 
-class EmptyLoader:
+@their("CONDITIONING", text="STRING")
+def Prompt(text):
+    return ([[torch.randn(1, 8, 4096, generator=torch.Generator().manual_seed(len(text))), {}]],)
+
+
+@their("VAE")
+def EmptyLoader():
     """As a checkpoint that holds no VAE."""
-
-    RETURN_TYPES, FUNCTION = ("VAE",), "load"
-
-    @classmethod
-    def INPUT_TYPES(cls):
-        return {"required": {}}
-
-    def load(self):
-        return (None,)
+    return (None,)
 
 
-NODE_CLASS_MAPPINGS = {"TheirEmptyLoader": EmptyLoader, "TheirSaver": Saver, "TheirCache": Cache, "TheirPrompt": Prompt}
+@their("MODEL")
+def Loader():
+    return (comfy.sd.load_diffusion_model(folder_paths.get_full_path("diffusion_models", "seeded_wan.safetensors")),)
+
+
+@their("LATENT", **SAMPLING, steps="INT")
+def Sampler(model, positive, latent_image, steps):
+    return nodes.common_ksampler(model, 7, steps, 2.0, "euler", "simple", positive, positive, latent_image)
+
+
+@their("LATENT", **SAMPLING, steps="INT")
+def Caller(model, positive, latent_image, steps):
+    return nodes.KSampler().sample(model, 7, steps, 2.0, "euler", "simple", positive, positive, latent_image)
+
+
+@their("MODEL", model="MODEL")
+def Cache(model):
+    kept = {}
+
+    def every_other(apply, given):
+        if len(kept) % 2 == 0:
+            kept[len(kept)] = apply(given["input"], given["timestep"], **given["c"])
+        else:
+            kept[len(kept)] = kept[len(kept) - 1]
+        return kept[len(kept) - 1]
+
+    (clone := model.clone()).set_model_unet_function_wrapper(every_other)
+    clone.add_callback("on_pre_run", lambda patcher: kept.clear())
+    return (clone,)
+
+
+@their("MODEL", model="MODEL")
+def Guidance(model):
+    (clone := model.clone()).set_model_sampler_post_cfg_function(lambda given: given["denoised"] * 0.9)
+    return (clone,)
+
+
+@their("IMAGE", images="IMAGE")
+def Blocker(images):
+    return (ExecutionBlocker(None),)
+
+
+@their("IMAGE", images="IMAGE", is_list=True)
+def Sizes(images):
+    return ([images, images[:, :16], images],)
+
+
+@their(action="STRING")
+def Meddle(action):
+    """Says which of stock's classes are not as they were, after it has wrapped or unwrapped VAE Decode."""
+    if action.startswith("wrap"):
+        nodes.VAEDecode.decode = lambda self, own=nodes.VAEDecode.decode, **inputs: (1 - own(self, **inputs)[0],)
+    elif action.startswith("unwrap"):
+        nodes.VAEDecode.decode = AS_LOADED["VAEDecode"]["decode"]
+    elif action.startswith("long"):
+        for name in ("sampling.advice", "report.next_steps"):
+            next(
+                module for key, module in sys.modules.items() if key.endswith(f"ninodes.rocm_ninodes.{name}")
+            ).LONG_SECONDS = 0
+    now = {name: vars(nodes.NODE_CLASS_MAPPINGS[name]) for name in AS_LOADED}
+    changed = [
+        name
+        for name, before in AS_LOADED.items()
+        if any(hasattr(value, "in_place") for value in now[name].values()) or before.keys() - now[name].keys()
+    ]
+    return {"ui": {"changed": changed}}

@@ -1,10 +1,14 @@
 """A real server that also has the nodes of `other_pack`, and a stock workflow that runs on it in under a second."""
 
+import asyncio
 import shutil
 import tempfile
+import time
 from contextlib import contextmanager
 from pathlib import Path
 
+import aiohttp
+import numpy as np
 from places import COMFYUI, MODELS
 
 from rocm_ninodes.host.server import Host, serve
@@ -21,6 +25,8 @@ CLIP = {
     "6": node("VAEDecode", samples=["5", 0], vae=["2", 0]),
     "7": node("SaveImage", images=["6", 0], filename_prefix="clip"),
 }
+SAVER = {"8": node("TheirSaver", images=["6", 0])}
+SWITCH, OFF = "/rocm-ninodes/switch", {"on": False, "precision": "auto", "forecast": False, "speed": 2.0}
 
 
 def changed(workflow, key, **inputs):
@@ -37,3 +43,40 @@ def serve_with_another_pack(*flags):
         host = Host(COMFYUI, flags=["--cpu", *flags], environment={"ROCM_NINODES_PROFILE": "gfx1151"})
         with serve(host, [MODELS], pack=Path(name)) as server:
             yield server
+
+
+def run(server, workflow, **request):
+    """Its history entry, with its report and what the server logged meanwhile."""
+    start, job = len(server.log()), server.call("/prompt", {"prompt": workflow, **request})["prompt_id"]
+    return server.wait(job) | server.call(f"/rocm-ninodes/report/{job}") | {"log": server.log()[start:]}
+
+
+def pixels(entry):
+    """Those that `SAVER` has seen."""
+    return np.array(entry["outputs"]["8"]["pixels"])
+
+
+def meddle(server, action="look"):
+    entry = server.run({"0": node("TheirMeddle", action=f"{action} {time.monotonic_ns()}")})
+    return entry["outputs"]["0"]["changed"]
+
+
+def messages(server, workflow):
+    """What an API client hears on its websocket."""
+
+    async def listen():
+        async with aiohttp.ClientSession() as session, session.ws_connect(f"{server.url}/ws?clientId=api") as socket:
+            heard = [await socket.receive_json()]
+            await session.post(f"{server.url}/prompt", json={"prompt": workflow, "client_id": "api"})
+            while heard[-1]["type"] not in ("execution_success", "execution_error"):
+                heard.append(await socket.receive_json(timeout=60))
+        return [message for message in heard if message["type"] != "status"]
+
+    return asyncio.run(listen())
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 30
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)

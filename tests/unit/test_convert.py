@@ -256,14 +256,12 @@ def test_a_node_that_only_gives_text_goes_with_what_only_shows_it(kind, to_stock
     assert ([each["id"] for each in converted["nodes"]], connections(converted)) == ([0, 3], {(0, 0, 3, "images")})
 
 
-def test_a_saver_of_another_pack_is_warned_of_and_stocks_is_not():
-    api = {**API, "4": node("SaveImage", images=["2", 0]), "5": node("SaveImageWithMetaData", images=["2", 0])}
-    graph = ui(("VAELoader", ["a"], [], 1), ("SaveImage", [], [], 0), ("Image Saver", [], [], 0))
-    for workflow, kind in ((api, "SaveImageWithMetaData"), (graph, "Image Saver")):
-        (line,) = convert(workflow).left
-        assert kind in line
-        assert "The switch keeps those names" in line
-        assert convert(workflow, to_stock=True).left == []
+def test_for_the_editor_nodes_are_named_as_on_its_canvas_and_each_is_accounted_for():
+    graph = ui(("NinodesVAEDecode", ["fp32", 0], [], 1), ("ROCmGGUFLoader", [], [], 1), ("NinodesReport", [], [], 1))
+    graph["nodes"][0]["title"] = "Mine"
+    result = convert(graph, to_stock=True, title_of=str.upper)
+    assert result.changes == ['"Mine" is now VAEDECODE, without precision = fp32', '"NINODESREPORT" is removed']
+    assert result.left == ['"ROCMGGUFLOADER" has no counterpart']
 
 
 def test_an_export_with_a_missing_pack_is_converted_and_names_that_node(cli, tmp_path):

@@ -9,8 +9,9 @@ from hypothesis import strategies as st
 from plain_vaes import noise
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from rocm_ninodes.sampling.advice import forecast_advice, speed_advice
+from rocm_ninodes.sampling.advice import likeness, speed_advice
 from rocm_ninodes.sampling.forecast import Forecaster
+from rocm_ninodes.sampling.needs import Needs
 from rocm_ninodes.sampling.schedule import Schedule, allowed_calls
 
 
@@ -126,8 +127,10 @@ def test_it_keeps_four_latents_and_touches_each_a_few_times_a_step():
     assert ours.count < 25 * 50
 
 
-def test_the_advice_says_whether_to_lower_speed():
-    texts = [forecast_advice(miss) for miss in (0.05, 0.2, 0.5, math.nan, None)]
-    for text, words in zip(texts, ("no need to lower", "if they matter", "unless", "unless", "not known"), strict=True):
-        assert words in text
-    assert [speed_advice(miss) is None for miss in (0.05, 0.2, 0.5, math.nan, None)] == [1, 0, 0, 0, 1]
+def test_the_advice_names_the_next_speed_that_makes_a_difference():
+    assert len({likeness(miss) for miss in (0.05, 0.2, 0.5, math.nan, None)}) == 4
+    uni_pc = Needs(calls=8, steps=20, speed=2.0, per_change=0, spacing_weight=0)
+    advised = [speed_advice(miss, 5, 20, uni_pc) for miss in (0.05, None, 0.2, math.nan)]
+    assert [advice and advice.value for advice in advised] == [None, None, 2, 2]
+    assert advised[2].text == "For a closer picture, set speed to 2. It runs 2 more real steps."
+    assert speed_advice(0.5, 2, 20, uni_pc).value == 1

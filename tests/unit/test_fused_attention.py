@@ -15,7 +15,7 @@ from plain_vaes import CPU, EAGER, hardware, noise
 from torch.nn import functional as F
 
 from rocm_ninodes.accuracy import is_close
-from rocm_ninodes.kernels import launch, supplies
+from rocm_ninodes.kernels import backends, launch
 from rocm_ninodes.sampling import fused
 from rocm_ninodes.sampling.attention import FUSED
 from rocm_ninodes.sampling.routing import DirectCalls, Router
@@ -38,9 +38,12 @@ def test_the_kernel_itself_in_the_interpreter():
 def router(monkeypatch, tmp_path):
     """With the kernels' references in their place. `asked` has the variants that were made ready."""
     asked = []
-    monkeypatch.setattr(launch, "_devices", {}), monkeypatch.setattr(supplies.SHIPPED, "lack", lambda: None)
+    (
+        monkeypatch.setattr(launch, "_devices", {}),
+        monkeypatch.setattr(backends.SHIPPED, "unavailable_reason", lambda: None),
+    )
     monkeypatch.setattr(launch, "failures", lambda variants, *others: asked.extend(variants) or {})
-    monkeypatch.setattr(supplies.SHIPPED, "load", lambda variant, *where: EAGER[variant])
+    monkeypatch.setattr(backends.SHIPPED, "load", lambda variant, *where: EAGER[variant])
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     monkeypatch.setattr(fused, "LEAST_SCORES", 64), prefer(monkeypatch, tuner, FUSED)
     made = Router(tuner.Tuner(Store(tmp_path / "races"), CPU, cautious=True), fused.FusedAttention(STRIX, CPU))

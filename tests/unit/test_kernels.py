@@ -16,11 +16,10 @@ from rocm_ninodes.device.trials import WrongError
 from rocm_ninodes.doctor import findings
 from rocm_ninodes.doctor.findings import examine, kernel_gains
 from rocm_ninodes.errors import NinodesError
-from rocm_ninodes.kernels import cache, launch, shipped, supplies, toolchain, trial
+from rocm_ninodes.kernels import backends, cache, launch, shipped, toolchain, trial
 from rocm_ninodes.kernels.build import build_all
-from rocm_ninodes.kernels.launch import Kernels, kernels_for
+from rocm_ninodes.kernels.launch import Kernels, kernel_status, kernels_for
 from rocm_ninodes.kernels.ops import VARIANTS
-from rocm_ninodes.kernels.standing import why_off
 from rocm_ninodes.ledger.tracer import Tracer
 from rocm_ninodes.store import Store, kernel_dir, store_for
 
@@ -125,7 +124,7 @@ def test_the_cached_files_are_what_tritons_launcher_opens(built, monkeypatch):
     opened = []
     monkeypatch.setattr(CompiledKernel, "_init_handles", lambda self: opened.append((self.name, self.kernel)))
     for each in ALL:  # that is the one step which needs the device
-        supplies.COMPILED.load(each, "gfx1151", CPU)
+        backends.COMPILED.load(each, "gfx1151", CPU)
         assert opened[-1] == (each.operation.name, cache.read(each, "gfx1151", kernel_dir()).binary.read_bytes())
 
 
@@ -192,7 +191,7 @@ def children(monkeypatch, tmp_path):
 
     monkeypatch.setenv("ROCM_NINODES_CACHE_DIR", str(tmp_path)), monkeypatch.setenv("TRITON_INTERPRET", "1")
     monkeypatch.setattr(trial, "run_each", run_each)
-    monkeypatch.setattr(supplies.INTERPRETED, "load", lambda each, *where: EAGER[each])
+    monkeypatch.setattr(backends.INTERPRETED, "load", lambda each, *where: EAGER[each])
     return jobs, verdicts
 
 
@@ -206,7 +205,7 @@ def test_a_kernel_that_crashes_its_trial_is_tried_once_and_leaves_the_others_on(
         assert {each.name for each in kernels.launches} == set(jobs) - {bad}
     assert sorted(jobs) == sorted(each.name for each in ALL if each.dtype == "fp32")
     assert f"{bad} failed its trial (it hung; `python -m rocm_ninodes selftest` tries" in caplog.text
-    assert bad in why_off(STRIX, CPU)
+    assert bad in kernel_status(STRIX, CPU).off
 
 
 @needs_triton

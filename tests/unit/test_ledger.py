@@ -152,7 +152,7 @@ def test_the_doctor_needs_no_gpu_and_no_comfyui(cli, monkeypatch):
 def test_advice_follows_the_machine(monkeypatch):
     def advice(machine):
         monkeypatch.setattr(findings, "describe", lambda device: machine)
-        monkeypatch.setattr(findings, "standing", lambda *device: ("shipped", None))
+        monkeypatch.setattr(findings, "kernel_status", lambda *device: ("shipped", None))
         found = findings.examine()
         text = findings.as_text(found)
         assert not re.search("ledger|is_gfx1151|\n4\\. ", text)

@@ -5,11 +5,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rocm_ninodes.accuracy import MIXED_WORDS
-from rocm_ninodes.doctor.account import Account
-from rocm_ninodes.doctor.report import NOTHING, report
-from rocm_ninodes.doctor.stages import Trace, stages_of
-from rocm_ninodes.records.outcome import RunOutcome
-from rocm_ninodes.sampling.advice import CLOSE
+from rocm_ninodes.records.outcome import Advice, Aside, Fidelity, Gain, RunOutcome, Steps, set_precision
+from rocm_ninodes.report.account import Account
+from rocm_ninodes.report.stages import Trace, stages_of
+from rocm_ninodes.report.wording import NOTHING, report
 from rocm_ninodes.workflows.building import node
 from rocm_ninodes.workflows.kinds import OTHER_PACK, OUR_PACK, Kind, TypedPrompt
 
@@ -33,7 +32,10 @@ def catalog(name):
     plain = name.removeprefix("Ninodes").removeprefix("Their")
     packs = {"Ninodes" + plain: {"pack": OUR_PACK}, "Their" + plain: {"pack": OTHER_PACK}}
     lazy = frozenset(["a", "b"] if plain == "Switch" else [])
-    return Kind(plain, outputs=OUTPUTS[plain], is_output=plain == "Save", lazy=lazy, **packs.get(name, {}))
+    inputs = {"precision": "COMBO"} if plain == "TuneVAE" else {}
+    return Kind(
+        plain, outputs=OUTPUTS[plain], inputs=inputs, is_output=plain == "Save", lazy=lazy, **packs.get(name, {})
+    )
 
 
 GRAPH = {
@@ -44,51 +46,47 @@ GRAPH = {
 }
 
 
-def sampled(figures=None, **changes):
+def sampled(steps=None, **changes):
     fields = {"work": "20 steps on [1, 4, 8, 8]", "precision": "fp32", "seconds": 4.0}
-    return RunOutcome("NinodesKSampler", figures={"steps": 20, **(figures or {})}, **fields | changes)
+    return RunOutcome("NinodesKSampler", "sample", steps=Steps(20, **steps or {}), **fields | changes)
 
 
-def decoded(name="NinodesVAEDecode", **changes):
+def decoded(**changes):
     fields = {"precision": "fp32", "seconds": 1.5, "peak_bytes": 1 << 30, "size": [1, 1, 1024, 768]}
-    return RunOutcome(name, **fields | changes)
+    return RunOutcome("any name", "decode", **fields | changes)
 
 
 def forecast(miss, **changes):
-    figures = {"real": 10, "forecast": 10} | ({} if miss is None else {"miss": miss})
-    return RunOutcome("NinodesForecastSteps.sample", seconds=3.9, figures=figures, **changes)
+    steps, gains = Steps(20, 10, 10, miss=miss), [Gain("forecast steps", counted=True)]
+    return RunOutcome("any name", "forecast", "NinodesKSampler", seconds=3.9, steps=steps, gains=gains, **changes)
 
 
 def through(kind, sampler="NinodesKSampler"):
     return {"patch": node(kind, model=["load", 0]), "sample": node(sampler, model=["patch", 0])}
 
 
-def written(nodes=None, cached=(), kernels_off=None, trace=None, **outcomes):
+def written(nodes=None, cached=(), trace=None, account=None, **outcomes):
     outcomes = {key: each for key, each in {"sample": [sampled()], "decode": [decoded()], **outcomes}.items() if each}
     prompt = TypedPrompt(GRAPH | (nodes or {}), catalog)
     saves = [key for key, kind in prompt.kinds.items() if kind.is_output]
     stages = stages_of(Trace(prompt, saves, outcomes, outcomes.keys() - set(cached), **trace or {}))
-    return report(Account(stages, True, kernels_off)).text
+    return report(Account(stages, on_gpu=True, **account or {})).text
 
 
 def test_a_good_run_has_a_verdict_each_node_and_nothing_to_change():
-    assert written().split("\n\n") == [
-        "The picture is exact. What helped: ROCm's own decoder.",
+    assert written(decode=[decoded(gains=[Gain("ROCm's own decoder", 1.0)])]).split("\n\n") == [
+        "The picture is exact. What helped: ROCm's own decoder. By times taken on this device, about 1.0 s were saved.",
         "KSampler: 4.0 s, 0.0 MB of extra memory.\n  Sampled 20 steps in fp32.",
         "VAEDecode: 1.5 s, 1.00 GB of extra memory.\n  Decoded 1 picture at 1024x768 pixels with precision fp32. "
-        "What helped: ROCm's own decoder. Exact.",
+        "What helped: ROCm's own decoder (about 1.0 s). Exact.",
         NOTHING,
     ]
 
 
-def test_a_decode_that_lost_to_stock_did_not_help_and_its_advice_can_be_followed_with_the_switch():
-    slower = decoded(figures={"times as long as stock": 1.8}, advice=["Set precision to bf16."])
-    text = written(decode=[slower], trace={"switched": {"decode"}})
-    assert ("own decoder" in text, "Settings" in text) == (False, False)
-    assert "(first swap it for its ROCm twin, which the node's menu does): Set precision to bf16." in text
-
-
-FUSED = {"choices": {"fused attention": 40}, "figures": {"seconds saved": 30, "seconds saved by fused attention": 21}}
+FUSED = {"gains": [Gain("fused attention", 21), Gain("padded weight", 9)]}
+UNTIMED = {"gains": [Gain("prompt projections reused"), Gain("padded weight", 0.001)]}
+LOST = {"aside": [Aside("fused attention is not used", "it needs 16 bits", True)]}
+STOCK = {"decode": {**GRAPH["decode"], "class_type": "VAEDecode"}}
 TUNED = {
     "tune": node("NinodesTuneVAE", vae=["load", 2]),
     "decode": node("VAEDecode", samples=["sample", 0], vae=["tune", 0]),
@@ -102,23 +100,34 @@ STARTED = {"started": {"sample", "pick", "decode", "save"}}
 UNKNOWN = "It is not known how faithful the picture is"
 CASES = {
     "a cache that skipped nothing": (
-        written(through("EasyCache"), sample=[sampled({"step caches": 0})]),
+        written(through("EasyCache"), sample=[sampled({"stock_cache": True})]),
         ["The picture is exact.", "skipped no step"],
     ),
     "a cache that skipped": (
-        written(through("EasyCache"), sample=[sampled({"step caches": 7})]),
-        ['approximate, because of "EasyCache"', "skipped 7 steps"],
+        written(through("EasyCache"), sample=[sampled({"skipped": 7, "stock_cache": True})]),
+        ['approximate, because of "EasyCache"', "skipped 7 of the model's passes"],
     ),
-    "an unseen cache": (written(through("EasyCache", "KSampler"), sample=[]), [UNKNOWN, "may have skipped steps"]),
-    "another pack's unseen patch": (written(through("TheirTeaCache", "KSampler"), sample=[]), [UNKNOWN, '"TeaCache"']),
-    "another pack's code": (written(sample=[sampled({"unknown patches": 1})]), [UNKNOWN]),
-    "another pack's sampler": (
+    "a cache in a compiled model": (written(sample=[sampled({"unseen": True})]), [UNKNOWN, "skipped steps unseen"]),
+    "a sampler without our code": (
         written({"sample": node("TheirSampler", model=["load", 0])}, sample=[]),
-        [UNKNOWN, 'Put ROCm Tune Model before "Sampler"'],
+        ['no part in "Sampler", so that was not checked', "turn the switch on"],
+    ),
+    "our own coarser setting": (
+        written(sample=[sampled(precision="bf16", stock_precision="fp32")]),
+        ['because of precision bf16 in "KSampler"', "where stock uses fp32"],
+    ),
+    "a gain that was not timed": (
+        written(sample=[sampled(**UNTIMED)]),
+        ["No gain was measured", "no gain measured: prompt projections reused and padded weight."],
+    ),
+    "a lost gain": (written(sample=[sampled(**LOST)]), ["A gain was lost: fused attention is not used, because it"]),
+    "a precision that the switch lacks": (
+        written(STOCK, account={"switch_on": True}, decode=[decoded(advice=[set_precision("bf16")])]),
+        ["(first swap it for its ROCm twin, which the node's menu does): Set precision to bf16."],
     ),
     "a forecast that missed": (
-        written(through("NinodesForecastSteps"), sample=[forecast(0.5, advice=["Lower speed."]), sampled()]),
-        ['approximate, because of "ForecastSteps".', "KSampler: 4.0 s", '1. "ForecastSteps": Lower speed.'],
+        written(through("NinodesForecastSteps"), sample=[forecast(0.5, advice=[Advice("Lower.", "speed")]), sampled()]),
+        ['approximate, because of "ForecastSteps".', "KSampler: 4.0 s", '1. "ForecastSteps": Lower.'],
     ),
     "no picture": (written({"save": node("Save", samples=["sample", 0])}), ["No picture was made"]),
     "a picture that only became a latent again": (
@@ -142,26 +151,26 @@ CASES = {
     "bf16": (written(decode=[decoded(precision="bf16")]), ["is not exact but rounded to 16 bits"]),
     "a model in 16 bits": (written(sample=[sampled(precision="bf16")]), ["exact, apart from the model's own 16-bit"]),
     "rounded weights": (
-        written(decode=[decoded(weights_in="bf16", advice=["Load it."])]),
+        written(decode=[decoded(weights_in="bf16", advice=[Advice("Load it.")])]),
         ["is not exact", "loaded in bf16", '1. "VAEDecode": Load it.'],
     ),
     "blended": (written(decode=[decoded(route="blended", reason="it is large")]), ["approximate", "it is large"]),
     "stock's tiles": (
         written({"decode": {**GRAPH["decode"], "class_type": "VAEDecodeTiled"}}, decode=[]),
-        [UNKNOWN, "may have blended tiles", 'Swap "VAEDecodeTiled"'],
+        ['no part in "VAEDecodeTiled"'],
     ),
     "a tuned VAE in a stock node": (
-        written(TUNED, decode=[decoded("NinodesTuneVAE.decode", advice=["Set precision to fp32."])] * 2),
+        written(TUNED, decode=[decoded(advice=[set_precision("fp32")])] * 2),
         ["VAEDecode: 3.0 s", '1. "VAEDecode" (its precision is set in "TuneVAE"): Set precision to fp32.'],
     ),
     "fused attention": (
         written(sample=[sampled(**FUSED)], decode=[decoded(route="stock", reason="it is new", **FUSED)]),
-        ["What helped: fused attention. Timed", "saved about 60 s", "About 30 s saved, 21 s of it by fused attention."],
+        ["What helped: fused attention and padded weight.", "about 60 s were saved", "fused attention (about 21 s)"],
     ),
-    "no kernels": (written(kernels_off="Triton is missing: install it"), ["because Triton is missing: install it."]),
+    "no kernels": (written(account={"kernels_off": "Triton is missing"}), ["because Triton is missing."]),
     "a long run": (
-        written(sample=[sampled(seconds=60)], decode=[decoded(seconds=60)]),
-        ['put ROCm Forecast Steps before "KSampler"', "try precision mixed"],
+        written(sample=[sampled({"forecastable": True}, seconds=60)], decode=[decoded(seconds=60)]),
+        ['put ROCm Forecast Steps before "KSampler"', "Set precision to mixed"],
     ),
     "a clip": (written(decode=[decoded(size=[1, 81, 640, 480])]), ["1 clip of 81 frames at 640x480 pixels"]),
     "a title with a line break": (
@@ -181,17 +190,16 @@ def test_the_words_follow_from_the_run_and_the_graph(case):
     assert [each for each in words if each not in text] == [], text
 
 
-SAVINGS = st.sampled_from([{}, {}, {"choices": {"contiguous heads": 2}}, FUSED])
-TROUBLE = st.sampled_from([{}, {}, {"warnings": ["redone"]}, {"warnings": ["slow"], "advice": ["Set precision."]}])
+SAVINGS = st.sampled_from([{}, {}, UNTIMED, FUSED, LOST])
+TROUBLE = st.sampled_from([{}, {}, {"warnings": ["redone"]}, {"warnings": ["slow"], "advice": [Advice("Mend it.")]}])
 SECONDS = st.sampled_from([0.5, 60.0])
 SAMPLERS = st.builds(
-    lambda savings, patches, trouble, **fields: sampled(
-        savings.get("figures", {}) | patches, choices=savings.get("choices", {}), **trouble, **fields
-    ),
+    lambda savings, steps, trouble, **fields: sampled(steps, **savings, **trouble, **fields),
     SAVINGS,
-    st.sampled_from([{}, {}, {"step caches": 0}, {"step caches": 3}, {"unknown patches": 1}]),
+    st.sampled_from([{}, {}, {"stock_cache": True}, {"skipped": 3}, {"foreign": True}, {"unseen": True}]),
     TROUBLE,
     precision=st.sampled_from(["fp32", "bf16"]),
+    stock_precision=st.sampled_from(["", "fp32", "bf16"]),
     seconds=SECONDS,
 )
 DECODES = st.builds(
@@ -225,19 +233,14 @@ def test_no_report_contradicts_itself(sampler, forecasts, decodes, cached, saves
     unknown = "effect on the result is not known" in body
     assert ("No picture was made" in verdict) == (not saves_picture)
     if saves_picture:
-        assert ("The picture is exact" in verdict) == (not lines and not unknown)
+        assert ("The picture is exact" in verdict) == (not lines and not unknown and bool(decodes))
         assert not lines or lines[0].lower().rstrip(":") in verdict
-        assert ("not known" in verdict) == (unknown and "Approximate:" not in lines)
-    assert ("Approximate:" in lines) == any(each.approximate for each in outcomes)
-    assert lines or all(each.exact for each in outcomes)
+    assert bool(lines) == any(each.fidelity != Fidelity.EXACT for each in outcomes)
     for line in body.splitlines():
         assert not ("Exact." in line and re.search("bf16|fp16|mixed|tiles", line))
-    assert ("saved" in text) == ("saved" in verdict) == any("seconds saved" in each.figures for each in fresh)
-    assert ("fused attention" in verdict) == any("fused attention" in each.choices for each in fresh)
+    assert ("fused attention" in verdict) == ("saved" in verdict) == any(each.gains == FUSED["gains"] for each in fresh)
+    assert "reused" not in verdict
     assert ("warning" in verdict) == ("Warning:" in body)
-    missed = any(not each.figures.get("miss", 0) <= CLOSE for each in forecasts)
-    assert ("lower speed" in text) == missed
-    assert all(step in text for each in outcomes for step in each.advice)
-    assert NOTHING not in text or not (missed or unknown or "Warning" in text or "Next steps" in text)
-    assert "try precision mixed" not in text or not ("Set precision" in text or "Approximate:" in text)
+    assert all(step.text in text for each in outcomes for step in each.advice)
+    assert NOTHING not in text or not (unknown or re.search("Warning|Next steps|lost|not checked", text))
     assert not re.search(r"\[\d|policy|fast path|None|nan", text, re.IGNORECASE)

@@ -8,8 +8,8 @@ from plain_vaes import CPU, EAGER, hardware
 
 from rocm_ninodes.device import trials
 from rocm_ninodes.kernels import trial
+from rocm_ninodes.kernels.backends import INTERPRETED
 from rocm_ninodes.kernels.ops import VARIANTS
-from rocm_ninodes.kernels.supplies import INTERPRETED
 from rocm_ninodes.selftest import session, worker
 from rocm_ninodes.selftest.rig import Rig
 from rocm_ninodes.selftest.verdict import as_text, conclusion

@@ -16,10 +16,10 @@ from plain_vaes import CPU, EAGER, hardware
 from rocm_ninodes.device.flags import without_miopen
 from rocm_ninodes.doctor import findings
 from rocm_ninodes.errors import KernelError, NinodesError
-from rocm_ninodes.kernels import hip, launch, shipped, supplies, trial
+from rocm_ninodes.kernels import backends, hip, launch, shipped, trial
+from rocm_ninodes.kernels.backends import COMPILED, SHIPPED
+from rocm_ninodes.kernels.launch import kernel_status
 from rocm_ninodes.kernels.ops import VARIANTS
-from rocm_ninodes.kernels.standing import standing
-from rocm_ninodes.kernels.supplies import COMPILED, SHIPPED
 from rocm_ninodes.sampling.fused import FusedAttention
 from rocm_ninodes.sampling.routing import Router
 from rocm_ninodes.store import Store
@@ -45,7 +45,7 @@ def runtime(monkeypatch, tmp_path):
     monkeypatch.setattr(torch.cuda, "_exchange_device", made.devices.append)
     monkeypatch.setattr(torch.cuda, "_maybe_exchange_device", lambda before: None)
     monkeypatch.setattr(launch, "_devices", {}), monkeypatch.setenv("ROCM_NINODES_CACHE_DIR", str(tmp_path / "cache"))
-    monkeypatch.setattr(COMPILED, "lack", lambda: "Triton is not installed")
+    monkeypatch.setattr(COMPILED, "unavailable_reason", lambda: "Triton is not installed")
     monkeypatch.setattr(findings, "describe", lambda device: STRIX)
     hip.runtime.cache_clear()
     yield made
@@ -55,7 +55,10 @@ def runtime(monkeypatch, tmp_path):
 
 @pytest.fixture
 def own_triton(runtime, monkeypatch):
-    monkeypatch.setattr(COMPILED, "lack", lambda: None), monkeypatch.setattr(COMPILED, "compiler", lambda: "Triton 3")
+    (
+        monkeypatch.setattr(COMPILED, "unavailable_reason", lambda: None),
+        monkeypatch.setattr(COMPILED, "compiler", lambda: "Triton 3"),
+    )
     monkeypatch.setattr(COMPILED, "prepare", lambda *given: {})
     monkeypatch.setattr(COMPILED, "load", lambda each, *where: EAGER[each])
 
@@ -96,7 +99,7 @@ def test_they_run_without_triton_and_the_doctor_asks_for_none(runtime, caplog):
     with without_miopen(STRIX):  # as ComfyUI has it
         assert list(launch.kernels_for(STRIX, CPU, torch.float32).launches) == FP32
     assert ("Kernels: shipped\n" in doctor(), "Triton" in doctor(), caplog.text) == (True, False, "")
-    assert standing(hardware("gfx1100", "cuda"), CPU).running == "none, because Triton is not installed"
+    assert kernel_status(hardware("gfx1100", "cuda"), CPU).running == "none, because Triton is not installed"
 
 
 @pytest.mark.parametrize("function", ["hipModuleLoadData", "hipModuleGetFunction"])
@@ -136,7 +139,7 @@ def test_the_owners_triton_is_next_for_one_that_fails(runtime, own_triton, folde
     (record,) = caplog.records
     assert ("with Triton, because the shipped" in record.getMessage(), words in record.getMessage()) == (True, True)
     launch._devices.clear()  # as `doctor` finds it
-    running, off = standing(STRIX, CPU)
+    running, off = kernel_status(STRIX, CPU)
     assert (running.startswith(f"{len(VARIANTS) - 1} shipped and 1 compiled here"), words in running, off) == (
         1,
         1,
@@ -157,7 +160,7 @@ def test_a_manifest_that_is_damaged_or_of_other_source_loads_nothing(runtime, fo
 
 def test_without_a_loaded_runtime_none_is_opened(runtime):
     runtime.mapping.close()
-    assert SHIPPED.lack() == "torch has loaded no HIP runtime"
+    assert SHIPPED.unavailable_reason() == "torch has loaded no HIP runtime"
 
 
 def test_a_warm_attention_call_with_its_launches_makes_few_python_calls(runtime, monkeypatch, tmp_path):
@@ -177,7 +180,10 @@ def test_a_warm_attention_call_with_its_launches_makes_few_python_calls(runtime,
 def test_under_an_override_of_the_gpus_name_every_message_says_to_unset_it(runtime, monkeypatch):
     hidden = hardware("gfx1100", "cuda")
     monkeypatch.setenv("HSA_OVERRIDE_GFX_VERSION", "11.0.0"), monkeypatch.delenv("TRITON_INTERPRET", raising=False)
-    monkeypatch.delattr(COMPILED, "lack"), monkeypatch.setattr(supplies, "missing_tool", lambda: "install Triton")
+    (
+        monkeypatch.delattr(COMPILED, "unavailable_reason"),
+        monkeypatch.setattr(backends, "missing_tool", lambda: "install Triton"),
+    )
     monkeypatch.setattr(findings, "describe", lambda device: hidden)
     steps = [advice["text"] for advice in findings.examine(CPU)["advice"] if advice["step"]]
     assert launch.kernels_for(hidden, CPU, torch.float32) is None

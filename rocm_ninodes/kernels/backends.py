@@ -16,21 +16,21 @@ from .operation import Launch, Variant
 from .toolchain import missing_tool
 
 
-class Supply(ABC):
+class Backend(ABC):
     """One source of launches."""
 
     name: str
     """As `doctor` and `selftest` say it."""
 
     @abstractmethod
-    def lack(self) -> str | None:
+    def unavailable_reason(self) -> str | None:
         """What this machine lacks for any of its kernels to run."""
 
     @abstractmethod
     def compiler(self) -> str:
         """For the names of trials and races."""
 
-    def damage(self, variant: Variant) -> str | None:
+    def integrity_error(self, variant: Variant) -> str | None:
         """What is known to be wrong with a variant, without compiling or trying it."""
         return None
 
@@ -45,20 +45,24 @@ class Supply(ABC):
         """After `prepare`."""
 
 
-class _Shipped(Supply):
+class _Shipped(Backend):
     name = "shipped"
-    lack, compiler, damage = staticmethod(shipped.lack), staticmethod(shipped.compiler), staticmethod(shipped.damage)
+    unavailable_reason, compiler, integrity_error = (
+        staticmethod(shipped.unavailable_reason),
+        staticmethod(shipped.compiler),
+        staticmethod(shipped.integrity_error),
+    )
 
     def load(self, variant: Variant, target: str, device: torch.device) -> Launch:
         return shipped.load(variant, device)
 
 
-class _Compiled(Supply):
+class _Compiled(Backend):
     """Through Triton's own launcher, which serves NVIDIA too, and shares nothing with ours that could fail."""
 
     name = "compiled here"
 
-    def lack(self) -> str | None:
+    def unavailable_reason(self) -> str | None:
         return (missing := missing_tool()) and (override_warning() or missing)
 
     def compiler(self) -> str:
@@ -81,10 +85,10 @@ class _Compiled(Supply):
         return launcher(variant, entry.binary, entry.metadata)
 
 
-class _Interpreted(Supply):
+class _Interpreted(Backend):
     name = "interpreted"
 
-    def lack(self) -> str | None:
+    def unavailable_reason(self) -> str | None:
         return None
 
     def compiler(self) -> str:
@@ -97,10 +101,10 @@ class _Interpreted(Supply):
 
 
 SHIPPED, COMPILED, INTERPRETED = _Shipped(), _Compiled(), _Interpreted()
-SUPPLIES = {each.name: each for each in (SHIPPED, COMPILED, INTERPRETED)}
+BACKENDS = {each.name: each for each in (SHIPPED, COMPILED, INTERPRETED)}
 
 
-def supplies_for(target: str) -> list[Supply]:
+def backends_for(target: str) -> list[Backend]:
     """In the order in which they are asked."""
     if is_interpreted():
         return [INTERPRETED]

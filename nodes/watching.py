@@ -1,0 +1,72 @@
+"""Following a prompt in which our code runs, from its start to its end, however that comes."""
+
+import threading
+import time
+from collections import OrderedDict
+from contextlib import ExitStack
+from typing import Any
+
+from comfy_execution.progress import ProgressHandler, add_progress_handler, get_progress_state
+from comfy_execution.utils import get_executing_context
+
+from . import host
+
+_MOST_PROMPTS, _POLL_SECONDS = 64, 0.1
+_watches: OrderedDict[str, "Watch"] = OrderedDict()
+
+
+class Watch(ProgressHandler):
+    """ComfyUI tells it when each node starts and ends."""
+
+    def __init__(self, registry: Any) -> None:
+        super().__init__("rocm_ninodes")
+        self.states = registry.nodes
+        """ComfyUI's own record of the nodes that it has come to, which it goes on filling."""
+        self.fingerprinted: list[dict[str, Any]] = []
+        """The nodes in which ComfyUI notes a fingerprint of ours. It has read those before any node starts."""
+        self.is_switched = False
+        self.on_end = ExitStack()
+
+    def start_handler(self, node_id: str, state: Any, prompt_id: str) -> None:
+        self.reset()
+
+    def finish_handler(self, node_id: str, state: Any, prompt_id: str) -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        """Leave the prompt as it was queued."""
+        while self.fingerprinted:
+            self.fingerprinted.pop().pop("is_changed", None)
+
+    def follow(self, prompt_id: str) -> None:
+        """In a thread of its own, because ComfyUI tells nobody that a prompt has ended."""
+        with self.on_end:
+            while host.running_job(prompt_id):
+                time.sleep(_POLL_SECONDS)
+
+
+def current() -> Watch | None:
+    """Of the running prompt. None if ComfyUI is used as a library."""
+    registry = get_progress_state()
+    if (watch := _watches.get(registry.prompt_id)) is not None and watch.states is registry.nodes:
+        return watch
+    if host.running_job(registry.prompt_id) is None:
+        return None
+    watch = _watches[registry.prompt_id] = Watch(registry)
+    if len(_watches) > _MOST_PROMPTS:
+        _watches.popitem(last=False)
+    add_progress_handler(watch)
+    threading.Thread(target=watch.follow, args=[registry.prompt_id], name="rocm-ninodes-watch", daemon=True).start()
+    return watch
+
+
+def find(prompt_id: str) -> Watch | None:
+    """Of one of the latest prompts."""
+    return _watches.get(prompt_id)
+
+
+def fingerprint(value: Any) -> Any:
+    """For the current node to give ComfyUI's cache. It leaves no trace in the prompt."""
+    if (watch := current()) is not None and (context := get_executing_context()) is not None:
+        watch.fingerprinted.append(get_progress_state().dynprompt.get_node(context.node_id))
+    return value

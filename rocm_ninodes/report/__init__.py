@@ -1,0 +1,1 @@
+"""What an artist reads about one run of a workflow."""

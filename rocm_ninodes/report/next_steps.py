@@ -1,0 +1,65 @@
+"""What the user can do about a run. Each step is addressed to the place that has the setting."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from ..records.outcome import OURS, Advice, Fidelity, set_precision
+from ..sampling.advice import DEFAULT_SPEED, LONG_SECONDS
+from ..workflows.twins import SWITCH_PRECISIONS
+from .account import Account, Stage
+
+MOST_STEPS = 3
+"""Suggestions fill the list up to this. What a run itself advises is never left out."""
+_LONG_SHARE = 0.3
+"""Work is worth a coarser setting if it is long, and takes this share of the time."""
+_SETTINGS = "in Settings, under ROCm Ninodes"
+
+
+def next_steps(account: Account) -> list[Advice]:
+    """Those about the stage that took the longest come first."""
+    whole, steps = sum(stage.seconds for stage in account.stages), list[tuple[bool, Advice]]()
+    for stage in sorted(account.stages, key=lambda stage: -stage.seconds):
+        advised = [advice for outcome in stage.outcomes for advice in outcome.advice]
+        advised += [unused.remedy for outcome in stage.work for unused in outcome.aside if unused.remedy]
+        steps += [(True, _addressed(account, stage, advice)) for advice in advised]
+        if stage.unchecked and not account.switch_on:
+            steps.append(
+                (False, Advice(f'To bring the ROCm nodes to "{stage.title}", turn the switch on {_SETTINGS}.'))
+            )
+        elif not advised and stage.pictures and stage.seconds >= max(LONG_SECONDS, _LONG_SHARE * whole):
+            steps += [(False, advice) for advice in _coarser(account, stage)]
+    computed = [outcome for stage in account.stages if not stage.cached for outcome in stage.work]
+    if account.on_gpu and account.kernels_off and any(outcome.role != "load" for outcome in computed):
+        steps.insert(0, (True, Advice(f"This GPU may be slower than it could be, because {account.kernels_off}.")))
+    steps = list(dict.fromkeys(steps))
+    suggestions = [advice for needed, advice in steps if not needed]
+    room = max(1, MOST_STEPS - (len(steps) - len(suggestions)))
+    return [advice for needed, advice in steps if needed or advice in suggestions[:room]]
+
+
+def _coarser(account: Account, stage: Stage) -> Iterator[Advice]:
+    if stage.fidelity == Fidelity.APPROXIMATE or stage.unknown:
+        return
+    if any(outcome.steps and outcome.steps.forecastable for outcome in stage.work):
+        text = f'For quick drafts, put ROCm Forecast Steps before "{stage.title}". It changes the picture a little.'
+        yield Advice(text, "speed", DEFAULT_SPEED)
+    in_fp32 = (outcome for outcome in stage.work if outcome.route == OURS and outcome.precision == "fp32")
+    if account.on_gpu and not account.kernels_off and any(outcome.role != "sample" for outcome in in_fp32):
+        yield _addressed(account, stage, set_precision("mixed", " for more speed and a nearly exact picture"))
+
+
+def _addressed(account: Account, stage: Stage, advice: Advice) -> Advice:
+    where = f'"{stage.title}"'
+    if advice.input == "speed":
+        where = f'"{stage.forecaster}"' if stage.forecaster else f"Forecast steps, {_SETTINGS}"
+    elif advice.input == "precision" and stage.precision_from:
+        where += f' (its precision is set in "{stage.precision_from}")'
+    elif advice.input == "precision" and stage.precision_from is None:
+        samples = any(outcome.role == "sample" for outcome in stage.work)
+        if account.switch_on and not samples and advice.value in SWITCH_PRECISIONS:
+            where += f" (its precision is {_SETTINGS})"
+        elif stage.has_twin:
+            where += " (first swap it for its ROCm twin, which the node's menu does)"
+        else:
+            where += f" (first put ROCm Tune {'Model' if samples else 'VAE'} before it)"
+    return replace(advice, text=f"{where}: {advice.text}")
