@@ -21,7 +21,7 @@ class WideSums(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.conv2d and args[0].dtype == torch.bfloat16:
-            return func(*(each.float() for each in args[:3]), *args[3:]).bfloat16()
+            return func(*(argument.float() for argument in args[:3]), *args[3:]).bfloat16()
         return func(*args, **kwargs or {})
 
 
@@ -32,17 +32,19 @@ def main() -> None:
     trained.fetch(environment.MODELS)
     vae = host.call("VAELoader", vae_name=trained.NAME)
     coarse = type(vae)(vae.get_sd(), dtype=torch.bfloat16)
-    ours = [host.call("NinodesTuneVAE", vae=vae, precision=each, tile_size=1024) for each in ("auto", "mixed")]
+    ours = [
+        host.call("NinodesTuneVAE", vae=vae, precision=precision, tile_size=1024) for precision in ("auto", "mixed")
+    ]
     truth, rows = host.pack("nodes.probe.instruments").in_fp64(vae), []
     for name, pixels in trained.pictures(int(sys.argv[1]) if sys.argv[1:] else 256).items():
         latent = truth.encode(pixels)
         for way, given, expected in (("decode", latent, vae.decode(latent)), ("encode", pixels, latent)):
             with WideSums():
-                results = [getattr(each, way)(given) for each in (vae, coarse)]
+                results = [getattr(model, way)(given) for model in (vae, coarse)]
             for path in (nullcontext(), host.reference_kernels()):
                 with path:
-                    results += [getattr(each, way)(given) for each in ours]
-            rows.append([name, way, *(f"{error_of(each, expected).largest:.1e}" for each in results)])
+                    results += [getattr(result, way)(given) for result in ours]
+            rows.append([name, way, *(f"{error_of(result, expected).largest:.1e}" for result in results)])
             print(*rows[-1], file=sys.stderr)
     print(table(("picture", "", "stock fp32", "stock bf16", "auto", "mixed", "auto, kernels", "mixed, kernels"), rows))
 

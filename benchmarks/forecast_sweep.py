@@ -162,7 +162,7 @@ class Trial:
         case = self._case
         (full, whole), (ours, calls) = (self.sample(case.steps, speed, noise) for speed in (None, case.speed))
         fewer = full if calls == whole else self.sample(min(self.plain_steps(calls), case.steps), None, noise)[0]
-        return Verdict(calls, whole, *(float((each - full).square().mean().sqrt()) for each in (ours, fewer)))
+        return Verdict(calls, whole, *(float((result - full).square().mean().sqrt()) for result in (ours, fewer)))
 
 
 def sweep(host: Any) -> list[dict[str, Any]]:

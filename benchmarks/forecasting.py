@@ -89,13 +89,13 @@ def easycache() -> list[dict[str, Any]]:
     bench = Bench(True, 16)
     full = bench.sample(bench.model)
     settings = [
-        {"reuse_threshold": each, "start_percent": start, "end_percent": end}
-        for each, (start, end) in product(_THRESHOLDS, ((0.15, 0.95), (0.0, 1.0)))
+        {"reuse_threshold": setting, "start_percent": start, "end_percent": end}
+        for setting, (start, end) in product(_THRESHOLDS, ((0.15, 0.95), (0.0, 1.0)))
     ]
-    cached = [bench.sample(bench.host.call("EasyCache", model=bench.model, **each)) for each in settings]
+    cached = [bench.sample(bench.host.call("EasyCache", model=bench.model, **setting)) for setting in settings]
     rows = []
     for calls in (10, 6, 5, 4, 3):
-        nearest = min(cached, key=lambda each: (abs(each.calls - calls), -each.psnr(full)))
+        nearest = min(cached, key=lambda trial: (abs(trial.calls - calls), -trial.psnr(full)))
         rows.append({"calls": calls, "EasyCache": nearest.psnr(full), "its calls": nearest.calls})
     return rows
 

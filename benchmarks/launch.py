@@ -32,7 +32,7 @@ def main() -> None:
         mock.patch.multiple(torch.cuda, _exchange_device=abs, _maybe_exchange_device=abs),
         mock.patch.object(torch._C, "_cuda_getCurrentRawStream", abs, create=True),
     ):
-        for variant in {each.operation: each for each in reversed(VARIANTS.values())}.values():
+        for variant in {variant.operation: variant for variant in reversed(VARIANTS.values())}.values():
             kernels = Kernels({variant: shipped.load(variant, torch.device("cuda", 0))})
             trials = variant.operation.trials(variant, lambda **shapes: {k: torch.ones(v) for k, v in shapes.items()})
             seconds = min(timeit.repeat(partial(kernels.run, variant, **next(trials)), number=_CALLS, repeat=5))

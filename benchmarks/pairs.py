@@ -111,7 +111,7 @@ def _video_pair(
     """Only the baseline needs ComfyUI, once the shapes of its model are on file."""
     file = PACK / "benchmarks" / "fixtures" / name / "shapes.json"
     if not file.is_file():
-        shapes = {key: each.shape for key, each in build().state_dict().items() if not key.startswith("encoder.")}
+        shapes = {key: tensor.shape for key, tensor in build().state_dict().items() if not key.startswith("encoder.")}
         file.write_text(json.dumps(shapes) + "\n", encoding="ascii")
     weights = {}
     for key, shape in json.loads(file.read_bytes()).items():
@@ -186,7 +186,7 @@ def _loading() -> Iterator[Pair]:
 
     def fill(tensors: dict[str, Tensor]) -> Tensor:
         weights = [torch.empty(shape).copy_(tensors[name]) for name in names]
-        return torch.stack([each.diagonal() for each in weights])
+        return torch.stack([weight.diagonal() for weight in weights])
 
     def on_read(count: int) -> None:
         if isinstance(tracer := _get_current_dispatch_mode(), Tracer):  # torch does not see a read from a file
@@ -225,7 +225,7 @@ def _padded(*shape: int) -> Tensor:
 
 
 def _attention(q: Tensor, k: Tensor, v: Tensor, heads: int, mask: Tensor | None = None) -> Tensor:
-    q, k, v = (each.unflatten(2, (heads, -1)).transpose(1, 2) for each in (q, k, v))
+    q, k, v = (tensor.unflatten(2, (heads, -1)).transpose(1, 2) for tensor in (q, k, v))
     return functional.scaled_dot_product_attention(q, k, v, mask).transpose(1, 2).flatten(2)
 
 

@@ -52,9 +52,9 @@ def torch_steps(name: str, args: Sequence[Any], kwargs: Mapping[str, Any], resul
     """Those of one torch operator. Without MIOpen, a convolution writes its unfolded input and a GEMM reads it."""
     overwrites = name in _WRITE_ONLY or kwargs.get("beta") == 0
     given = (args[overwrites:], [value for key, value in kwargs.items() if key != "out"], result)
-    moved = sum(stored_bytes(each) for each in tensors_in(given))
+    moved = sum(stored_bytes(tensor) for tensor in tensors_in(given))
     if name in _PRODUCTS:
-        left = [each for each in args if isinstance(each, Tensor)][-2]
+        left = [argument for argument in args if isinstance(argument, Tensor)][-2]
         rate = _rate(left, "linear" if name in ("mm", "addmm") else "product")
         return [Step(name, moved, 2 * result.numel() * left.shape[-1], rate)]
     if name != "convolution":

@@ -45,8 +45,8 @@ def compared(sides: list[Callable[[], Tensor]]) -> list[str]:
         with measure_exactly(CPU) as reading:
             side()
         readings.append(reading)
-    seconds = [median(each.seconds for each in readings[at::2]) for at in (0, 1)]
-    peaks = [median(each.peak_bytes for each in readings[at::2]) for at in (0, 1)]
+    seconds = [median(reading.seconds for reading in readings[at::2]) for at in (0, 1)]
+    peaks = [median(reading.peak_bytes for reading in readings[at::2]) for at in (0, 1)]
     costs = [f"{time:.1f} s, {size_text(peak)}" for time, peak in zip(seconds, peaks, strict=True)]
     ratios = [f"{seconds[0] / seconds[1]:.1f}x", f"{peaks[1] / peaks[0]:.2f}"]
     return [*costs, *ratios, f"{error_of(result, expected).largest:.1e}"]

@@ -67,7 +67,7 @@ class Memory:
         """This very node's run in this prompt, or else the latest with its inputs, which ComfyUI's cache serves."""
         with self._lock:
             executions = self._executions.get(signature, [])
-            own = [each for each in executions if (each.prompt_id, each.key) == (prompt_id, key)]
+            own = [execution for execution in executions if (execution.prompt_id, execution.key) == (prompt_id, key)]
             return (own or executions)[-1] if executions else None
 
 
@@ -92,9 +92,9 @@ def others_are_running(kind: str) -> bool:
     if (now := running()) is None:
         return False
     prompt = now[1]
-    busy = [key for key, each in get_progress_state().nodes.items() if each["state"] == NodeState.Running]
+    busy = [key for key, node in get_progress_state().nodes.items() if node["state"] == NodeState.Running]
     sources = (sources_of(prompt, [key]) for key in busy if key in prompt)
-    return any(all(prompt[key]["class_type"] != kind for key in each) for each in sources)
+    return any(all(prompt[key]["class_type"] != kind for key in source) for source in sources)
 
 
 def record(outcome: RunOutcome) -> None:
@@ -110,7 +110,7 @@ def outcomes_so_far() -> list[RunOutcome]:
         return []
     prompt_id, prompt, current = now
     found = (MEMORY.find(prompt_id, key, name) for key, name in signatures(prompt, [current], in_force()).items())
-    return [outcome for each in found if each for outcome in each.outcomes]
+    return [outcome for execution in found if execution for outcome in execution.outcomes]
 
 
 def signatures(prompt: Prompt, keys: Iterable[str], setting: Setting) -> dict[str, str]:

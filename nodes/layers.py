@@ -53,9 +53,9 @@ def races_linear_layers(run: Run) -> bool:
 def linear_shapes(model: object) -> Counter[tuple[int, int]]:
     """How many linear layers a model has of each shape."""
     layers: list[Any] = (
-        [each for each in model.modules() if hasattr(each, "in_features")] if isinstance(model, nn.Module) else []
+        [module for module in model.modules() if hasattr(module, "in_features")] if isinstance(model, nn.Module) else []
     )
-    return Counter((each.out_features, each.in_features) for each in layers if hasattr(each, "out_features"))
+    return Counter((layer.out_features, layer.in_features) for layer in layers if hasattr(layer, "out_features"))
 
 
 def note_attention(outcome: RunOutcome, router: Router) -> None:

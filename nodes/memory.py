@@ -42,7 +42,9 @@ def make_room(run: Run, vae: Any, wanted: float, on_host: bool = False) -> None:
         run.refresh()
     short = wanted - run.hardware.available
     if short > 0 and (run.hardware.shares_host_memory or not on_host):
-        kept = [each for each in management.current_loaded_models if each.model and each.model.is_clone(vae.patcher)]
+        kept = [
+            model for model in management.current_loaded_models if model.model and model.model.is_clone(vae.patcher)
+        ]
         management.free_memory(management.get_free_memory(run.device) + short, run.device, keep_loaded=kept)
         run.refresh()
 

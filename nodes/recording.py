@@ -33,8 +33,8 @@ def describe_object(value: Any) -> Mapping[str, object]:
             "cfg": value.cfg,
             **{
                 name: [
-                    [each.get("cross_attn"), without_text({k: v for k, v in each.items() if k not in _ADDED})]
-                    for each in conds
+                    [cond.get("cross_attn"), without_text({k: v for k, v in cond.items() if k not in _ADDED})]
+                    for cond in conds
                 ]
                 for name, conds in value.original_conds.items()
             },

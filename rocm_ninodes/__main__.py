@@ -10,5 +10,5 @@ if __package__:
     sys.exit(main())
 
 folder = os.path.dirname(os.path.abspath(__file__))
-sys.path[:] = [os.path.dirname(folder), *(each for each in sys.path if each != folder)]
+sys.path[:] = [os.path.dirname(folder), *(entry for entry in sys.path if entry != folder)]
 runpy.run_module(os.path.basename(folder), run_name="__main__")

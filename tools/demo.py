@@ -52,7 +52,9 @@ def main() -> int:
     with tempfile.TemporaryDirectory(prefix="rocm-ninodes-") as scratch:
         models = scratch if comfyui in environment.MODELS.parents else str(environment.MODELS)
         options = ["--comfyui", str(comfyui), "--out", str(arguments.out.resolve()), "--models", models, *others]
-        return max(subprocess.call([python, "-B", "-m", *each, *options], cwd=environment.ROOT) for each in commands)
+        return max(
+            subprocess.call([python, "-B", "-m", *command, *options], cwd=environment.ROOT) for command in commands
+        )
 
 
 def _python_of(comfyui: Path) -> str:

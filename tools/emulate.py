@@ -33,7 +33,7 @@ def main() -> None:
     """It stops at the first that is wrong."""
     sys.path.append(str(ROOT / "tests" / "support"))
     os.environ["TRITON_DISABLE_LINE_INFO"] = "1"  # as the cache and `kernels build` have it
-    for name in (each for each in VARIANTS if each.startswith(tuple(sys.argv[1:]) or "")):
+    for name in (variant for variant in VARIANTS if variant.startswith(tuple(sys.argv[1:]) or "")):
         launch = emulated(VARIANTS[name])
         trial.check(VARIANTS[name], launch, torch.device("cpu"))
         conflicts = sum(count for key, count in launch.count.items() if isinstance(key, tuple))

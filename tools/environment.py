@@ -76,7 +76,7 @@ def _host(version: str, executable: Path) -> Path:
                 archive.extraction_filter = tarfile.data_filter
             archive.extractall(name, [member for member in archive if member.name.startswith(tree)])
         shutil.move(Path(name) / tree, folder)
-    imported = [str(folder / each) for each in ("app", "comfy", "comfy_api", "comfy_extras")]
+    imported = [str(folder / package) for package in ("app", "comfy", "comfy_api", "comfy_extras")]
     subprocess.run([str(executable), "-m", "compileall", "-qq", *imported], capture_output=True, check=False)
     return folder
 

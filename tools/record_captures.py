@@ -40,7 +40,9 @@ def main() -> None:
             for label, workflow in WORKFLOWS.items():
                 stock = _with_short_prompts(workflow)
                 keys = {
-                    f"Ninodes{each['class_type']}": key for key, each in stock.items() if each["class_type"] in WIDGETS
+                    f"Ninodes{entry['class_type']}": key
+                    for key, entry in stock.items()
+                    if entry["class_type"] in WIDGETS
                 }
                 kept, _ = run_once(server, Case(label, "", {}, list(keys.values())), Variant(stock), "keep")
                 server.run(

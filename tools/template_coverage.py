@@ -101,7 +101,9 @@ def _decoder(name: str) -> str:
 
 def templates_in(folder: Path) -> Iterator[Template]:
     """Muted and bypassed nodes are left out."""
-    for entry in (each for group in json.loads((folder / "index.json").read_bytes()) for each in group["templates"]):
+    for entry in (
+        template for group in json.loads((folder / "index.json").read_bytes()) for template in group["templates"]
+    ):
         if (path := folder / f"{entry['name']}.json").is_file():
             nodes = running_nodes(json.loads(path.read_bytes()))
             if any(node["type"] in ("VAEDecode", "VAEDecodeTiled") for _, node in nodes):
@@ -115,7 +117,7 @@ def coverage(folder: Path) -> str:
         for row in ("all that decode", *template.rows()):
             uses[row].append(template.use)
     whole = max(1, sum(uses["all that decode"]))
-    rows = [[row, str(len(each)), f"{sum(each) / whole:.1%}"] for row, each in sorted(uses.items())]
+    rows = [[row, str(len(use)), f"{sum(use) / whole:.1%}"] for row, use in sorted(uses.items())]
     return table(("they get", "templates", "of their use"), rows)
 
 

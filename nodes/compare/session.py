@@ -129,7 +129,9 @@ class Comparison:
         stages = set(stage_nodes(stock))
         for key in (key for key in stock.nodes if all(key in self.readings[run] for run in timed)):
             sides = ([self.readings[run][key] for run in timed if self.side(run) == side] for side in SIDES)
-            costs = (Cost([each.seconds for each in side], [each.peak_bytes for each in side]) for side in sides)
+            costs = (
+                Cost([reading.seconds for reading in side], [reading.peak_bytes for reading in side]) for side in sides
+            )
             found.append(Measured(stock.title(key), stock.name(key), key in stages, *costs))
         return found
 
@@ -139,7 +141,7 @@ class Comparison:
             if side == STOCK:
                 shapes.append(f"{len(picture)} x {picture.shape[2]}x{picture.shape[1]}")
         used = sorted(
-            {*self.precisions[True], *self.precisions[False], *(each.precision for each in self.outcomes)} - {""}
+            {*self.precisions[True], *self.precisions[False], *(outcome.precision for outcome in self.outcomes)} - {""}
         )
         return [
             f"Pictures or frames: {', '.join(shapes)}. Precisions: {', '.join(used)}. Weights: the workflow's own.",
@@ -149,7 +151,9 @@ class Comparison:
     def _written(self, output: int, place: int) -> dict[str, str]:
         """A clip moves. Of a batch of pictures, the one that differs most is shown."""
         stock, ours = (self._pictures[side, output, place] for side in SIDES)
-        is_clip = len(stock) > 1 and any(each.role == "decode" and each.size[1:2] > [1] for each in self.outcomes)
+        is_clip = len(stock) > 1 and any(
+            outcome.role == "decode" and outcome.size[1:2] > [1] for outcome in self.outcomes
+        )
         shown = slice(None) if is_clip else slice(1)
         if not is_clip and stock.shape == ours.shape:
             at = int((stock - ours).nan_to_num(1.0).abs().flatten(1).amax(1).argmax())

@@ -126,7 +126,7 @@ def load_text_encoder(run: Run, type: str, device: str, disable_dynamic: bool = 
             model_options=options,
             disable_dynamic=disable_dynamic,
         )
-        if any(mostly_unset(*each) for each in unset.items()):  # stock would encode prompts with noise
+        if any(mostly_unset(*part) for part in unset.items()):  # stock would encode prompts with noise
             if cause := known_cause(files, wanted):
                 raise cause
             run.warn(
@@ -234,8 +234,8 @@ def _vae_part(tensors: dict[str, Tensor], model: Any, file: ModelFile) -> dict[s
 def _check_denoiser(run: Run, file: ModelFile, wanted: str, unset: Unset) -> None:
     for denoiser, keys in unset.items():
         check_scales([file], denoiser)
-        layers = ((name, each) for name, each in denoiser.named_modules() if hasattr(each, "in_features"))
-        empty = {f"{name}.weight" for name, each in layers if getattr(each, "weight", 0) is None}  # a quantized one
+        layers = ((name, module) for name, module in denoiser.named_modules() if hasattr(module, "in_features"))
+        empty = {f"{name}.weight" for name, layer in layers if getattr(layer, "weight", 0) is None}  # a quantized one
         if keys is None or not (missing := sorted(trained(keys) | empty)):
             continue
         if mostly_unset(denoiser, keys) and (cause := known_cause([file], wanted)):

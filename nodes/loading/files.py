@@ -65,7 +65,7 @@ def model_files(run: Run, folder: str, names: Sequence[str]) -> Iterator[list[Mo
     with ExitStack() as stack:
         files = [stack.enter_context(_open(name, path)) for name, path in zip(names, paths, strict=True)]
         sizes = [os.fstat(file.fileno()).st_size for file in files]
-        headers = [_check(run, *each) for each in zip(names, files, sizes, strict=True)]
+        headers = [_check(run, *given) for given in zip(names, files, sizes, strict=True)]
         if sum(sizes) > run.policy.budget:
             run.warn(
                 f"{' and '.join(names)} takes {size_text(sum(sizes))}, and the memory budget is "

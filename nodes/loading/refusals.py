@@ -35,7 +35,7 @@ def unrecognised(file: ModelFile, wanted: str) -> NinodesError:
 def check_scales(files: Sequence[ModelFile], built: nn.Module) -> None:
     """Raise if quantized numbers had the right shapes, so that ComfyUI has taken them without their scales."""
     scaled = [file for file in files if file.scaled]
-    if not scaled or any(isinstance(each, QuantizedTensor) for each in built.parameters()):
+    if not scaled or any(isinstance(parameter, QuantizedTensor) for parameter in built.parameters()):
         return
     for file in scaled:
         if holds_bare_numbers(built.parameters(), file.scaled):

@@ -23,7 +23,7 @@ def _choice(node: Any, name: str, tooltip: str) -> io.Combo.Input:
     inputs = node.INPUT_TYPES()
     optional = name not in inputs["required"]
     options, *settings = inputs["optional" if optional else "required"][name]
-    advanced = any(each.get("advanced") for each in settings)
+    advanced = any(setting.get("advanced") for setting in settings)
     return io.Combo.Input(name, options=list(options), tooltip=tooltip, optional=optional, advanced=advanced)
 
 

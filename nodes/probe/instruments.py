@@ -40,7 +40,7 @@ from .seeded import h3_vae
 from .trained import trained_model
 
 _LINKS = 12
-_RACED = {each.name for field in (choice.CANDIDATES, linear.CANDIDATES, attention.REWRITES) for each in field}
+_RACED = {candidate.name for field in (choice.CANDIDATES, linear.CANDIDATES, attention.REWRITES) for candidate in field}
 _FILE_INPUTS = {"ckpt_name": "checkpoints", "unet_name": "diffusion_models", "vae_name": "vae"}
 
 
@@ -92,8 +92,8 @@ class Probe(_Instrument):
             with measure_exactly(device) as reading:
                 result = call(**inputs)
         outputs = tuple(result.get("result", ()) if isinstance(result, dict) else getattr(result, "args", result))
-        outcomes = [each for each in _recent() if not any(each is old for old in earlier)]
-        worst = max(outcomes, key=lambda each: (OURS, STOCK, BLENDED).index(each.route), default=None)
+        outcomes = [outcome for outcome in _recent() if not any(outcome is old for old in earlier)]
+        worst = max(outcomes, key=lambda outcome: (OURS, STOCK, BLENDED).index(outcome.route), default=None)
 
         if profiler is not None:
             profiler.export_chrome_trace(prefix + ".trace.json")
@@ -105,11 +105,14 @@ class Probe(_Instrument):
             "counts": tracer and tracer.counts(),
             "route": worst and worst.route,
             "reason": worst and worst.reason,
-            "choices": [{name: count for name, count in each.choices.items() if name in _RACED} for each in outcomes],
-            "approximate": any(each.fidelity == Fidelity.APPROXIMATE for each in outcomes),
+            "choices": [
+                {name: count for name, count in outcome.choices.items() if name in _RACED} for outcome in outcomes
+            ],
+            "approximate": any(outcome.fidelity == Fidelity.APPROXIMATE for outcome in outcomes),
             "steps": _steps(outcomes),
             "samples": "model" in inputs or "guider" in inputs,
-            "precisions": [each.precision for each in outcomes if each.precision] or _precisions(inputs, outputs),
+            "precisions": [outcome.precision for outcome in outcomes if outcome.precision]
+            or _precisions(inputs, outputs),
             "model_bytes": outputs[0].model_size() if hasattr(outputs[0], "model_size") else None,
             "memory_share": 1 - (before.host_available - reading.peak_bytes) / before.host_total,
             "overhead_seconds": time.perf_counter() - started - reading.seconds,
@@ -286,8 +289,8 @@ def _steps(outcomes: Sequence[RunOutcome]) -> list[float]:
 def _precisions(inputs: dict[str, Any], outputs: Sequence[Any]) -> list[str]:
     """Those that a node's models compute in, or that the VAEs which it loads are stored in."""
     model = getattr(inputs.get("guider"), "model_patcher", inputs.get("model"))
-    vaes = [each.vae_dtype for each in (inputs.get("vae"), *outputs) if hasattr(each, "vae_dtype")]  # type: ignore[union-attr]
-    vaes += [each.dtype for each in outputs[:1] if isinstance(each, Tensor) and each.itemsize == 2]
+    vaes = [value.vae_dtype for value in (inputs.get("vae"), *outputs) if hasattr(value, "vae_dtype")]  # type: ignore[union-attr]
+    vaes += [output.dtype for output in outputs[:1] if isinstance(output, Tensor) and output.itemsize == 2]
     return list(map(dtype_name, [*vaes, *([compute_dtype(model)] if hasattr(model, "get_model_object") else [])]))
 
 
@@ -321,8 +324,8 @@ def _keep(outputs: Sequence[Any], prefix: str) -> None:
     elif hasattr(patcher := getattr(value, "patcher", value), "model_size"):
         value = weight_sample(patcher)
     else:  # a video with its audio, or prompts that hold what was encoded
-        leaves = (part for each in tree_leaves(outputs) for part in getattr(each, "tensors", [each]))
-        tensors = [each.flatten().float().cpu() for each in leaves if isinstance(each, Tensor)]
+        leaves = (part for leaf in tree_leaves(outputs) for part in getattr(leaf, "tensors", [leaf]))
+        tensors = [leaf.flatten().float().cpu() for leaf in leaves if isinstance(leaf, Tensor)]
         value = torch.cat(tensors) if tensors else None
     if isinstance(value, Tensor):
         np.save(prefix + ".npy", value.float().cpu().numpy())

@@ -122,7 +122,7 @@ def h3_vae(heads: int, layers: int, dtype: torch.dtype | None = None) -> Any:
     model = h3.MiniMaxH3VideoVAE(ch=32)  # its weights are not yet in memory
     model.decoder = h3.ViT3DDecoder(num_layers=layers, heads=heads)
     weights = draw("h3 vae", lambda: model)
-    model.load_state_dict({name: each * (0.3 if "scale" in name else 1) for name, each in weights.items()})
+    model.load_state_dict({name: weight * (0.3 if "scale" in name else 1) for name, weight in weights.items()})
     with torch.device("meta"):
         marks = {
             "decoder.transformer_blocks.0.scale1": (2048,),

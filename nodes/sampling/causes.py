@@ -61,7 +61,7 @@ def certain_fault(given: Inputs) -> str | None:
         if tensor is not None and not is_finite(tensor):
             return f"The {what} holds NaN or infinity. Check the node that made it."
     unguided = getattr(given.guider, "cfg", None) == 1  # the negative prompt is then rarely used
-    return _in_prompts({name: each for name, each in given.conds.items() if not (unguided and name == "negative")})
+    return _in_prompts({name: cond for name, cond in given.conds.items() if not (unguided and name == "negative")})
 
 
 def likely_fault(given: Inputs) -> str | None:
@@ -81,7 +81,7 @@ def cause_of(error: Exception, given: Inputs, again: Callable[[], object] | None
     if again and (refused := _refused_input(again)):
         layer, found, expected = refused
         if name := next((name for name, width in _widths(given.conds, _TEXT_KEYS) if width == found), None):
-            if any(layer is each for each in model.modules()):
+            if any(layer is module for module in model.modules()):
                 return _wrong_encoder(name, found, expected)
             if any(cond.get("control") is not None for listed in given.conds.values() for cond in listed):
                 return (
@@ -141,7 +141,7 @@ def _in_prompts(conds: Mapping[str, Sequence[Mapping[str, Any]]]) -> str | None:
 def _holds_nan(value: object) -> bool:
     """Minus infinity is left out, because masks hold it rightly."""
     if isinstance(value, list | tuple):
-        return any(_holds_nan(each) for each in value if isinstance(each, Tensor))
+        return any(_holds_nan(item) for item in value if isinstance(item, Tensor))
     return isinstance(value, Tensor) and value.is_floating_point() and not bool((value.float() < math.inf).all())
 
 
@@ -149,7 +149,7 @@ def _widths(conds: Mapping[str, Sequence[Mapping[str, Any]]], keys: Sequence[str
     """Each prompt's name and width, in the order of `keys`."""
     for key in keys:
         tensors = ((name, cond.get(key)) for name, listed in conds.items() for cond in listed)
-        yield from ((name, each.shape[-1]) for name, each in tensors if isinstance(each, Tensor) and each.ndim)
+        yield from ((name, tensor.shape[-1]) for name, tensor in tensors if isinstance(tensor, Tensor) and tensor.ndim)
 
 
 def _refused_input(again: Callable[[], object]) -> tuple[nn.Module, int, int] | None:

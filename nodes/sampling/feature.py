@@ -68,7 +68,7 @@ class Feature(ABC):
 @contextmanager
 def attached(run: Run, features: Sequence[Feature]) -> Iterator[None]:
     """One attempt with those of the features that apply. If it ends well, the run's outcome gets what they did."""
-    objections = {each: each.objection() for each in features if each.concerns_model()}
+    objections = {feature: feature.objection() for feature in features if feature.concerns_model()}
     with ExitStack() as undo:
         for feature, objection in objections.items():
             if objection is None:

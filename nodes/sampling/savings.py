@@ -88,7 +88,7 @@ class Intercepting(Feature):
         def apply(executor: Any, *args: Any, **kwargs: Any) -> Any:
             if is_compiling():
                 return executor(*args, **kwargs)
-            shapes = tuple(each.shape for each in args if isinstance(each, torch.Tensor))
+            shapes = tuple(argument.shape for argument in args if isinstance(argument, torch.Tensor))
             with nullcontext() if shapes in idle else mode:
                 result = executor(*args, **kwargs)
             if not uses():
@@ -119,7 +119,7 @@ class AttentionRewrites(Intercepting):
         previous = options.get(_OVERRIDE)
         # An override would bypass a checkpoint's own choice. Its dense calls still reach us through torch.
         if not any(
-            getattr(getattr(each, "comfy_attention", None), "function", None) for each in _modules(self.denoiser)
+            getattr(getattr(module, "comfy_attention", None), "function", None) for module in _modules(self.denoiser)
         ):
             options[_OVERRIDE] = router.override(previous)
         try:
@@ -187,8 +187,8 @@ class OwnInput(Feature):
 
         patcher = self.guider.model_patcher
         with ExitStack() as undo:
-            for each in (patcher, *patcher.get_additional_models_with_key("multigpu")):
-                undo.enter_context(each.model.diffusion_model.register_forward_pre_hook(copied, prepend=True))
+            for model in (patcher, *patcher.get_additional_models_with_key("multigpu")):
+                undo.enter_context(model.model.diffusion_model.register_forward_pre_hook(copied, prepend=True))
             yield
 
 

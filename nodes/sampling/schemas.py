@@ -9,6 +9,7 @@ from comfy_api.latest import io
 from ...rocm_ninodes.policy import dtype_name
 from ...rocm_ninodes.records.outcome import STOCK
 from ...rocm_ninodes.sampling.advice import DEFAULT_SPEED, SPEEDS
+from ...rocm_ninodes.workflows.twins import PREFIX
 from ..bypassed import call_stock
 from ..host import compute_dtype
 from ..run import Run, perform
@@ -89,24 +90,15 @@ def _tuned(model: Any, precision: str) -> Any:
     return with_set_forecast(tune_model(model, precision))
 
 
-def _sample(run: Run, model: Any, precision: str, latent_image: dict[str, Any], **settings: Any) -> dict[str, Any]:
-    """Stock's KSampler, or its KSamplerAdvanced if the settings are that node's, on a tuned clone of the model."""
-    check_start(latent_image["samples"])
-    run.outcome.work = _IDLE
-    name = "KSamplerAdvanced" if "add_noise" in settings else "KSampler"
-    latent: dict[str, Any] = call_stock(name, model=_tuned(model, precision), latent_image=latent_image, **settings)[0]
-    return latent
-
-
-def _sample_custom(run: Run, precision: str, latent_image: dict[str, Any], **inputs: Any) -> tuple[Any, ...]:
-    """Stock's SamplerCustom on a tuned clone of the model, or its SamplerCustomAdvanced if there is a guider."""
-    check_start(latent_image["samples"])
+def _sample(name: str, run: Run, precision: str, **inputs: Any) -> Any:
+    """Stock's node `name`, on a tuned clone of its model or of its guider's. As in a capture, one output is bare."""
+    check_start(inputs["latent_image"]["samples"])
     run.outcome.work = _IDLE
     if "guider" not in inputs:
-        inputs["model"] = _tuned(inputs["model"], precision)
-        return call_stock("SamplerCustom", latent_image=latent_image, **inputs)
+        result = call_stock(name, **inputs | {"model": _tuned(inputs["model"], precision)})
+        return result if len(result) > 1 else result[0]
     with with_models(inputs["guider"], partial(_tuned, precision=precision)):
-        result = call_stock("SamplerCustomAdvanced", latent_image=latent_image, **inputs)
+        result = call_stock(name, **inputs)
     if run.outcome.steps is None and len(inputs["sigmas"]):
         run.outcome.route, run.outcome.work = STOCK, "sampled as stock does"
         run.outcome.reason = "the guider comes from another pack and samples by itself. Put ROCm Tune Model before it"
@@ -129,6 +121,16 @@ class _Sampler(Node):
     def state(cls, **inputs: Any) -> object:
         return in_force().forecast_speed
 
+    @classmethod
+    def execute(cls, precision: str = "auto", **inputs: Any) -> io.NodeOutput:
+        name, model = (
+            cls.define_schema().node_id,
+            inputs["guider"].model_patcher if "guider" in inputs else inputs["model"],
+        )
+        work = partial(_sample, name.removeprefix(PREFIX))
+        result = perform(name, "sample", model.load_device, work, precision=precision, **inputs)
+        return io.NodeOutput(*result) if isinstance(result, tuple) else io.NodeOutput(result)
+
 
 class NinodesKSampler(_Sampler):
     """Stock's KSampler under the policy."""
@@ -145,11 +147,6 @@ class NinodesKSampler(_Sampler):
             [_latent_output()],
             ["sampler", "denoise", "txt2img", "img2img", *_PROBLEMS],
         )
-
-    @classmethod
-    def execute(cls, model: Any, precision: str = "auto", **inputs: Any) -> io.NodeOutput:
-        inputs.update(model=model, precision=precision)
-        return io.NodeOutput(perform("NinodesKSampler", "sample", model.load_device, _sample, **inputs))
 
 
 class NinodesKSamplerAdvanced(_Sampler):
@@ -182,11 +179,6 @@ class NinodesKSamplerAdvanced(_Sampler):
             ["sampler", "two stage", "refiner", *_PROBLEMS],
         )
 
-    @classmethod
-    def execute(cls, model: Any, precision: str = "auto", **inputs: Any) -> io.NodeOutput:
-        inputs.update(model=model, precision=precision)
-        return io.NodeOutput(perform("NinodesKSamplerAdvanced", "sample", model.load_device, _sample, **inputs))
-
 
 class NinodesSamplerCustom(_Sampler):
     """Stock's SamplerCustom under the policy."""
@@ -203,11 +195,6 @@ class NinodesSamplerCustom(_Sampler):
             _custom_outputs(),
             ["custom sampler", *_PROBLEMS],
         )
-
-    @classmethod
-    def execute(cls, model: Any, precision: str = "auto", **inputs: Any) -> io.NodeOutput:
-        inputs.update(model=model, precision=precision)
-        return io.NodeOutput(*perform("NinodesSamplerCustom", "sample", model.load_device, _sample_custom, **inputs))
 
 
 class NinodesSamplerCustomAdvanced(_Sampler):
@@ -227,12 +214,6 @@ class NinodesSamplerCustomAdvanced(_Sampler):
             _custom_outputs(),
             ["custom sampler", "guider", *_PROBLEMS],
         )
-
-    @classmethod
-    def execute(cls, guider: Any, precision: str = "auto", **inputs: Any) -> io.NodeOutput:
-        inputs.update(guider=guider, precision=precision)
-        device = guider.model_patcher.load_device
-        return io.NodeOutput(*perform("NinodesSamplerCustomAdvanced", "sample", device, _sample_custom, **inputs))
 
 
 class NinodesTuneModel(Node):

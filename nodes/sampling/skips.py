@@ -115,6 +115,6 @@ def watching_skips(guider: Any, survey: Survey) -> Iterator[Skips]:
 
 def _layers_to_watch(denoiser: nn.Module) -> list[nn.Module]:
     leaves = [module for module in denoiser.modules() if not module._modules]
-    layers = [each for each in leaves if "weight" in each._parameters] or leaves
+    layers = [leaf for leaf in leaves if "weight" in leaf._parameters] or leaves
     count = min(_PROBES, len(layers))
     return [layers[index * len(layers) // count] for index in range(count)]

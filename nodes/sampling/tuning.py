@@ -72,7 +72,7 @@ def _prepare(executor: Any, model: Any, noise_shape: Any, conds: Any, *args: Any
     full, least = zip(*(helpers.estimate_memory(model, [n * batch, *rest], conds) for n in (1, 2)), strict=True)
 
     extras, their_memory = helpers.get_additional_models(conds, model.model_dtype())
-    weights = sum(each.model_size() for each in (model, *extras, *model.get_nested_additional_models()))
+    weights = sum(patcher.model_size() for patcher in (model, *extras, *model.get_nested_additional_models()))
     loaded = filter(None, management.loaded_models())  # None stands for a model that has just been dropped
     evictable = sum(other.loaded_size() for other in loaded if other.load_device == model.load_device)
     total = management.get_free_memory(model.load_device) + evictable
@@ -219,7 +219,7 @@ def _guarded(
 @contextmanager
 def with_models(guider: Any, change: Callable[[Any], Any]) -> Iterator[None]:
     """Let a guider use clones of its models. It is not copied, because another pack may have bound methods to it."""
-    models = {name: each for name, each in vars(guider).items() if isinstance(each, ModelPatcher)}
+    models = {name: member for name, member in vars(guider).items() if isinstance(member, ModelPatcher)}
     try:
         vars(guider).update({name: change(model) for name, model in models.items()})
         yield

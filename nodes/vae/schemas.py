@@ -1,6 +1,5 @@
 """The nodes that take a VAE."""
 
-from collections.abc import Callable
 from operator import itemgetter
 from typing import Any
 
@@ -9,7 +8,7 @@ from torch import Tensor
 
 from ...rocm_ninodes.errors import UnsupportedError
 from ...rocm_ninodes.policy import AUTO_TILES, requested_vae_dtype
-from ...rocm_ninodes.records.outcome import STOCK
+from ...rocm_ninodes.records.outcome import STOCK, Role
 from ...rocm_ninodes.vae.plan import check_tile_size
 from ...rocm_ninodes.workflows.twins import PREFIX
 from ..bypassed import unless_changed
@@ -106,20 +105,16 @@ def _tune(run: Run, vae: Any, precision: str, tile_size: int) -> Any:
     return tune(plain, precision, tile_size)
 
 
-def _code(name: str, work: Callable[..., Any], **inputs: Any) -> io.NodeOutput:
-    device = getattr(inputs["vae"], "device", None)
-    return io.NodeOutput(
-        perform(
-            PREFIX + name,
-            "decode" if work is _decode else "encode",
-            device,
-            unless_changed(name, work, itemgetter(0)),
-            **inputs,
-        )
-    )
+class _Coder(Node):
+    @classmethod
+    def execute(cls, precision: str = "auto", tile_size: int = 0, **inputs: Any) -> io.NodeOutput:
+        name, device = cls.define_schema().node_id, getattr(inputs["vae"], "device", None)
+        role: Role = "decode" if "samples" in inputs else "encode"
+        work = unless_changed(name.removeprefix(PREFIX), _decode if role == "decode" else _encode, itemgetter(0))
+        return io.NodeOutput(perform(name, role, device, work, **inputs, precision=precision, tile_size=tile_size))
 
 
-class NinodesVAEDecode(Node):
+class NinodesVAEDecode(_Coder):
     """Stock's VAEDecode on the engine."""
 
     @classmethod
@@ -133,13 +128,8 @@ class NinodesVAEDecode(Node):
             ["decode latent", "latent to image", *_PROBLEMS],
         )
 
-    @classmethod
-    def execute(cls, samples: dict[str, Any], vae: Any, precision: str = "auto", tile_size: int = 0) -> io.NodeOutput:
-        inputs = {"samples": samples, "vae": vae, "precision": precision, "tile_size": tile_size}
-        return _code("VAEDecode", _decode, **inputs)
 
-
-class NinodesVAEDecodeTiled(Node):
+class NinodesVAEDecodeTiled(_Coder):
     """Stock's VAEDecodeTiled on the engine."""
 
     @classmethod
@@ -154,12 +144,8 @@ class NinodesVAEDecodeTiled(Node):
             ["tiled decode", "decode video", *_PROBLEMS],
         )
 
-    @classmethod
-    def execute(cls, vae: Any, precision: str = "auto", **inputs: Any) -> io.NodeOutput:
-        return _code("VAEDecodeTiled", _decode, vae=vae, precision=precision, **inputs)
 
-
-class NinodesVAEEncode(Node):
+class NinodesVAEEncode(_Coder):
     """Stock's VAEEncode on the engine."""
 
     @classmethod
@@ -173,13 +159,8 @@ class NinodesVAEEncode(Node):
             ["encode image", "image to latent", "out of memory"],
         )
 
-    @classmethod
-    def execute(cls, pixels: Tensor, vae: Any, precision: str = "auto", tile_size: int = 0) -> io.NodeOutput:
-        inputs = {"pixels": pixels, "vae": vae, "precision": precision, "tile_size": tile_size}
-        return _code("VAEEncode", _encode, **inputs)
 
-
-class NinodesVAEEncodeTiled(Node):
+class NinodesVAEEncodeTiled(_Coder):
     """Stock's VAEEncodeTiled on the engine."""
 
     @classmethod
@@ -193,10 +174,6 @@ class NinodesVAEEncodeTiled(Node):
             [io.Latent.Output(tooltip="The latent, for a sampler.")],
             ["tiled encode", "encode video", "out of memory", "seams"],
         )
-
-    @classmethod
-    def execute(cls, vae: Any, precision: str = "auto", **inputs: Any) -> io.NodeOutput:
-        return _code("VAEEncodeTiled", _encode, vae=vae, precision=precision, **inputs)
 
 
 class NinodesTuneVAE(Node):

@@ -69,21 +69,23 @@ def run_stock(run: Run, vae: Any, direction: str, tensor: Tensor, dtype: torch.d
         return _call(run, vae, direction, tensor)
     first = None
     result: Tensor | None
-    for each in _attempts(pixels, frames, vae):
+    for attempt in _attempts(pixels, frames, vae):
         limit = MemoryLimit(run.policy.budget, None if run.policy.shared else vae.device)
         try:
-            result = _call(run, vae, direction, tensor, _arguments(vae, direction, each) if each else None, 0, limit)
+            result = _call(
+                run, vae, direction, tensor, _arguments(vae, direction, attempt) if attempt else None, 0, limit
+            )
         except BudgetError as error:
             first, last, result = first or str(error), str(error), None
         if result is None:
             host.end_attempt()
             gc.collect()  # ComfyUI's handler leaves the error, and with it the attempt's tensors, in a cycle
             continue
-        if each:
-            in_time = f" and {each.frames} frames" if each.frames < frames else ""
-            run.outcome.details = [f"blended tiles of {each.size}{in_time}"]
+        if attempt:
+            in_time = f" and {attempt.frames} frames" if attempt.frames < frames else ""
+            run.outcome.details = [f"blended tiles of {attempt.size}{in_time}"]
             run.warn(
-                f"stock's whole {direction} does not fit: {first}. So it uses blended tiles of {each.size} pixels"
+                f"stock's whole {direction} does not fit: {first}. So it uses blended tiles of {attempt.size} pixels"
                 f"{in_time}, and colours may shift between them.",
                 SHORT_OF_MEMORY,
             )

@@ -50,7 +50,7 @@ def is_customised(vae: Any) -> bool:
 def has_methods_of(vae: Any, module: str) -> bool:
     """Whether all of METHODS are bound to this very VAE, and were written in a module."""
     methods = [getattr(vae, name, None) for name in METHODS]
-    return all(home_of(each) == module and getattr(each, "__self__", None) is vae for each in methods)
+    return all(home_of(method) == module and getattr(method, "__self__", None) is vae for method in methods)
 
 
 def fingerprint(vae: Any, network: str) -> Hashable:

@@ -170,7 +170,7 @@ def _wan(setup: Setup) -> Case:
 
 def _wan_sampling(setup: Setup) -> Case:
     whole = _wan(setup)
-    stock = {key: each for key, each in whole.variants[STOCK].workflow.items() if key not in ("load vae", "decode")}
+    stock = {key: entry for key, entry in whole.variants[STOCK].workflow.items() if key not in ("load vae", "decode")}
     variants = {STOCK: Variant(stock), OURS: Variant(with_ours(stock, ["sample"]))}
     return Case(
         whole.title.replace("workflow", "sampling"), whole.weights.partition(", and")[0], variants, ["sample"], True

@@ -55,12 +55,12 @@ class Likeness:
 def result(nodes: Sequence[Measured], likeness: Likeness, facts: Sequence[str]) -> dict[str, Any]:
     """Its "rows" name nodes by their titles. Its "text" names them by type, and so holds nothing of the user's."""
     totals = [
-        [sum(run) for run in zip(*(getattr(each, side).seconds for each in nodes), strict=True)]
+        [sum(run) for run in zip(*(getattr(node, side).seconds for node in nodes), strict=True)]
         for side in ("stock", "ours")
     ]
-    shown = [each for each in nodes if each.is_stage or max(*each.stock.seconds, *each.ours.seconds) >= _LEAST_SECONDS]
-    cells = [_cells(each.stock, each.ours) for each in shown]
-    total = ["All timed nodes", *(f"{median(each):.2f} s" for each in totals), "", ""]
+    shown = [node for node in nodes if node.is_stage or max(*node.stock.seconds, *node.ours.seconds) >= _LEAST_SECONDS]
+    cells = [_cells(node.stock, node.ours) for node in shown]
+    total = ["All timed nodes", *(f"{median(total):.2f} s" for total in totals), "", ""]
     verdict, difference = _verdict(totals[0], totals[1], likeness), _difference(likeness)
     count = len(totals[0])
     method = (
@@ -68,21 +68,21 @@ def result(nodes: Sequence[Measured], likeness: Likeness, facts: Sequence[str]) 
         f"{'these figures' if count == 1 else 'these medians'}. Nodes that ComfyUI had kept, such as loaders and "
         "prompts, are not counted. Memory is the most that a stage added."
     )
-    by_kind = table(HEADER, [*([each.kind, *row] for each, row in zip(shown, cells, strict=True)), total])
+    by_kind = table(HEADER, [*([node.kind, *row] for node, row in zip(shown, cells, strict=True)), total])
     return {
         "format": FORMAT,
         "verdict": verdict,
         "difference": difference,
         "method": method,
         "header": HEADER,
-        "rows": [*([each.title, *row] for each, row in zip(shown, cells, strict=True)), total],
+        "rows": [*([node.title, *row] for node, row in zip(shown, cells, strict=True)), total],
         "text": "\n".join(["ROCm Ninodes: compare with stock", verdict, difference, "", by_kind, "", method, *facts]),
     }
 
 
 def _cells(stock: Cost, ours: Cost) -> list[str]:
-    times = [f"{median(each.seconds):.2f} s" for each in (stock, ours)]
-    return [*times, *(size_text(median(each.peak_bytes)) for each in (stock, ours))]
+    times = [f"{median(cost.seconds):.2f} s" for cost in (stock, ours)]
+    return [*times, *(size_text(median(cost.peak_bytes)) for cost in (stock, ours))]
 
 
 def _verdict(stock: Sequence[float], ours: Sequence[float], likeness: Likeness) -> str:

@@ -21,8 +21,8 @@ _STEP_COUNTS = ("steps", "start_at_step", "end_at_step")
 def with_forecast(workflow: Workflow, speed: float) -> Workflow:
     """A copy with ROCm Forecast Steps before each sampler or guider. It is unchanged if it has neither."""
     result = copy.deepcopy(workflow)
-    for key, each in workflow.items():
-        kind, model = each["class_type"].removeprefix(PREFIX), each["inputs"].get("model")
+    for key, entry in workflow.items():
+        kind, model = entry["class_type"].removeprefix(PREFIX), entry["inputs"].get("model")
         if is_link(model) and (kind in _SAMPLERS or kind.endswith("Guider")):
             result[f"forecast for {key}"] = node("NinodesForecastSteps", model=model, speed=speed)
             result[key]["inputs"]["model"] = [f"forecast for {key}", 0]
@@ -32,13 +32,13 @@ def with_forecast(workflow: Workflow, speed: float) -> Workflow:
 def with_fewer_steps(workflow: Workflow, speed: float) -> Workflow:
     """A copy with every count of steps divided by `speed`. It is unchanged if it lists its sigmas by hand."""
     result = copy.deepcopy(workflow)
-    for each in result.values():
-        for name in ("step",) if each["class_type"] == "SplitSigmas" else _STEP_COUNTS:
-            count = each["inputs"].get(name)
+    for entry in result.values():
+        for name in ("step",) if entry["class_type"] == "SplitSigmas" else _STEP_COUNTS:
+            count = entry["inputs"].get(name)
             if is_link(count):  # as from a primitive node
                 count = workflow.get(count[0], {}).get("inputs", {}).get("value")
             if isinstance(count, int) and count:
-                each["inputs"][name] = max(1, math.floor(count / speed + 1e-6))
+                entry["inputs"][name] = max(1, math.floor(count / speed + 1e-6))
     return result
 
 
@@ -67,10 +67,10 @@ def captions(variants: dict[str, Any]) -> dict[str, str]:
     """By variant, in a case that forecasts: its steps and time, and how near its pictures are to the full run's."""
 
     def caption(variant: dict[str, Any]) -> str:
-        figures = [each["psnr"] for each in variant["nodes"].values() if each.get("psnr") is not None]
+        figures = [node["psnr"] for node in variant["nodes"].values() if node.get("psnr") is not None]
         real, steps = _steps(variant["nodes"].values())
         parts = [f"{real} real steps of {steps}" if real < steps else f"{steps} steps"] if steps else []
         parts.append(f"{median(variant['seconds']):.2f} s for the whole workflow")
         return ", ".join([*parts, *(f"PSNR {psnr:.1f} dB" for psnr in figures[-1:])])
 
-    return {label: caption(each) for label, each in variants.items()} if FORECAST in variants else {}
+    return {label: caption(variant) for label, variant in variants.items()} if FORECAST in variants else {}

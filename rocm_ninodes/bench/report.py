@@ -88,7 +88,7 @@ def _charts(variants: Mapping[str, Any]) -> str:
         )
         return f"<figure><figcaption>{caption}</figcaption>{''.join(bars)}</figure>"
 
-    nodes = {label: each["nodes"].values() for label, each in variants.items()}
+    nodes = {label: variant["nodes"].values() for label, variant in variants.items()}
     seconds = {label: sum(median(part["seconds"]) for part in parts) for label, parts in nodes.items()}
     memory = {label: max(median(part["peak_bytes"]) for part in parts) for label, parts in nodes.items()}
     time_chart = chart("Time in the measured nodes alone", seconds, (f"{value:.2f} s" for value in seconds.values()))

@@ -47,7 +47,9 @@ def rows(case: dict[str, Any]) -> list[list[str]]:
     table = []
     keys = list(case["variants"][STOCK]["nodes"])
     for key in [*keys, None] if len(keys) > 1 else keys:
-        parts = {label: each if key is None else each["nodes"][key] for label, each in case["variants"].items()}
+        parts = {
+            label: variant if key is None else variant["nodes"][key] for label, variant in case["variants"].items()
+        }
         for label, part in parts.items():
             seconds, difference, other = median(part["seconds"]), part.get("difference"), baseline_of(label, parts)
             speed = "" if other is None else f"{median(parts[other]['seconds']) / seconds:.2f}x"
@@ -144,12 +146,12 @@ def regressions(old: Results, new: Results) -> list[str]:
             found.append(f"{where}: it now runs {_ROUTES[after['route']]}")
         if before.get("choices") == after.get("choices"):  # a race that goes the other way changes the counts
             found += [
-                f"{where}: {each}" for each in worse_counts(before.get("counts") or {}, after.get("counts") or {})
+                f"{where}: {count}" for count in worse_counts(before.get("counts") or {}, after.get("counts") or {})
             ]
         drift = median(stock_after["seconds"]) / median(stock_before["seconds"])
         if is_slower(before["seconds"], after["seconds"], drift):
             found.append(f"{where}: {median(before['seconds']):.2f} s became {median(after['seconds']):.2f} s")
-        memory = [median(each["peak_bytes"]) for each in (before, after)]
+        memory = [median(node["peak_bytes"]) for node in (before, after)]
         if is_hungrier(before["peak_bytes"], after["peak_bytes"]):
             found.append(f"{where}: {size_text(memory[0])} became {size_text(memory[1])}")
     if not compared and not found:
@@ -165,6 +167,6 @@ def _shared(old: Results, new: Results) -> Iterator[tuple[str, str, str, list[An
         for label in (
             label for label in cases[0]["variants"] if label.startswith(OURS) and label in cases[1]["variants"]
         ):
-            ours, stock = ([case["variants"][each]["nodes"] for case in cases] for each in (label, STOCK))
+            ours, stock = ([case["variants"][side]["nodes"] for case in cases] for side in (label, STOCK))
             for key in (key for key in ours[0] if all(key in nodes for nodes in (*ours, *stock))):
                 yield name, label, key, [nodes[key] for nodes in ours], [nodes[key] for nodes in stock]

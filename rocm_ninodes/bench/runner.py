@@ -119,10 +119,10 @@ def _check(
     records = {key: record_of(prefix) for key, prefix in run.items()}
     variant, theirs = variants[label], [record_of(prefix) for prefix in first[STOCK].values()]
     bound = bound_for([*records.values(), *theirs])
-    rough = {key for key, each in records.items() if each["approximate"]}
-    rough |= {key for key, each in case.variants[STOCK].workflow.items() if each["class_type"] in BLENDING}
+    rough = {key for key, record in records.items() if record["approximate"]}
+    rough |= {key for key, entry in case.variants[STOCK].workflow.items() if entry["class_type"] in BLENDING}
     variant["approximate"] |= bool(rough)
-    unsteady = label != STOCK and any(each["fault"] for each in variants[STOCK]["nodes"].values())
+    unsteady = label != STOCK and any(node["fault"] for node in variants[STOCK]["nodes"].values())
     for key, prefix in run.items():
         node, result, stock = variant["nodes"][key], _output(prefix), _output(first[STOCK][key])
         if not case.variants[label].comparable:

@@ -87,7 +87,9 @@ def run_benchmark(host: Host, request: Request) -> Results:
         }
         say("writing seeded models")
         built_in = (case for name, case in cases.items() if name in CASES)
-        host.write_seeded(models, seeded_files([each.workflow for case in built_in for each in case.variants.values()]))
+        host.write_seeded(
+            models, seeded_files([variant.workflow for case in built_in for variant in case.variants.values()])
+        )
         for name in cases:
             if speed := _TRAINED_SPEED if name == TRAINED and not request.forecast else request.forecast:
                 cases[name] = cases[name] if name == "forecast" else forecasting(server, cases[name], speed)
@@ -147,7 +149,7 @@ def _user_case(path: Path, label: str, speed: float | None) -> Case:
     if not is_api_format(workflow):
         raise NinodesError(f"{path.name} is in the UI format. Open it in ComfyUI and save it with Export (API).")
     stock, ours = convert(workflow, to_stock=True).workflow, convert(workflow).workflow
-    measured = [key for key, each in stock.items() if each["class_type"] in WIDGETS]
+    measured = [key for key, node in stock.items() if node["class_type"] in WIDGETS]
     if speed and with_forecast(ours, speed) == ours:
         raise NinodesError(f"{path.name} has no KSampler, SamplerCustom or guider to forecast in.")
     if stock == ours and not speed:
@@ -158,7 +160,7 @@ def _user_case(path: Path, label: str, speed: float | None) -> Case:
 def _with_inner_work(server: Server, case: Case) -> Case:
     """A user's case that also measures each node that takes a VAE, and so may encode or decode inside."""
     workflow = case.variants[STOCK].workflow
-    takers = {key: each["class_type"] for key, each in workflow.items() if is_link(each["inputs"].get("vae"))}
+    takers = {key: node["class_type"] for key, node in workflow.items() if is_link(node["inputs"].get("vae"))}
     plain = measurable(server, takers.values())
     return replace(case, measured=[key for key in workflow if key in case.measured or takers.get(key) in plain])
 

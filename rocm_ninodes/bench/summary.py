@@ -21,7 +21,7 @@ def sentences(case: Case) -> list[str]:
     return [
         opening,
         _speed(_seconds(variants[STOCK]), _seconds(variants[label]), len(variants[label]["nodes"]) > 1),
-        *(f"{each}." for each in fallbacks(case)),
+        *(f"{fallback}." for fallback in fallbacks(case)),
         *_agreement(variants, label),
         *_shares(variants[label]),
         *_precisions(variants),
@@ -44,12 +44,12 @@ def _speed(stock: Sequence[float], ours: Sequence[float], is_whole: bool) -> str
 
 
 def _agreement(variants: Mapping[str, Any], label: str) -> Iterator[str]:
-    stock, ours = (list(variants[each]["nodes"].values()) for each in (STOCK, label))
-    if fault := next((each["fault"] for each in stock if each.get("fault")), None):
+    stock, ours = (list(variants[side]["nodes"].values()) for side in (STOCK, label))
+    if fault := next((node["fault"] for node in stock if node.get("fault")), None):
         yield f"The results cannot be compared, because stock itself {fault}."
     elif variants[label].get("approximate"):
         ratios = {
-            name: [each["psnr"] for each in variants[name]["nodes"].values() if each.get("psnr")]
+            name: [node["psnr"] for node in variants[name]["nodes"].values() if node.get("psnr")]
             for name in (label, FEWER)
             if name in variants
         }
@@ -57,12 +57,12 @@ def _agreement(variants: Mapping[str, Any], label: str) -> Iterator[str]:
         fewer = f", and as few plain steps score {ratios[FEWER][-1]:.1f} dB" if closeness and ratios.get(FEWER) else ""
         scores = f"{closeness}{fewer}." if closeness else ""
         yield f"The pictures differ, as steps are skipped or tiles blended.{scores}"
-    elif found := [each["difference"] for each in ours if each.get("difference") is not None]:
+    elif found := [node["difference"] for node in ours if node.get("difference") is not None]:
         largest = max(found)
         closeness = (
             f"no value is off by more than {100 * largest:.2g}% of the full range" if largest else "they are equal"
         )
-        if any(each.get("judged_in_fp64") for each in ours):
+        if any(node.get("judged_in_fp64") for node in ours):
             yield "Ours is right by fp64, which decides where stock's own fp32 is the less accurate."
             yield f"Against stock, {closeness}."
         else:
@@ -70,9 +70,9 @@ def _agreement(variants: Mapping[str, Any], label: str) -> Iterator[str]:
 
 
 def _shares(variant: Mapping[str, Any]) -> Iterator[str]:
-    seconds = {key: median(each["seconds"]) for key, each in variant["nodes"].items()}
+    seconds = {key: median(node["seconds"]) for key, node in variant["nodes"].items()}
     if len(seconds) > 1 and (whole := max(median(variant["seconds"]), sum(seconds.values()))):
-        names = {key: each["class_type"].removeprefix("Ninodes") for key, each in variant["nodes"].items()}
+        names = {key: node["class_type"].removeprefix("Ninodes") for key, node in variant["nodes"].items()}
         parts = [(seconds[key] / whole, f"{key} ({names[key]})") for key in seconds]
         parts = sorted([*parts, (1 - sum(seconds.values()) / whole, "other nodes")], reverse=True)[:4]
         yield f"Our time goes to {', '.join(f'{name} {share:.0%}' for share, name in parts if share >= 0.01)}."

@@ -71,7 +71,7 @@ def _like(baseline: str) -> str:
 def _clear(case: str, baseline: str, *node: str) -> Callable[[Cases], bool]:
     def clear(cases: Cases) -> bool:
         variants = (cases[case]["variants"][label] for label in (baseline, _like(baseline)))
-        return differs(*((each["nodes"][node[0]] if node else each)["seconds"] for each in variants))
+        return differs(*((variant["nodes"][node[0]] if node else variant)["seconds"] for variant in variants))
 
     return clear
 
@@ -234,8 +234,8 @@ class _Watched(dict[str, Any]):
 def judge(cases: Cases, conditions: set[str]) -> list[dict[str, Any]]:
     """Each target as met, missed or not measurable, given which of the targets' needs hold, and "full size"."""
     return [
-        {"text": each.text, "limit": f"{each.bound} {each.limit:g}", **_judge(each, cases, conditions)}
-        for each in TARGETS
+        {"text": target.text, "limit": f"{target.bound} {target.limit:g}", **_judge(target, cases, conditions)}
+        for target in TARGETS
     ]
 
 

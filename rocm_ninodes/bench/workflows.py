@@ -62,7 +62,7 @@ def sampler_node(steps: int, cfg: float) -> dict[str, Any]:
 
 def seeded_files(workflows: Sequence[Workflow]) -> list[str]:
     """The seeded model files that workflows name, each with its folder."""
-    inputs = (item for workflow in workflows for each in workflow.values() for item in each["inputs"].items())
+    inputs = (item for workflow in workflows for entry in workflow.values() for item in entry["inputs"].items())
     return sorted(
         {f"{_FOLDERS[key]}/{name}" for key, name in inputs if key in _FOLDERS and str(name).startswith("seeded_")}
     )

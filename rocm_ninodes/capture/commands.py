@@ -74,7 +74,9 @@ def inspect_all(paths: Sequence[Path]) -> int:
             continue
         shown = {key: capture[key] for key in _SHOWN if capture.get(key) is not None}
         shown["cost"] = f"{capture['seconds']:.2f} s, peak memory +{size_text(capture['peak_bytes'] % 2**63)}"
-        shown["decisions"] = ", ".join(str(each.get("name")) for each in capture["decisions"] if isinstance(each, dict))
+        shown["decisions"] = ", ".join(
+            str(decision.get("name")) for decision in capture["decisions"] if isinstance(decision, dict)
+        )
         print(*(printable(line)[:300] for line in _outline(path.name, shown, 0)), sep="\n")
     return status
 

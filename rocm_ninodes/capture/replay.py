@@ -104,7 +104,8 @@ def _redecide(entry: dict[str, Any], capture: dict[str, Any]) -> str | None:
     with journal() as entries, suppress(NinodesError):  # the journal has the error
         DECISIONS[entry["name"]](**arguments)
     now, then = (
-        to_plain({key: each[key] for key in ("result", "error") if key in each}) for each in (entries[-1], entry)
+        to_plain({key: decision[key] for key in ("result", "error") if key in decision})
+        for decision in (entries[-1], entry)
     )
     return None if now == then else f"{entry['name']} gives {now}, and {then} was recorded"
 

@@ -39,8 +39,8 @@ class Rerunner:
                 return workflow
             for stale in self.folder.glob("*.pkl"):
                 stale.unlink()
-            races = (each["arguments"] for each in old["decisions"] if each["name"] == "race")
-            self.server.run({"races": instrument("Races", times={each["key"]: each["times"] for each in races})})
+            races = (decision["arguments"] for decision in old["decisions"] if decision["name"] == "race")
+            self.server.run({"races": instrument("Races", times={race["key"]: race["times"] for race in races})})
             self.server.call("/free", {"free_memory": True})
             events = self.server.wait(self.server.submit(workflow))["events"]
             news = [new for new in map(load_capture, sorted(self.folder.glob("*.pkl"))) if new["node"] == old["node"]]
@@ -66,9 +66,11 @@ def _workflow(capture: dict[str, Any], path: Path, settings: Settings) -> Workfl
     if kind in PASS_THROUGH and not method:
         return "this node only hands on a model or a VAE"
     sources, given = capture["sources"], dict(capture["inputs"])
-    if foreign := sorted({each["class_type"] for each in sources["nodes"].values()} - RUNNABLE):
+    if foreign := sorted({node["class_type"] for node in sources["nodes"].values()} - RUNNABLE):
         return f"its model comes through {foreign[0]}, which a capture may not run"
-    workflow: Workflow = {key: node(each["class_type"], **each["inputs"]) for key, each in sources["nodes"].items()}
+    workflow: Workflow = {
+        key: node(source["class_type"], **source["inputs"]) for key, source in sources["nodes"].items()
+    }
 
     if method:  # a tuned VAE's method, called by any node: a stock node calls it again
         given = {"vae": given["vae"], **{name: given[name] for name in ("latent", "pixels") if name in given}}
@@ -112,17 +114,20 @@ def _leaves(value: Any) -> Iterator[Any]:
 
 
 def _compare(new: dict[str, Any], old: dict[str, Any]) -> tuple[float | None, str | None]:
-    failures = [(each["error"] or {}).get("type", "a result") for each in (new, old)]
+    failures = [(capture["error"] or {}).get("type", "a result") for capture in (new, old)]
     if failures[0] != failures[1]:
         return None, f"it gives {failures[0]}, and {failures[1]} was recorded"
     tensors = [
-        [part if isinstance(part, Tensor) else part.get("weight sample") for part in _leaves(each["output"])]
-        for each in (new, old)
+        [part if isinstance(part, Tensor) else part.get("weight sample") for part in _leaves(capture["output"])]
+        for capture in (new, old)
     ]
     if len(tensors[0]) != len(tensors[1]):
         return None, "it has other outputs than were recorded"
     pairs = [(a, b) for a, b in zip(*tensors, strict=True) if b is not None and b.numel()]
-    precisions = [*(each["outcome"]["precision"] for each in (new, old)), *(dtype_name(b.dtype) for _, b in pairs)]
+    precisions = [
+        *(capture["outcome"]["precision"] for capture in (new, old)),
+        *(dtype_name(b.dtype) for _, b in pairs),
+    ]
     errors = [error_of(a, b) for a, b in pairs]
     breach = next(filter(None, map(result_bound(precisions).breach, errors)), None)
-    return max((each.largest for each in errors), default=None), breach and f"it has {breach}"
+    return max((error.largest for error in errors), default=None), breach and f"it has {breach}"

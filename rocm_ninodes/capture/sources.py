@@ -35,8 +35,8 @@ def without_text(value: Any, depth: int = 0) -> Any:
     if isinstance(value, str | bytes) and depth:
         return Text()
     if isinstance(value, dict) and depth < 24:
-        return {key: each if key in _KEYWORDS else without_text(each, depth + 1) for key, each in value.items()}
+        return {key: item if key in _KEYWORDS else without_text(item, depth + 1) for key, item in value.items()}
     if isinstance(value, list | tuple) and depth < 24:
-        items = [without_text(each, depth + 1) for each in value]
+        items = [without_text(item, depth + 1) for item in value]
         return items if isinstance(value, list) else tuple(items)
     return value

@@ -80,7 +80,7 @@ def check(library: str, device: torch.device) -> None:
             results = [a @ b.mT, functional.linear(a[0], b[0], a.new_zeros(272)), a[0] @ b[0].T]
             if dtype == torch.float16 and halves.can_multiply(device):
                 results.append(halves.product(a, b))
-        if not all(is_close(each.cpu(), expected if each.ndim == 3 else expected[0], dtype) for each in results):
+        if not all(is_close(result.cpu(), expected if result.ndim == 3 else expected[0], dtype) for result in results):
             raise WrongError(f"its products in {dtype} are wrong")
 
 

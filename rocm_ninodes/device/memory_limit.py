@@ -25,7 +25,7 @@ class MemoryLimit(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         passing = 0 if func._schema.is_mutable else self._foresee(func, args, kwargs)
-        given = {id(each.untyped_storage()) for each in _tensors((args, kwargs))}
+        given = {id(tensor.untyped_storage()) for tensor in _tensors((args, kwargs))}
         result = func(*args, **kwargs)
         for tensor in _tensors(result):
             if id(storage := tensor.untyped_storage()) not in given and self._counts(tensor.device):
@@ -39,7 +39,7 @@ class MemoryLimit(TorchDispatchMode):
         """Refuse a large operation by its shapes. Returns what it needs besides its result while it runs."""
         inputs, name = _tensors(args), func.__name__
         convolves = name.startswith(("conv", "cudnn_conv")) and len(inputs) > 1
-        if inputs and not convolves and max(each.nbytes for each in inputs) < _SMALL_SHARE * self.limit:
+        if inputs and not convolves and max(tensor.nbytes for tensor in inputs) < _SMALL_SHARE * self.limit:
             return 0
         placed = {**kwargs, "device": torch.device("meta")} if "device" in kwargs else kwargs
         if not inputs and placed is kwargs:
@@ -51,9 +51,9 @@ class MemoryLimit(TorchDispatchMode):
             results = _tensors(func(*shapes[0], **shapes[1]))
         except RuntimeError:  # not every operation has a meta form
             return 0
-        given = {id(each.untyped_storage()) for each in _tensors(shapes)}  # what looks like a view may be a copy
+        given = {id(tensor.untyped_storage()) for tensor in _tensors(shapes)}  # what looks like a view may be a copy
         passing = _workspace(inputs[0], inputs[1], results[0]) if convolves else 0
-        self._check(passing + sum(each.nbytes for each in results if id(each.untyped_storage()) not in given))
+        self._check(passing + sum(result.nbytes for result in results if id(result.untyped_storage()) not in given))
         return passing
 
     def _counts(self, device: torch.device) -> bool:
@@ -77,7 +77,7 @@ def _workspace(x: Tensor, weight: Tensor, result: Tensor) -> int:
 
 
 def _tensors(values: Any) -> list[Tensor]:
-    return [each for each in tree_leaves(values) if isinstance(each, Tensor) and each.layout == torch.strided]
+    return [leaf for leaf in tree_leaves(values) if isinstance(leaf, Tensor) and leaf.layout == torch.strided]
 
 
 def _shape_only(value: Any) -> Any:

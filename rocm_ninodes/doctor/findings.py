@@ -36,7 +36,9 @@ from .traps import TRAPS
 
 FORMAT = 1
 _VARIABLES = ("ROCM_NINODES_", "HSA_OVERRIDE_", "COMFYUI_ENABLE_MIOPEN", "TORCH_ROCM_", "TORCH_BLAS_", "PYTORCH_")
-_ON_KERNELS = {each.name for kind in (choice, gemm, statistics) for each in kind.CANDIDATES if each.kernel}
+_ON_KERNELS = {
+    candidate.name for kind in (choice, gemm, statistics) for candidate in kind.CANDIDATES if candidate.kernel
+}
 Findings = dict[str, Any]
 
 
@@ -128,7 +130,7 @@ def as_text(findings: Findings) -> str:
         relation = "the same memory" if device["shares_host_memory"] else "a pool of its own"
         pools += f"; GPU {size_text(device['device_free'])} free of {size_text(device['device_total'])}, {relation}"
     rules = "VAE in fp32, TF32 off" if policy["profile"] == "gfx1151" else "ComfyUI's precisions"
-    steps = [each["text"] for each in findings["advice"] if each.get("step", True)]
+    steps = [advice["text"] for advice in findings["advice"] if advice.get("step", True)]
     lines = [
         {0: "No problem found on this machine.", 1: "One thing needs attention."}.get(
             len(steps), f"{len(steps)} things need attention."
@@ -164,9 +166,13 @@ def _advice(text: str, source: str, step: bool = True) -> dict[str, Any]:
 def _from_ledger(metrics: dict[str, float]) -> Iterator[dict[str, Any]]:
     """An entry's preconditions on the machine must hold. Those on the workload are named, for the owner to judge."""
     for entry in own_entries():
-        if all(holds(each, metrics) for each in entry["preconditions"] if each["metric"] in MACHINE):
+        if all(
+            holds(precondition, metrics) for precondition in entry["preconditions"] if precondition["metric"] in MACHINE
+        ):
             others = " and ".join(
-                condition_text(each) for each in entry["preconditions"] if each["metric"] not in MACHINE
+                condition_text(precondition)
+                for precondition in entry["preconditions"]
+                if precondition["metric"] not in MACHINE
             )
             basis = (
                 f"measured on {entry['measured_speedup_range']['device']}"
@@ -190,7 +196,7 @@ def _installs(comfyui: Path) -> list[dict[str, Any]]:
             f"The pack is not in {comfyui / 'custom_nodes'}. Run `rocm-ninodes install` on that folder's parent."
         )
     if len(copies) > 1:
-        texts.append(f"There is a second copy of the pack: {' and '.join(each.name for each in copies)}. Keep one.")
+        texts.append(f"There is a second copy of the pack: {' and '.join(copy.name for copy in copies)}. Keep one.")
     return [_advice(text, "docs/install.md") for text in texts]
 
 

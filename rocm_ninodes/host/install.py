@@ -52,8 +52,8 @@ def install(comfyui: Path) -> str:
         raise NinodesError(
             f"{target} could not be written ({error}). Close ComfyUI, and check the folder's permissions."
         ) from error
-    for each in (stage, *interrupted):
-        shutil.rmtree(each, ignore_errors=True)
+    for leftover in (stage, *interrupted):
+        shutil.rmtree(leftover, ignore_errors=True)
 
     done = f"Installed {__version__} in" if before is None else f"Replaced {before} with {__version__} in"
     notes = [" Your files from an interrupted install are back."] if interrupted and moved else []
@@ -75,7 +75,7 @@ def version_in(pack: Path) -> str:
 
 
 def _is_stage(folder: Path) -> bool:
-    return folder.is_dir() and not folder.is_symlink() and {each.name for each in folder.iterdir()} <= {"new", "old"}
+    return folder.is_dir() and not folder.is_symlink() and {entry.name for entry in folder.iterdir()} <= {"new", "old"}
 
 
 def _replace(target: Path, stage: Path, interrupted: list[Path]) -> list[Path]:
@@ -96,10 +96,10 @@ def _replace(target: Path, stage: Path, interrupted: list[Path]) -> list[Path]:
             move(target, stage / "old")
         move(new, target)
         # 0.1.0 moved the captures into its new copy before that was in place. Without an old copy, a stage has none.
-        begun = [each for each in (stage, *interrupted) if (each / "old").is_dir()]
+        begun = [leftover for leftover in (stage, *interrupted) if (leftover / "old").is_dir()]
         return [
             move(path, _free_place(target, path.relative_to(copy), stage.name[len(FOLDER_NAME) + 1 :][:8]))
-            for copy in (each / name for each in begun for name in ("old", "new") if (each / name).is_dir())
+            for copy in (entry / name for entry in begun for name in ("old", "new") if (entry / name).is_dir())
             for path in list(_users(copy, copy, {*lines, *_receipt(copy)}, target))
         ]
     except BaseException:

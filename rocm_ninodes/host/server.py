@@ -152,7 +152,7 @@ def serve(
             flags.append("--cpu")
         if other_packs:
             theirs = sorted(set((root / "custom_nodes").glob("*")) - set(copies_in(root / "custom_nodes")))
-            packs += [each.name for each in theirs]
+            packs += [other.name for other in theirs]
             paths["theirs"] = {"custom_nodes": str(root / "custom_nodes")}
             if (root / "input").is_dir():
                 flags += ["--input-directory", str(root / "input")]
@@ -211,8 +211,8 @@ def _booted(server: Server) -> Server:
 def _refusal(body: bytes) -> str:
     try:
         answer = json.loads(body)
-        problems = [(key, each) for key, node in answer["node_errors"].items() for each in node["errors"]]
-        lines = [f"node {key}: {each['message']} ({each['details'][:200]})" for key, each in problems]
+        problems = [(key, error) for key, node in answer["node_errors"].items() for error in node["errors"]]
+        lines = [f"node {key}: {problem['message']} ({problem['details'][:200]})" for key, problem in problems]
         return "; ".join(lines) or str(answer["error"]["message"])
     except (ValueError, KeyError, TypeError, AttributeError):
         return body.decode(errors="replace")[:500]

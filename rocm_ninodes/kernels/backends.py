@@ -101,7 +101,7 @@ class _Interpreted(Backend):
 
 
 SHIPPED, COMPILED, INTERPRETED = _Shipped(), _Compiled(), _Interpreted()
-BACKENDS = {each.name: each for each in (SHIPPED, COMPILED, INTERPRETED)}
+BACKENDS = {backend.name: backend for backend in (SHIPPED, COMPILED, INTERPRETED)}
 
 
 def backends_for(target: str) -> list[Backend]:

@@ -55,7 +55,7 @@ def build_all(target: str, out: Path | None, warm: bool) -> str:
             loop = f"{length / 100:.1f}" if length else ""
             rows.append([name, f"{each.seconds:.2f} s", *map(str, counts), loop, each.fault or "ok"])
     if out is not None:
-        _remove_outdated(out, {each.get("file") for each in kernels})
+        _remove_outdated(out, {kernel.get("file") for kernel in kernels})
         write_atomically(out / MANIFEST, (json.dumps({**manifest, "kernels": kernels}, indent=1) + "\n").encode())
     return table(("variant", "compiled in", "registers", "shared bytes", "WMMA", "loop per WMMA", "verdict"), rows)
 
@@ -64,7 +64,8 @@ def _remove_outdated(out: Path, current: set[object]) -> None:
     """The code objects that an earlier build has written there, by its manifest, and this one has not."""
     with suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
         earlier = {
-            (each.get("file"), each.get("sha256")) for each in json.loads((out / MANIFEST).read_bytes())["kernels"]
+            (kernel.get("file"), kernel.get("sha256"))
+            for kernel in json.loads((out / MANIFEST).read_bytes())["kernels"]
         }
         for path in out.glob("*.hsaco"):
             if path.name not in current and (path.name, hashlib.sha256(path.read_bytes()).hexdigest()) in earlier:

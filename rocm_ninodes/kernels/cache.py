@@ -58,7 +58,7 @@ def compile_missing(
     variants: Sequence[Variant], target: str, folder: Path, checkpoint: Callable[[], None] = lambda: None
 ) -> dict[Variant, Verdict]:
     """Compile the variants that are absent from the cache or damaged. Returns the verdicts of those that failed."""
-    missing, failed = {each.name: each for each in variants if read(each, target, folder) is None}, {}
+    missing, failed = {variant.name: variant for variant in variants if read(variant, target, folder) is None}, {}
     with tempfile.TemporaryDirectory(prefix="rocm-ninodes-", ignore_cleanup_errors=True) as scratch:
 
         def keep(name: str, verdict: Verdict) -> None:

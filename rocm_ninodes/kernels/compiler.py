@@ -29,9 +29,9 @@ from .ops import VARIANTS
 
 _RESOURCES = ("vgpr_count", "vgpr_spill_count", "sgpr_spill_count", "private_segment_fixed_size", "uses_dynamic_stack")
 _TYPES = {
-    name: tl.constexpr if each == constexpr else tl.tensor
-    for name, each in vars(operation).items()
-    if hasattr(each, "__metadata__")
+    name: tl.constexpr if member == constexpr else tl.tensor
+    for name, member in vars(operation).items()
+    if hasattr(member, "__metadata__")
 }
 
 
@@ -40,9 +40,11 @@ def jitted(function: Callable[..., Any]) -> Any:
     """A source as Triton takes it. It sees `tl` and the sources that it calls, and nothing else of its module."""
     scope = {"__name__": function.__module__, "tl": tl, **_TYPES}
     scope["INTERPRETED"] = tl.constexpr(os.environ.get("TRITON_INTERPRET") == "1")
-    scope |= {name: jitted(each) for name, each in callees(function).items()}
+    scope |= {name: jitted(callee) for name, callee in callees(function).items()}
     copy = FunctionType(function.__code__, scope, function.__name__)
-    copy.__annotations__ = {name: tl.constexpr for name, each in function.__annotations__.items() if each == constexpr}
+    copy.__annotations__ = {
+        name: tl.constexpr for name, annotation in function.__annotations__.items() if annotation == constexpr
+    }
     return triton.jit(copy)
 
 
@@ -76,7 +78,9 @@ def compile_for(variant: Variant, target: str) -> Any:
 
 def _source(variant: Variant) -> Any:
     declared = variant.operation.arguments
-    hints = {(at,): [["tt.divisibility", ALIGNMENT]] for at, each in enumerate(declared.values()) if each.aligned}
+    hints = {
+        (at,): [["tt.divisibility", ALIGNMENT]] for at, argument in enumerate(declared.values()) if argument.aligned
+    }
     types = {name: variant.argument_type(name) for name in declared}
     return ASTSource(jitted(variant.operation.source), types, dict(variant.constants), hints)
 

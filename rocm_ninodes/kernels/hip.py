@@ -32,7 +32,9 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {
 def runtime() -> ctypes.CDLL:
     """Raises NinodesError. Loading it by name could bring in a second runtime, which knows none of torch's memory."""
     try:
-        mapped = [Path(each.path) for each in psutil.Process().memory_maps() if "amdhip64" in Path(each.path).name]
+        mapped = [
+            Path(mapping.path) for mapping in psutil.Process().memory_maps() if "amdhip64" in Path(mapping.path).name
+        ]
         if not mapped:
             raise NinodesError("torch has loaded no HIP runtime")
         packages = Path(torch.__file__).resolve().parents[1]

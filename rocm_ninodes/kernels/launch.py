@@ -53,9 +53,9 @@ class Kernels:
 
     def ranked(self, operation: str, precision: str, channels: int = 1, **constants: int) -> list[Variant]:
         """An operation's usable variants with these constants, from the cheapest on paper for a layer's channels."""
-        own = (each for each in self.launches if each.dtype == precision and each.operation.name == operation)
-        fitting = (each for each in own if constants.items() <= each.constants.items())
-        return sorted(fitting, key=lambda each: each.cost(channels))
+        own = (launch for launch in self.launches if launch.dtype == precision and launch.operation.name == operation)
+        fitting = (variant for variant in own if constants.items() <= variant.constants.items())
+        return sorted(fitting, key=lambda variant: variant.cost(channels))
 
     def identity(self, operations: Iterable[Operation]) -> str:
         """For the name of a race. It changes with their source and the compiler, so that the race is run again."""
@@ -83,7 +83,7 @@ class Kernels:
 
     def turn_off(self, reasons: dict[Variant, str]) -> None:
         """With one warning, unless its reason has been given before."""
-        news = [each for each in dict.fromkeys(reasons.values()) if each not in self.off.values()]
+        news = [reason for reason in dict.fromkeys(reasons.values()) if reason not in self.off.values()]
         self.off |= reasons
         for variant in reasons:
             self.launches.pop(variant, None)
@@ -102,7 +102,9 @@ def kernels_for(
 ) -> Kernels | None:
     """The kernels for a VAE's run, or None for the eager path."""
     precisions = (dtype_name(dtype), MIXED) if mixed else (dtype_name(dtype),)
-    variants = [each for operation in VAE_OPERATIONS for each in operation.variants if each.dtype in precisions]
+    variants = [
+        variant for operation in VAE_OPERATIONS for variant in operation.variants if variant.dtype in precisions
+    ]
     return prepared(variants, hardware, device, checkpoint)
 
 
@@ -113,12 +115,12 @@ def prepared(
     if not are_wanted(hardware):
         return None
     kernels = _devices.setdefault(_key(hardware, device), Kernels(forced=kernel_mode() == "force"))
-    if new := [each for each in variants if each not in kernels.launches and each not in kernels.off]:
+    if new := [variant for variant in variants if variant not in kernels.launches and variant not in kernels.off]:
         try:
             kernels.turn_off(_add(kernels, new, hardware, device, checkpoint))
         except InterruptedError as error:
             logger.warning("ROCm Ninodes will try its fused kernels again in the next run, because %s.", error)
-    return kernels if any(each in kernels.launches for each in variants) else None
+    return kernels if any(variant in kernels.launches for variant in variants) else None
 
 
 def are_wanted(hardware: Hardware) -> bool:
@@ -160,7 +162,7 @@ def known(hardware: Hardware, device: torch.device) -> Kernels:
 def reason_for(variants: Iterable[Variant], hardware: Hardware, device: torch.device) -> str:
     """Why `prepared` has left out some of these variants."""
     off = known(hardware, device).off
-    return next((off[each] for each in variants if each in off), "our kernels are not ready")
+    return next((off[variant] for variant in variants if variant in off), "our kernels are not ready")
 
 
 def first_of(reasons: Iterable[str]) -> str:

@@ -66,7 +66,7 @@ def source(function: _Function) -> _Function:
 def callees(function: Callable[..., Any]) -> dict[str, Callable[..., Any]]:
     """The other sources that a source calls, by name."""
     found = {name: function.__globals__.get(name) for name in function.__code__.co_names}
-    return {name: each for name, each in found.items() if callable(each) and hasattr(each, "is_source")}
+    return {name: value for name, value in found.items() if callable(value) and hasattr(value, "is_source")}
 
 
 class Work(NamedTuple):
@@ -116,18 +116,18 @@ class Operation:
     def arguments(self) -> dict[str, Argument]:
         """In order. The constants come last."""
         listed = inspect.signature(self.source).parameters.values()
-        return {each.name: each.annotation.__metadata__[0] for each in listed}
+        return {item.name: item.annotation.__metadata__[0] for item in listed}
 
     @cached_property
     def parameters(self) -> tuple[str, ...]:
         """The names of its run-time arguments, in order."""
-        return tuple(name for name, each in self.arguments.items() if each.kind != "constexpr")
+        return tuple(name for name, argument in self.arguments.items() if argument.kind != "constexpr")
 
     @cached_property
     def variants(self) -> tuple["Variant", ...]:
         """One for each setting."""
         names = [name for name in self.arguments if name not in self.parameters]
-        return tuple(Variant(self, each, dict(zip(names, each.blocks, strict=True))) for each in self.settings)
+        return tuple(Variant(self, setting, dict(zip(names, setting.blocks, strict=True))) for setting in self.settings)
 
     @cached_property
     def digest(self) -> str:
@@ -136,7 +136,7 @@ class Operation:
         def text(function: Callable[..., Any]) -> str:
             return inspect.getsource(function) + "".join(map(text, callees(function).values()))
 
-        declared = [tuple(each) for each in (*self.arguments.values(), *self.settings)]
+        declared = [tuple(part) for part in (*self.arguments.values(), *self.settings)]
         return hashlib.sha256(f"{text(self.source)}{declared}".encode()).hexdigest()
 
 
@@ -188,7 +188,7 @@ class Variant:
 
 def digest_of(operations: Iterable[Operation]) -> str:
     """It changes with any one's source."""
-    return hashlib.sha256("".join(each.digest for each in operations).encode()).hexdigest()
+    return hashlib.sha256("".join(operation.digest for operation in operations).encode()).hexdigest()
 
 
 def cdiv(count: int, block: int) -> int:

@@ -69,7 +69,7 @@ def _manifest(folder: Path) -> tuple[str, dict[str, tuple[Any, int]]]:
         whole = json.loads((folder / MANIFEST).read_bytes())
         if (whole["format"], whole["target"], whole["source_sha256"]) != (FORMAT, TARGET, digest_of(OPERATIONS)):
             raise NinodesError(f"the shipped kernels were built from another version of their source: {_REMEDY}")
-        listed = [each for each in whole["kernels"] if "file" in each]
-        return str(whole["triton"]), {each["file"]: (each["sha256"], int(each["shared_bytes"])) for each in listed}
+        listed = [kernel for kernel in whole["kernels"] if "file" in kernel]
+        return str(whole["triton"]), {entry["file"]: (entry["sha256"], int(entry["shared_bytes"])) for entry in listed}
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise NinodesError(f"the shipped kernels' {MANIFEST} is missing or damaged: {_REMEDY}") from error

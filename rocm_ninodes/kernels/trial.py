@@ -29,7 +29,7 @@ def check(variant: Variant, launch: Launch, device: torch.device) -> None:
 
     for named in variant.operation.trials(variant, draw):
         arguments = [named[name] for name in variant.operation.parameters]
-        expected = [each.clone() if isinstance(each, Tensor) else each for each in arguments]
+        expected = [argument.clone() if isinstance(argument, Tensor) else argument for argument in arguments]
         variant.reference(*expected)
         launch(variant.grid(named), *arguments)
         for result, right in zip(arguments, expected, strict=True):
@@ -76,13 +76,13 @@ def failures(
 
     Raises InterruptedError if a trial has ended for a reason that says nothing about its variant.
     """
-    store, keys = store_for(hardware), {each: trial_key(each, backend) for each in variants}
-    failed = {each: reason for each in variants if (reason := earlier_failure(each, backend, hardware))}
-    fresh = [each for each in variants if each not in failed]
+    store, keys = store_for(hardware), {variant: trial_key(variant, backend) for variant in variants}
+    failed = {variant: reason for variant in variants if (reason := earlier_failure(variant, backend, hardware))}
+    fresh = [variant for variant in variants if variant not in failed]
     for variant, verdict in backend.prepare(fresh, hardware.arch, checkpoint).items():
         remember(store, keys[variant], verdict)  # a crash or a hang would come again at every start
         failed[variant] = f"{variant.name} does not compile ({verdict['reason']})"
-    untried = [each.name for each in fresh if each not in failed and store.get(keys[each]) is None]
+    untried = [variant.name for variant in fresh if variant not in failed and store.get(keys[variant]) is None]
     arguments = [backend.name, hardware.arch, str(device)]
     verdicts = run_each("kernels.trial", untried, arguments, {}, checkpoint)
     for name, verdict in verdicts.items():

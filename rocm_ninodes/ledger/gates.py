@@ -167,7 +167,7 @@ def prove_all(ledger: Path, with_tests: bool = True) -> int:
             row = f"proven       {entry['id']}: {proof.gain:.2f}x in {claim['metric']} on {claim['device']}"
             row += "" if can_repeat(entry["id"]) else "; its work is not known here, so it was not run again"
         if with_tests and not failure:
-            untried = next((each for each in results if each != PASSED), None)
+            untried = next((result for result in results if result != PASSED), None)
             row += f"; {results.count(PASSED)} of {len(results)} tests ran and passed"
             if untried:
                 row += f" ({untried})"

@@ -65,7 +65,7 @@ class _Ledger(_Record):
     @field_validator("optimizations")
     @classmethod
     def _ids_differ(cls, entries: list[_Entry]) -> list[_Entry]:
-        names = [each.id for each in entries]
+        names = [entry.id for entry in entries]
         if twice := {name for name in names if names.count(name) > 1}:
             raise ValueError(f"the id {min(twice)} is used twice")
         return entries
@@ -76,5 +76,5 @@ def problems(ledger: Any) -> list[str]:
     try:
         _Ledger.model_validate(ledger)
     except ValidationError as error:
-        return [f"{'.'.join(map(str, each['loc'])) or 'the file'}: {each['msg']}" for each in error.errors()]
+        return [f"{'.'.join(map(str, error['loc'])) or 'the file'}: {error['msg']}" for error in error.errors()]
     return []

@@ -42,10 +42,10 @@ def _run_folder(root: Path, tests: list[str]) -> dict[str, str]:
     def result(test: str) -> str:
         own = [case for case in cases if case.get("name", "").partition("[")[0] == test.partition("::")[2]]
         marks = [{part.tag for part in case} for case in own]
-        broken = not marks or any("error" in each for each in marks)
-        if any("failure" in each for each in marks) or (broken and not lacks):
+        broken = not marks or any("error" in mark for mark in marks)
+        if any("failure" in mark for mark in marks) or (broken and not lacks):
             return FAILED
-        ran = any(not each & {"skipped", "error"} for each in marks)
+        ran = any(not mark & {"skipped", "error"} for mark in marks)
         return PASSED if ran else "it needs what is not here, such as a ComfyUI in COMFYUI_PATH"
 
     return {test: result(test) for test in tests}

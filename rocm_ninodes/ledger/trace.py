@@ -55,14 +55,14 @@ class Trace:
 
     def metrics(self) -> dict[str, float]:
         """By their names in the catalog."""
-        busy = sum(each.end - each.start for each in self.operations)
-        convolving = sum(each.end - each.start for each in self.operations if "conv" in each.name)
+        busy = sum(operation.end - operation.start for operation in self.operations)
+        convolving = sum(operation.end - operation.start for operation in self.operations if "conv" in operation.name)
         return {
             **self.metadata["metrics"],
             "seconds": median(seconds for seconds, _ in self.runs),
             "peak_bytes": median(peak for _, peak in self.runs),
-            "flops": sum(each.flops for each in self.operations),
-            "bytes_moved": sum(each.bytes for each in self.operations),
+            "flops": sum(operation.flops for operation in self.operations),
+            "bytes_moved": sum(operation.bytes for operation in self.operations),
             "operations": len(self.operations),
             "convolution_share": convolving / max(busy, 1),
         }
@@ -72,7 +72,8 @@ def write_trace(path: Path, trace: Trace) -> None:
     """Replace a file with this trace."""
     path.unlink(missing_ok=True)
     strings = {
-        name: key for key, name in enumerate(dict.fromkeys(["torch", *(each.name for each in trace.operations)]))
+        name: key
+        for key, name in enumerate(dict.fromkeys(["torch", *(operation.name for operation in trace.operations)]))
     }
     numbered = list(enumerate(trace.operations))
     rows: dict[str, list[tuple[Any, ...]]] = {
@@ -80,8 +81,8 @@ def write_trace(path: Path, trace: Trace) -> None:
             (None, tag, json.dumps(value)) for tag, value in {"format": FORMAT, **trace.metadata}.items()
         ],
         "rocpd_string": [(key, name) for name, key in strings.items()],
-        "rocpd_op": [(key, key, each.start, each.end, strings[each.name], 0) for key, each in numbered],
-        "ninodes_op_cost": [(key, each.flops, each.bytes) for key, each in numbered],
+        "rocpd_op": [(key, key, row.start, row.end, strings[row.name], 0) for key, row in numbered],
+        "ninodes_op_cost": [(key, row.flops, row.bytes) for key, row in numbered],
         "ninodes_run": [(None, *run) for run in trace.runs],
         "ninodes_output": [(None, value) for value in trace.output],
     }

@@ -37,11 +37,11 @@ class Tracer(TorchDispatchMode):
 
     def counts(self) -> dict[str, int]:
         """Of the run so far. A wait is a value that Python reads, for which it would wait on a GPU."""
-        waits = sum(each.name in _READS for each in self.operations)
+        waits = sum(operation.name in _READS for operation in self.operations)
         return {
             "operations": len(self.operations),
-            "bytes": sum(each.bytes for each in self.operations),
-            "flops": sum(each.flops for each in self.operations),
+            "bytes": sum(operation.bytes for operation in self.operations),
+            "flops": sum(operation.flops for operation in self.operations),
             "waits": waits,
         }
 
@@ -61,10 +61,10 @@ class Tracer(TorchDispatchMode):
         if not (func.is_view or "empty" in name or name == "_unsafe_view"):
             given = {key: value for key, value in kwargs.items() if key != "out"}
             overwrites = name in _WRITE_ONLY or given.get("beta") == 0
-            touched = (each for each in tree_leaves((args[overwrites:], given, result)) if isinstance(each, Tensor))
+            touched = (leaf for leaf in tree_leaves((args[overwrites:], given, result)) if isinstance(leaf, Tensor))
             flops = formula(*args, **given, out_val=result) if formula else 0
             self.operations.append(Operation(name, start, end, flops, sum(map(stored_bytes, touched))))
-            self._calls.append(f"{name} {[_described(each) for each in tree_leaves((args, given))]}")
+            self._calls.append(f"{name} {[_described(leaf) for leaf in tree_leaves((args, given))]}")
         return result
 
     def _now(self) -> int:

@@ -90,7 +90,9 @@ def quantization_of(
         return None
     if found := _marked(tensors, _QUANTIZATIONS):
         return found
-    packed = (getattr(each, "dtype", None) == torch.uint32 for key, each in tensors.items() if key.endswith(".weight"))
+    packed = (
+        getattr(tensor, "dtype", None) == torch.uint32 for key, tensor in tensors.items() if key.endswith(".weight")
+    )
     return _quantized("Apple's MLX") if any(key.endswith(".biases") for key in tensors) and any(packed) else None
 
 
@@ -102,13 +104,19 @@ def scaled_shapes(tensors: Mapping[str, Tensor]) -> frozenset[torch.Size]:
             return True
         return weight.itemsize == 1 and any(layer + name in tensors for name in _SCALES)
 
-    weights = ((key, each) for key, each in tensors.items() if key.endswith(".weight") and isinstance(each, Tensor))
-    return frozenset(each.shape for key, each in weights if each.ndim > 1 and is_scaled(key[: -len("weight")], each))
+    weights = (
+        (key, tensor) for key, tensor in tensors.items() if key.endswith(".weight") and isinstance(tensor, Tensor)
+    )
+    return frozenset(
+        weight.shape for key, weight in weights if weight.ndim > 1 and is_scaled(key[: -len("weight")], weight)
+    )
 
 
 def holds_bare_numbers(weights: Iterable[Tensor], shapes: Collection[torch.Size]) -> bool:
     """Whether a built model has taken numbers of those shapes as its weights, without their scales."""
-    return any(each[:8].float().abs().max() > _UNSCALED for each in weights if each.shape in shapes and each.numel())
+    return any(
+        weight[:8].float().abs().max() > _UNSCALED for weight in weights if weight.shape in shapes and weight.numel()
+    )
 
 
 def naming_of(names: Collection[str]) -> Format | None:
@@ -131,8 +139,8 @@ def _own_quantizations(tensors: Mapping[str, Tensor], metadata: Mapping[str, str
     """ComfyUI's formats are named for each layer, in the file's metadata or in a small tensor of JSON."""
     try:
         layers = list(json.loads((metadata or {}).get("_quantization_metadata", '{"layers": {}}'))["layers"].values())
-        small = (each for key, each in tensors.items() if key.endswith(".comfy_quant") and each.numel() < 4096)
-        layers += [json.loads(bytes(each.tolist())) for each in small]
+        small = (tensor for key, tensor in tensors.items() if key.endswith(".comfy_quant") and tensor.numel() < 4096)
+        layers += [json.loads(bytes(tensor.tolist())) for tensor in small]
         return {str(layer["format"]) for layer in layers}
     except (ValueError, TypeError, LookupError, AttributeError, RecursionError):
         return set()

@@ -17,10 +17,10 @@ _CHANCE = 32
 
 def check_filled(name: str, file: BinaryIO, entries: Collection[Entry]) -> None:
     """Raise if a long run of zeros starts or ends within a row. A model's own zeros are whole rows or tensors."""
-    placed = sorted((each for each in entries if each.size), key=lambda each: each.offset)
+    placed = sorted((entry for entry in entries if entry.size), key=lambda entry: entry.offset)
     if not placed:
         return
-    starts, end, reached = [each.offset for each in placed], placed[-1].offset + placed[-1].size, 0
+    starts, end, reached = [entry.offset for entry in placed], placed[-1].offset + placed[-1].size, 0
     for place in _probes(starts[0], end):
         if place < reached or _read(file, place, _PAGE).strip(b"\0"):
             continue

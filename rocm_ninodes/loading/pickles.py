@@ -17,7 +17,7 @@ def unreadable(name: str, path: str) -> NinodesError:
     """The error for a file on which `torch.load` has failed. Nothing in the file is run."""
     with suppress(Exception):  # a damaged file can make these readers raise anything, and none looks for Cancel
         with zipfile.ZipFile(path) as archive:
-            parts = {each.rpartition("/")[2] for each in archive.namelist()}
+            parts = {member.rpartition("/")[2] for member in archive.namelist()}
         if "data.pkl" not in parts:
             return bad_file(name, "is a zip archive, not a model", "Unpack it first.")
         if "constants.pkl" in parts:

@@ -68,7 +68,7 @@ def grouped_heads(attention: Attention, q: Tensor, k: Tensor, v: Tensor, heads: 
     out = q.new_empty(len(q), q.shape[2], heads, v.shape[3])
     for item, first in product(range(len(q)), range(0, k.shape[1], size)):
         keys, queries = slice(first, first + size), slice(first * share, (first + size) * share)
-        parts = [each[item : item + 1, span].contiguous() for each, span in ((q, queries), (k, keys), (v, keys))]
+        parts = [tensor[item : item + 1, span].contiguous() for tensor, span in ((q, queries), (k, keys), (v, keys))]
         own = mask[item : item + 1] if mask is not None and mask.ndim > 2 and len(mask) > 1 else mask
         own = own[:, queries] if own is not None and own.ndim == 4 and own.shape[1] > 1 else own
         given = {**options, "mask": own, "skip_reshape": True, "skip_output_reshape": True}
@@ -216,7 +216,9 @@ def _no_kernel(tiling: int, call: Call) -> str | None:
     if options.get("attn_precision") == torch.float32:
         return "attention in fp32 has been asked for"
     size = call.head_size
-    if not options.get("skip_reshape") and any(each.ndim != 3 or each.shape[2] % max(size, 1) for each in call[1:4]):
+    if not options.get("skip_reshape") and any(
+        tensor.ndim != 3 or tensor.shape[2] % max(size, 1) for tensor in call[1:4]
+    ):
         return "its queries, keys and values are not shaped alike"
     q, k, v = call.by_head()
     return call.fused.objection(q, k, v, call.mask_by_head(), tiling)

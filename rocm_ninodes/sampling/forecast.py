@@ -110,7 +110,7 @@ class Forecaster:
 
     def _expected(self, x: Tensor, sigma: float) -> Tensor:
         schedule = self._schedule
-        weights = [-schedule.time(sigma) * each for each in self._ahead(schedule.axis(sigma))]
+        weights = [-schedule.time(sigma) * weight for weight in self._ahead(schedule.axis(sigma))]
         return _sum([schedule.gain(sigma), *weights], [x, *self._velocities])
 
     def _learn(self, x: Tensor, index: int, picture: Tensor, changed: bool) -> Tensor:
@@ -122,14 +122,14 @@ class Forecaster:
         velocity = _sum([schedule.gain(sigma) / time, -trust / time], [x, picture])
         if changed:  # the trend goes on from the new level
             jump = (self._expected(x, sigma) - picture) / time
-            for each in self._velocities:
-                each.add_(jump)
+            for earlier_velocity in self._velocities:
+                earlier_velocity.add_(jump)
         elif index > self._last + 1 and axis < self._points[-1]:
             self._misses.append(self._miss(self._expected(x, sigma), picture))
             error = self._hindsight(index, velocity).mul_(self._mask)
             self._drift = error if self._drift is None else self._drift.add_(error)
             picture = torch.add(picture, error * self._mask, alpha=time)
-        earlier = [each for each in self._known if each[0] > axis]
+        earlier = [point for point in self._known if point[0] > axis]
         self._known = [*earlier[-2 if self._bend else -1 :], (axis, velocity)]
         return picture
 
@@ -155,10 +155,12 @@ class Forecaster:
             parts = zip(weights, _between(points, axis), [*self._ahead(axis), 0.0], strict=True)
             weights = [so_far + effect * (right - used) for so_far, right, used in parts]
         leverage = schedule.leverage(index)
-        return _sum([each / leverage for each in weights], [*self._velocities, velocity])
+        return _sum([weight / leverage for weight in weights], [*self._velocities, velocity])
 
     def _miss(self, expected: Tensor, picture: Tensor) -> Tensor:
-        pair = ((each * self._mask).split(self._parts or each.shape[-1], -1) for each in (expected - picture, picture))
+        pair = (
+            (tensor * self._mask).split(self._parts or tensor.shape[-1], -1) for tensor in (expected - picture, picture)
+        )
         return torch.stack([error.norm() / size.norm().clamp_min(1e-12) for error, size in zip(*pair, strict=True)])
 
 

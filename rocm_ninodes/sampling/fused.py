@@ -148,8 +148,10 @@ class FusedAttention:
 
 
 def _variants(q: Tensor) -> list[Variant]:
-    listed = (each for operation in ATTENTION_OPERATIONS for each in operation.variants)
-    return [each for each in listed if (each.dtype, each.constants["HEAD"]) == (dtype_name(q.dtype), q.shape[3])]
+    listed = (variant for operation in ATTENTION_OPERATIONS for variant in operation.variants)
+    return [
+        variant for variant in listed if (variant.dtype, variant.constants["HEAD"]) == (dtype_name(q.dtype), q.shape[3])
+    ]
 
 
 def _unfit(q: Tensor, k: Tensor, v: Tensor, device: torch.device) -> str | None:
@@ -162,13 +164,13 @@ def _unfit(q: Tensor, k: Tensor, v: Tensor, device: torch.device) -> str | None:
     if _packed_bytes(k) > SCRATCH_BYTES or q.shape[1] > _MOST_PROGRAMS:
         return "it has too many keys or heads"
     if torch.is_autocast_enabled(device.type) or any(
-        each.requires_grad and torch.is_grad_enabled() for each in (q, k, v)
+        tensor.requires_grad and torch.is_grad_enabled() for tensor in (q, k, v)
     ):
         return "autocast or gradients are on"
-    for each in (q, k, v):
-        steps = [step for size, step in zip(each.shape[:3], each.stride(), strict=False) if size > 1]
-        aligned = not any(step % ALIGNMENT for step in (*steps, each.storage_offset() * each.itemsize))
-        if not _is_plain(each, device) or each.stride(3) != 1 or not aligned:
+    for tensor in (q, k, v):
+        steps = [step for size, step in zip(tensor.shape[:3], tensor.stride(), strict=False) if size > 1]
+        aligned = not any(step % ALIGNMENT for step in (*steps, tensor.storage_offset() * tensor.itemsize))
+        if not _is_plain(tensor, device) or tensor.stride(3) != 1 or not aligned:
             return "its tensors are of a special kind, or lie oddly in memory"
     return None
 

@@ -71,7 +71,7 @@ def sampler_objection(name: str | None, run_info: RunInfo) -> str | None:
         problem = f"on an uneven run of under {_SHORT} steps, fewer steps may do as well as forecasts"
         return f"{problem}. Use euler with the simple scheduler"
     if found := problem_with(name, run_info):
-        *others, last = (shown for each, shown in _ADVISED.items() if not problem_with(each, run_info))
+        *others, last = (shown for sampler, shown in _ADVISED.items() if not problem_with(sampler, run_info))
         return f"{found}. Use {', '.join(others)} or {last}" if others else f"{found}. Use {last}"
     return None
 

@@ -72,7 +72,8 @@ class PromptMemo:
             output = prompt.outputs[layer]
             self._savings["prompt projections reused"] += 1
         elif (
-            output.nbytes + sum(kept.nbytes for each in self._prompts for kept in each.outputs.values()) <= self._limit
+            output.nbytes + sum(kept.nbytes for prompt in self._prompts for kept in prompt.outputs.values())
+            <= self._limit
         ):
             prompt.outputs[layer] = output
         count = output.shape[1]

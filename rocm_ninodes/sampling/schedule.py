@@ -113,7 +113,7 @@ class Schedule:
         share, tail = _FIRST / lean if index == 0 else 1, _TAIL / lean**3
         goal = place(index) - (place(index) - place(count)) * share / (share + left - 1 + tail)
         latest = max(index + 1, count - left)  # leave a call for each that is left
-        return min(range(index + 1, latest + 1), key=lambda each: abs(place(each) - goal))
+        return min(range(index + 1, latest + 1), key=lambda call: abs(place(call) - goal))
 
 
 def allowed_calls(calls: int, speed: float, least: int, extra: int = 0) -> int:

@@ -33,7 +33,7 @@ def checks() -> Iterator[Check]:
     for model, (tokens, layers) in MODELS.items():
         for inputs, outputs in layers:
             yield Check(f"{model} linear {inputs}x{outputs}", partial(_linear, tokens, inputs, outputs), True)
-    yield from (Check(f"attention at {each:,} tokens", partial(_attention, each), True) for each in TOKENS)
+    yield from (Check(f"attention at {token:,} tokens", partial(_attention, token), True) for token in TOKENS)
 
 
 def _noise(rig: Rig, *shape: int) -> Tensor:
@@ -59,16 +59,17 @@ def _attention(tokens: int, rig: Rig) -> dict[str, Any]:
     call = attention.Call(_as_today, q, k, v, q.shape[1], options, None, fused, True)
     sample, usable = (
         call.sample(),
-        [each for each in attention.REWRITES[1:] if not (each.kernel and each.objection(call))],
+        [rewrite for rewrite in attention.REWRITES[1:] if not (rewrite.kernel and rewrite.objection(call))],
     )
     field = [
-        Candidate(each.name, each.run, each.reference, tiling_of=each.tiling_of) for each in (attention.STOCK, *usable)
+        Candidate(rewrite.name, rewrite.run, rewrite.reference, tiling_of=rewrite.tiling_of)
+        for rewrite in (attention.STOCK, *usable)
     ]
     found = _race(rig, field, call, lambda run: partial(run, sample), q.shape[2] / sample.q.shape[2])
     rates: dict[str, float] = {}
-    for each in field:
-        rate = 4 * q.numel() * k.shape[2] / max(found["milliseconds"][each.name], 1e-9) / 1e9
-        rates[each.label] = max(rate, rates.get(each.label, 0))
+    for candidate in field:
+        rate = 4 * q.numel() * k.shape[2] / max(found["milliseconds"][candidate.name], 1e-9) / 1e9
+        rates[candidate.label] = max(rate, rates.get(candidate.label, 0))
     return {**found, "rates": rates}
 
 
@@ -85,11 +86,11 @@ def _race(
         )
     if times is None:
         raise WrongError("torch's own result is not finite")
-    if failed := [each.name for each in field if times[each.name] is None]:
+    if failed := [candidate.name for candidate in field if times[candidate.name] is None]:
         raise WrongError(f"{' and '.join(failed)} failed or gave another result, and will not be used")
-    seconds = {each.name: times[each.name][0] + samples * times[each.name][1] for each in field}
+    seconds = {candidate.name: times[candidate.name][0] + samples * times[candidate.name][1] for candidate in field}
     return {
-        "milliseconds": {name: 1000 * each for name, each in seconds.items()},
+        "milliseconds": {name: 1000 * time for name, time in seconds.items()},
         "winner": winner.label,
         "share saved": tuner.seconds_saved / max(seconds[field[0].name], 1e-9),
     }

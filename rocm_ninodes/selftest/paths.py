@@ -49,10 +49,10 @@ def checks() -> Iterator[Check]:
         ("product", gemm.CANDIDATES, _product),
         ("statistics", statistics.CANDIDATES, _statistics),
     ):
-        for each in candidates:
-            yield Check(f"{kind} {each.name}", partial(run, each), each.name != each.reference)
+        for candidate in candidates:
+            yield Check(f"{kind} {candidate.name}", partial(run, candidate), candidate.name != candidate.reference)
     yield Check("attention of a VAE", _vae_attention)
-    yield from (Check(f"attention {each.name}", partial(_rewrite, each), True) for each in attention.REWRITES)
+    yield from (Check(f"attention {rewrite.name}", partial(_rewrite, rewrite), True) for rewrite in attention.REWRITES)
     yield Check("reader", _reader)
 
 
@@ -151,7 +151,7 @@ def _statistics(candidate: Candidate[Any], rig: Rig) -> None:
     if objection := candidate.objection(ws):
         raise SkippedError(objection)
     x, gain, bias = seeded("x", 1500, 64) + 3, seeded("gain", 64), seeded("bias", 64)
-    found = candidate.run(ws, *(each.to(rig.device) for each in (x, gain, bias)), 1e-6)
+    found = candidate.run(ws, *(tensor.to(rig.device) for tensor in (x, gain, bias)), 1e-6)
     expected = functional.group_norm(x.T[None], statistics.GROUPS, gain, bias, 1e-6)[0].T
     expect_close("a GroupNorm", x * found.scale.cpu() + found.shift.cpu(), expected, torch.float32)
 
@@ -174,18 +174,18 @@ def _heads(
     skip_output_reshape: bool = False,
 ) -> Tensor:
     if not skip_reshape:
-        q, k, v = (each.unflatten(2, (heads, -1)).transpose(1, 2) for each in (q, k, v))
+        q, k, v = (tensor.unflatten(2, (heads, -1)).transpose(1, 2) for tensor in (q, k, v))
     out = functional.scaled_dot_product_attention(q, k, v, mask)
     return out if skip_output_reshape else out.transpose(1, 2).flatten(2)
 
 
 def _rewrite(candidate: Candidate[Any], rig: Rig) -> None:
     q, k, v = seeded("qkv", 3, 2, 200, 512).bfloat16().half().float()
-    k, v = (each[:, torch.arange(200).clamp_max(39)] for each in (k, v))  # a prompt of 39 tokens, and its padding
+    k, v = (tensor[:, torch.arange(200).clamp_max(39)] for tensor in (k, v))  # a prompt of 39 tokens, and its padding
     fused = FusedAttention(rig.hardware, rig.device)
     fused.forced = True  # at this length too
     for dtype in (torch.bfloat16 if candidate.kernel else torch.float32, torch.float16):
-        a, b, c = (each.to(rig.device, dtype) for each in (q, k, v))
+        a, b, c = (tensor.to(rig.device, dtype) for tensor in (q, k, v))
         call = attention.Call(_heads, a, b, c, 4, {}, 40, fused, True)
         if candidate.kernel and (objection := candidate.objection(call)):
             raise SkippedError(objection)
@@ -203,5 +203,5 @@ def _reader(rig: Rig) -> None:
             reader = Reader(path.name, file, lambda count: None)
             copies = [reader.read(entry, rig.device, dtype).cpu() for dtype in (torch.float16, torch.float32)]
             reader.close()
-    if not all(torch.equal(each.half(), stored) for each in copies):
+    if not all(torch.equal(copy.half(), stored) for copy in copies):
         raise WrongError("a weight differs from the file")

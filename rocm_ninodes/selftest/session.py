@@ -28,7 +28,7 @@ def selftest(device: str, size: str, json_file: Path | None) -> int:
     print("Checking the device. This takes about two minutes on a GPU; leave it to itself meanwhile.", flush=True)
     started = time.monotonic()
     results = run_each(
-        "selftest.worker", [each.name for each in all_checks()], [device, size], _AS_COMFYUI, on_verdict=_show
+        "selftest.worker", [check.name for check in all_checks()], [device, size], _AS_COMFYUI, on_verdict=_show
     )
     for result in results.values():
         result |= {key: without_home(result[key]) for key in ("reason", "off", "running") if result.get(key)}
@@ -45,7 +45,7 @@ def selftest(device: str, size: str, json_file: Path | None) -> int:
     if json_file is not None:
         write_atomically(json_file, json.dumps(report, indent=1).encode())
         print(f"Wrote {json_file}")
-    return int(any(each["status"] in FAULTS for each in results.values()))
+    return int(any(result["status"] in FAULTS for result in results.values()))
 
 
 def _show(name: str, verdict: Verdict) -> None:

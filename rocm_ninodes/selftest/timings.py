@@ -33,7 +33,9 @@ def checks() -> Iterator[Check]:
         yield from (Check(f"rate {precision} {name}", partial(_rate, precision, name), True) for name in LIBRARIES)
     yield Check(BANDWIDTH, _bandwidth)
     yield Check(PLAIN, _plain_decode, optional=True)
-    yield from (Check(f"decode {each}", partial(_decode, each)) for each in ("fp32", MIXED, "bf16", "fp16"))
+    yield from (
+        Check(f"decode {precision}", partial(_decode, precision)) for precision in ("fp32", MIXED, "bf16", "fp16")
+    )
 
 
 def decode_size(full: bool) -> tuple[int, int]:

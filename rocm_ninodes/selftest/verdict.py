@@ -20,12 +20,12 @@ _WORTH_IT = 1.15
 def conclusion(report: Report) -> dict[str, Any]:
     """The "precision" to use, which is None if no decode was right, and the sentences of the "verdict"."""
     checks = report["checks"]
-    passed = sum(each["status"] == PASSED for each in checks.values())
+    passed = sum(check["status"] == PASSED for check in checks.values())
     sentences = [f"All {passed} checks that can run here passed."]
     off = checks.get(KERNELS, {}).get("off")
-    if off or any(each["status"] == UNAVAILABLE for each in checks.values()):
+    if off or any(check["status"] == UNAVAILABLE for check in checks.values()):
         sentences = [f"{passed} checks passed, and the others could not run."]
-    if faults := [name for name, each in checks.items() if each["status"] in FAULTS]:
+    if faults := [name for name, check in checks.items() if check["status"] in FAULTS]:
         named = ", ".join(faults[:5] if len(faults) <= 5 else [*faults[:5], "and more"])
         sentences = [
             f"{passed} checks passed, and {len(faults)} did not: {named}.",
@@ -64,29 +64,29 @@ def as_text(report: Report) -> str:
     checks, device, versions = report["checks"], report["device"], report["versions"]
     lines = [f"{device['name']} ({device['arch']}), torch {versions['torch']}, ROCm {versions['rocm'] or 'none'}", ""]
     skipped = defaultdict(list)
-    for name, each in checks.items():
-        if each["status"] in (*FAULTS, UNAVAILABLE):
-            lines.append(printable(f"{each['status'].upper()}: {name}: {each['reason']}"))
-        elif each["status"] == SKIPPED:
-            skipped[each["reason"]].append(name)
+    for name, check in checks.items():
+        if check["status"] in (*FAULTS, UNAVAILABLE):
+            lines.append(printable(f"{check['status'].upper()}: {name}: {check['reason']}"))
+        elif check["status"] == SKIPPED:
+            skipped[check["reason"]].append(name)
     lines += [f"{len(names)} left out, such as {names[0]}, because {reason}" for reason, names in skipped.items()]
 
-    rates = [[name, f"{each['tflops']:.3g} TFLOPS"] for name, each in checks.items() if "tflops" in each]
+    rates = [[name, f"{check['tflops']:.3g} TFLOPS"] for name, check in checks.items() if "tflops" in check]
     if "gb_per_second" in checks[BANDWIDTH]:
         rates.append([BANDWIDTH, f"{checks[BANDWIDTH]['gb_per_second']:.0f} GB/s"])
     decodes = [
-        [name, f"{each['seconds']:.3f} s", f"{each['spread']:.0%}", f"{each['error']:.1e}"]
-        for name, each in checks.items()
-        if "seconds" in each
+        [name, f"{check['seconds']:.3f} s", f"{check['spread']:.0%}", f"{check['error']:.1e}"]
+        for name, check in checks.items()
+        if "seconds" in check
     ]
     width, edge = decode_size(device["full_size"])
     title = f"The Flux decoder at {edge}x{edge}, with seeded weights of width {width} (the real one has 128):"
     tables = [table(("matrix products and memory", ""), rates), "", title]
     tables.append(table(("", "time", "spread", "largest error"), decodes))
     races = [
-        [name, f"{next(iter(each['milliseconds'].values())):.3g} ms", each["winner"], f"{each['share saved']:.0%}"]
-        for name, each in checks.items()
-        if "winner" in each
+        [name, f"{next(iter(check['milliseconds'].values())):.3g} ms", check["winner"], f"{check['share saved']:.0%}"]
+        for name, check in checks.items()
+        if "winner" in check
     ]
     if races and device["full_size"]:  # tiny samples show only that they work
         tables += [
@@ -102,7 +102,7 @@ def _attention(checks: dict[str, Any]) -> list[str]:
     """Each way's rate, and what the longest means for a clip."""
     ways, found = (
         ("stock", "contiguous heads", FUSED),
-        {name: each["rates"] for name, each in checks.items() if "rates" in each},
+        {name: check["rates"] for name, check in checks.items() if "rates" in check},
     )
     rows = [
         [name, *(f"{rates[way]:.1f}" if way in rates else "not run" for way in ways)] for name, rates in found.items()

@@ -34,7 +34,7 @@ class Judge:
     """Runs checks by name. The nodes get its verdicts on kernels and libraries, in place of an earlier trial's."""
 
     def __init__(self, rig: Rig) -> None:
-        self._rig, self._checks, self._told = rig, {each.name: each for each in all_checks()}, set[str]()
+        self._rig, self._checks, self._told = rig, {check.name: check for check in all_checks()}, set[str]()
 
     def __call__(self, name: str, earlier: Mapping[str, Verdict]) -> Verdict:
         for done in earlier.keys() - self._told:  # with any that crashed the process before this one

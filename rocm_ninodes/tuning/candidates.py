@@ -36,13 +36,13 @@ class Candidate(Generic[_Run]):
 
 def applicable(candidates: Sequence[_Candidate], *case: object) -> list[_Candidate]:
     """Those that apply to a case, in their order."""
-    return [each for each in candidates if each.objection(*case) is None]
+    return [candidate for candidate in candidates if candidate.objection(*case) is None]
 
 
 def in_each_tiling(count: int, make: Callable[[int], _Candidate]) -> list[_Candidate]:
     """A kernel's candidate once for each of its `count` tile settings, by their rank in the cost model."""
     first, *others = map(make, range(count))
-    twins = (replace(each, name=f"{each.name}+tiles{at}", tiling_of=each.name) for at, each in enumerate(others, 2))
+    twins = (replace(twin, name=f"{twin.name}+tiles{at}", tiling_of=twin.name) for at, twin in enumerate(others, 2))
     return [first, *twins]
 
 

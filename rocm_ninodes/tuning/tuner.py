@@ -96,9 +96,9 @@ class Tuner:
         wanted: str | None = None,
     ) -> Choice[_Candidate]:
         """The `wanted` candidate, or else the race's winner. Without either, or if it does not apply: the reference."""
-        aside = {each.name: reason for each in candidates if (reason := each.objection(*case))}
-        field = {each.name: each for each in candidates if each.name not in aside}
-        (reference,) = {each.reference for each in field.values()}
+        aside = {candidate.name: reason for candidate in candidates if (reason := candidate.objection(*case))}
+        field = {candidate.name: candidate for candidate in candidates if candidate.name not in aside}
+        (reference,) = {candidate.reference for candidate in field.values()}
         times: Times = {}
         saved = 0.0
         if wanted is not None:
@@ -118,8 +118,8 @@ class Tuner:
         """The winner, the seconds that it saves on one call, and the times."""
         names, size = list(field), race.samples * race.calls
         if (key := (race.key, size, *names)) not in self._decided:
-            entrants = {name: partial(race.prepare, each.run) for name, each in field.items()}
-            coarse = [name for name, each in field.items() if each.coarse]
+            entrants = {name: partial(race.prepare, candidate.run) for name, candidate in field.items()}
+            coarse = [name for name, candidate in field.items() if candidate.coarse]
             times = times_for(
                 store, race.key, entrants, size, self.device, self.checkpoint, coarse, self.cautious, race.is_right
             )
@@ -135,5 +135,5 @@ class Tuner:
 
 def forced_kernel(candidates: Sequence[Candidate[Any]], *case: object) -> str | None:
     """What ROCM_NINODES_KERNELS=force asks for: the first kernel that applies, or the first coarse one."""
-    kernels = [each for each in candidates if each.kernel and each.objection(*case) is None]
-    return max(kernels, key=lambda each: each.coarse).name if kernels else None
+    kernels = [candidate for candidate in candidates if candidate.kernel and candidate.objection(*case) is None]
+    return max(kernels, key=lambda candidate: candidate.coarse).name if kernels else None

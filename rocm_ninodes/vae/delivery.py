@@ -19,7 +19,11 @@ def downloaded(chunks: Iterable[Tensor], frames: int, device: torch.device) -> I
     waiting: list[Tensor] = []
     for chunk in chunks:
         frames -= len(chunk)
-        if frames and chunk.device.type != "cpu" and sum(each.nbytes for each in (*waiting, chunk)) < TRANSFER_BYTES:
+        if (
+            frames
+            and chunk.device.type != "cpu"
+            and sum(frames.nbytes for frames in (*waiting, chunk)) < TRANSFER_BYTES
+        ):
             waiting.append(chunk.clone())
         else:
             yield (torch.cat([*waiting, chunk]) if waiting else chunk).to(device)

@@ -122,7 +122,7 @@ def choose_backend(ws: Workspace, pixels: int, shape: Shape | None = None, pixel
         values = ws.noise((sample.taps, rows, sample.groups, sample.inputs))
         return lambda: product(values, ws.buffer("ping", (1, rows, sample.groups, sample.outputs)))
 
-    field = [each for each in CANDIDATES if not (exact and each.coarse)]
+    field = [candidate for candidate in CANDIDATES if not (exact and candidate.coarse)]
     wanted = ws.product or (None if ws.algorithm is None or ws.kernels else "blas")
     winner = ws.choose(key, field, (ws, shape), prepare, edge, pixels, wanted)
     ws.products[winner.label] += 1

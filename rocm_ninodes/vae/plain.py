@@ -143,7 +143,7 @@ def _wan_layer(w: Weights, name: str, x: Tensor) -> Tensor:
         return h + (_conv(w, f"{name}.shortcut", x) if f"{name}.shortcut.weight" in w else x)
     if f"{name}.to_qkv.weight" in w:
         qkv = _conv(w, f"{name}.to_qkv", _rms(w, f"{name}.norm", x))
-        return x + _conv(w, f"{name}.proj", _by_frame(lambda each: _attend(*each.chunk(3, 1)), qkv))
+        return x + _conv(w, f"{name}.proj", _by_frame(lambda qkv: _attend(*qkv.chunk(3, 1)), qkv))
     if f"{name}.resample.1.weight" not in w:
         return _wan_level(w, list(_listed(w, name + (".upsamples.{}" if decoding else ".downsamples.{}"))), x)
     in_time = f"{name}.time_conv.weight" in w and later.numel()

@@ -130,6 +130,6 @@ def _cost(job: Job, tiling: Tiling) -> Plan:
     ws.on_work = lambda done: _checkpoint.get()()
     chunks = [chunk.shape for chunk in NETWORKS[job.network].run(ws, torch.empty(job.shape[1:], device=META))]
     shape = (job.shape[0], sum(chunk[0] for chunk in chunks), *chunks[0][1:])
-    sizes = (math.prod(each) * 4 for each in (job.shape, shape, max(chunks)))
+    sizes = (math.prod(size) * 4 for size in (job.shape, shape, max(chunks)))
     transfers = 0 if job.device_kind == "cpu" else transfer_bytes(*sizes)
     return Plan(job, tiling, shape, ws.peak_bytes + transfers, ws.work * job.shape[0])

@@ -25,7 +25,7 @@ def tile_plan(job: Job, policy: Policy, whole: Plan, scale: int) -> tuple[int, P
     room, (_, frames, height, width, channels) = policy.room(whole.output_bytes), job.shape
     left = replace(policy, budget=room, output_budget=policy.output_budget - whole.output_bytes)
     failure = BudgetError("the picture is too small to cut into tiles")
-    for tile in (each for each in TILES if each >= 4 * scale and each % scale == 0):
+    for tile in (tile for tile in TILES if tile >= 4 * scale and tile % scale == 0):
         edge = tile // scale if job.network.endswith("decode") else tile
         if edge < max(height, width):
             try:

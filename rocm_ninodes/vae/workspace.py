@@ -166,7 +166,7 @@ class Workspace:
     ) -> _Candidate:
         """The candidate for `pixels` of work in a kind of layer, raced on a sample `edge` pixels wide."""
         key, race = layer, None
-        if self.kernels and applicable([each for each in candidates if each.kernel], *case):
+        if self.kernels and applicable([candidate for candidate in candidates if candidate.kernel], *case):
             key += f" with kernels {self.kernels.identity(VAE_OPERATIONS)}"
             if wanted is None and self.kernels.forced:
                 wanted = forced_kernel(candidates, *case)

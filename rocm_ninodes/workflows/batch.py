@@ -9,7 +9,7 @@ from ..errors import NinodesError
 from ..text import printable
 from .convert import OTHER_MEDIA, Conversion, convert_file
 from .files import NoWorkflowError
-from .twins import BLENDING, PREFIX
+from .twins import BLENDING, LOADERS, PREFIX, SAMPLERS, WITH_A_VAE
 
 _KEPT_SUFFIXES = (".json", ".png")
 
@@ -47,15 +47,14 @@ def convert_all(sources: Sequence[Path], out: Path, to_stock: bool) -> int:
 
 def gains(result: Conversion) -> str:
     """What the swapped nodes will do for the user, as a sentence."""
-    stock = [each.removeprefix(PREFIX) for each in result.swapped if each.startswith(PREFIX)]
-    found = []
-    if any("Loader" in each for each in stock):
-        found.append("loading explains a bad file, and takes less memory where ComfyUI would copy it")
-    if any("Sampler" in each for each in stock):
-        found.append("sampling is guarded against black pictures, and faster where a shortcut wins its race")
-    if any(each.startswith("VAE") or each == "CheckpointLoaderSimple" for each in stock):
-        seams = " and shows no seams" if any(each in BLENDING for each in stock) else ""
-        found.append(f"a VAE that the pack knows takes less memory{seams}")
+    stock = {kind.removeprefix(PREFIX) for kind in result.swapped if kind.startswith(PREFIX)}
+    seams = " and shows no seams" if stock & set(BLENDING) else ""
+    by_kind = {
+        "loading explains a bad file, and takes less memory where ComfyUI would copy it": LOADERS,
+        "sampling is guarded against black pictures, and faster where a shortcut wins its race": SAMPLERS,
+        f"a VAE that the pack knows takes less memory{seams}": WITH_A_VAE,
+    }
+    found = [gain for gain, kinds in by_kind.items() if stock & set(kinds)]
     return f"Gain: {'; '.join(found)}." if found else "Gain: none, because no node was swapped for a ROCm twin."
 
 
@@ -82,7 +81,7 @@ def _jobs(sources: Sequence[Path], out: Path) -> Iterator[tuple[Path, Path, bool
             if wanted.suffix.lower() not in _KEPT_SUFFIXES:
                 wanted = wanted.with_suffix(".json")
             others = (wanted.with_stem(f"{wanted.stem} ({number})") for number in itertools.count(2))
-            target = next(each for each in itertools.chain([wanted], others) if str(each).lower() not in taken)
+            target = next(choice for choice in itertools.chain([wanted], others) if str(choice).lower() not in taken)
             taken.add(str(target).lower())
             yield path, target, path == source
 

@@ -34,7 +34,7 @@ class Plan:
     def prompt(self, side: str, comparison: str, run: int) -> dict[str, Any]:
         """For one run. It saves nothing, and runs every stage again."""
         typed, tag = self.sides[side], {"comparison": comparison, "run": run}
-        nodes = {key: {**each, "inputs": dict(each.get("inputs", {}))} for key, each in typed.nodes.items()}
+        nodes = {key: {**node, "inputs": dict(node.get("inputs", {}))} for key, node in typed.nodes.items()}
         nodes[_OWN_ID] = node(STOPWATCH, **tag, side=side)
         for index, link in enumerate(self.pictures):
             nodes[f"{_OWN_ID}-picture-{index}"] = node(KEEP, value=link, index=index, **tag)
@@ -106,7 +106,7 @@ def _around_savers(typed: TypedPrompt) -> Prompt:
         return link
 
     moved = {key: {name: source(link) for name, link in links.items()} for key, links in typed.links.items()}
-    return {key: {**each, "inputs": {**each.get("inputs", {}), **moved[key]}} for key, each in typed.nodes.items()}
+    return {key: {**node, "inputs": {**node.get("inputs", {}), **moved[key]}} for key, node in typed.nodes.items()}
 
 
 def _pictures(typed: TypedPrompt) -> list[list[Any]]:

@@ -17,7 +17,6 @@ from .files import PNG, document_of, is_api_format, places, with_workflows
 from .graph import Graph, Node, graphs_in
 from .legacy import CHOICES, ONLY_DISPLAY, WITHOUT_SUCCESSOR, Successor, successor_of
 from .removal import remove_api_node, remove_ui_node
-from .samplers import foreign_samplers
 from .twins import OWN_DEFAULTS, PASS_THROUGH, PREFIX, REPORT, WIDGETS, is_link
 
 _MAX_PNG = 512 << 20
@@ -86,14 +85,11 @@ def convert(
                 _convert_api_node(result, key, to_stock)
         else:
             for graph in graphs_in(result.workflow):
-                for node in (each for each in graph.nodes if only is None or only(graph, each)):
-                    if any(node is each for each in graph.data["nodes"]):  # it may have gone with its source
+                for node in (node for node in graph.nodes if only is None or only(graph, node)):
+                    if any(node is present for present in graph.data["nodes"]):  # it may have gone with its source
                         _convert_ui_node(result, graph, node, to_stock)
             if only is None and (workflow.get("extra") or {}).get("groupNodes"):
                 result.left.append("group nodes: convert them to subgraphs in ComfyUI first")
-        if not (to_stock or only or title_of):
-            for key, kind in foreign_samplers(result.workflow):
-                result.left.append(f"node {key}: {kind} samples in another pack. Put ROCm Tune Model before it")
     except (AttributeError, LookupError, TypeError, ValueError, RecursionError) as error:
         raise NinodesError(f"The workflow is damaged: a node or link in it is malformed ({error!r}).") from error
     return result
@@ -109,11 +105,13 @@ def convert_file(source: Path, target: Path, *, to_stock: bool = False) -> Conve
     for workflow, replace in places(root):
         results.append(convert(workflow, to_stock=to_stock))
         replace(results[-1].workflow)
-    shown = [each for each in results if not is_api_format(each.workflow)] or results  # the other format repeats it
+    shown = [
+        result for result in results if not is_api_format(result.workflow)
+    ] or results  # the other format repeats it
     result = Conversion(shown[0].workflow)
-    for each in shown:
+    for part in shown:
         for name in ("changes", "left", "swapped", "lost"):
-            getattr(result, name).extend(getattr(each, name))
+            getattr(result, name).extend(getattr(part, name))
 
     if target.suffix.lower() == ".png":
         if not is_picture or not (data := read_bytes(source, _MAX_PNG, "a PNG that is written again")).startswith(PNG):
@@ -172,7 +170,7 @@ def _convert_api_node(result: Conversion, key: str, to_stock: bool) -> None:
         return
     if to_stock and is_link(source := node["inputs"].get(PASS_THROUGH.get(old))):
         del result.workflow[key]
-        for inputs in (each["inputs"] for each in result.workflow.values()):
+        for inputs in (other["inputs"] for other in result.workflow.values()):
             inputs.update({name: list(source) for name, value in inputs.items() if value == [key, 0]})
         result.note_removal(where, old)
         return
@@ -200,7 +198,7 @@ def _convert_ui_node(result: Conversion, graph: Graph, node: Node, to_stock: boo
         result.note_removal(where, old, remove_ui_node(graph, node, partial(result.named, graph)))
         return
 
-    successor = successor_of(old, any(each["name"] == "clip" and each.get("link") is not None for each in inputs))
+    successor = successor_of(old, any(socket["name"] == "clip" and socket.get("link") is not None for socket in inputs))
     stock, new = _twin(successor.node if successor else old, to_stock)
     _note_leftover(result, where, new, to_stock)
     if new == old:
@@ -208,7 +206,7 @@ def _convert_ui_node(result: Conversion, graph: Graph, node: Node, to_stock: boo
     shared, own = WIDGETS[stock] if stock else ((), ())
     if successor is None:
         values = _widget_values(node, shared + own if old.startswith(PREFIX) else shared)
-        names, dropped = {each["name"]: each["name"] for each in inputs}, []
+        names, dropped = {socket["name"]: socket["name"] for socket in inputs}, []
     else:
         saved = _widget_values(node, successor.widgets)
         values, names = _carry(successor, saved), successor.carried

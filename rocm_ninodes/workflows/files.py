@@ -104,4 +104,4 @@ def _is_workflow(value: Any) -> bool:
 
 def _by_format(document: Any) -> Workflows:
     found = [workflow for workflow, _ in places([document])]
-    return {"prompt" if is_api_format(each) else "workflow": each for each in reversed(found)}
+    return {"prompt" if is_api_format(workflow) else "workflow": workflow for workflow in reversed(found)}

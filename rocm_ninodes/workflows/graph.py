@@ -28,18 +28,18 @@ class Graph:
     def keep_inputs(self, node: Node, names: dict[str, str]) -> list[str]:
         """Rename a node's inputs and drop the others. Returns the dropped ones that were connected."""
         inputs = node.get("inputs") or []
-        cut = [each for each in inputs if each["name"] not in names and each.get("link") is not None]
-        for each in cut:
-            self._remove_link(each["link"])
-        inputs[:] = [each for each in inputs if each["name"] in names]
-        for slot, each in enumerate(inputs):
-            if names[each["name"]] != each["name"]:
-                each.pop("localized_name", None)
-                each["name"] = names[each["name"]]
-                each.get("widget", {})["name"] = each["name"]
-            if (link := self._link(each.get("link"))) is not None:
+        cut = [socket for socket in inputs if socket["name"] not in names and socket.get("link") is not None]
+        for socket in cut:
+            self._remove_link(socket["link"])
+        inputs[:] = [socket for socket in inputs if socket["name"] in names]
+        for slot, socket in enumerate(inputs):
+            if names[socket["name"]] != socket["name"]:
+                socket.pop("localized_name", None)
+                socket["name"] = names[socket["name"]]
+                socket.get("widget", {})["name"] = socket["name"]
+            if (link := self._link(socket.get("link"))) is not None:
                 _set(link, "target_slot", slot)
-        return [each["name"] for each in cut]
+        return [socket["name"] for socket in cut]
 
     def keep_outputs(self, node: Node, count: int) -> None:
         """Drop a node's later outputs, with their links."""
@@ -52,7 +52,7 @@ class Graph:
     def bypass(self, node: Node, name: str) -> None:
         """Remove a node, and feed whatever it fed from the source of its input `name`."""
         self.keep_inputs(node, {name: name})
-        source = next((self._link(each.get("link")) for each in node.get("inputs") or ()), None)
+        source = next((self._link(socket.get("link")) for socket in node.get("inputs") or ()), None)
         for link in [link for link in self._links() if _get(link, "origin_id") == node["id"]]:
             if source is None:
                 self._remove_link(_get(link, "id"))
@@ -75,13 +75,13 @@ class Graph:
     def readers(self, node: Node) -> list[Node]:
         """The nodes that a node feeds."""
         targets = [_get(link, "target_id") for link in self._links() if _get(link, "origin_id") == node["id"]]
-        return [each for each in self.nodes if each["id"] in targets]
+        return [node for node in self.nodes if node["id"] in targets]
 
     def only_shows(self, reader: Node, source: Node) -> bool:
         """Whether a node takes nothing but what `source` gives, and feeds nothing."""
         origins = [_get(link, "origin_id") for link in self._links() if _get(link, "target_id") == reader["id"]]
         feeds = any(_get(link, "origin_id") == reader["id"] for link in self._links())
-        return not feeds and all(each == source["id"] for each in origins)
+        return not feeds and all(origin == source["id"] for origin in origins)
 
     def origin(self, key: object) -> Any:
         """The id of the node at which a link starts, or None."""
@@ -106,11 +106,11 @@ class Graph:
     def _remove_link(self, key: object) -> None:
         self.data["links"] = [link for link in self._links() if _get(link, "id") != key]
         for listed in self._link_lists():
-            listed[:] = [each for each in listed if each != key]
+            listed[:] = [other for other in listed if other != key]
         for node in self.nodes:
-            for each in node.get("inputs") or ():
-                if each.get("link") == key:
-                    each["link"] = None
+            for socket in node.get("inputs") or ():
+                if socket.get("link") == key:
+                    socket["link"] = None
 
 
 def _get(link: Any, field: str) -> Any:

@@ -74,7 +74,7 @@ class TypedPrompt:
 
     def gives(self, key: str, *types: str) -> bool:
         """Whether a node has an output of one of these types."""
-        return any(each in types for each in self.kinds[key].outputs)
+        return any(output in types for output in self.kinds[key].outputs)
 
     def surely_needed(self, outputs: Iterable[str]) -> set[str]:
         """These nodes, and those that feed them through inputs that are not lazy."""

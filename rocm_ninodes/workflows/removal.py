@@ -14,9 +14,9 @@ def remove_api_node(workflow: dict[str, Any], key: str) -> list[str]:
         other: {name: value[0] for name, value in node["inputs"].items() if is_link(value)}
         for other, node in workflow.items()
     }
-    sources = {source for each in links.values() for source in each.values()}
+    sources = {source for link in links.values() for source in link.values()}
     notes = []
-    for reader in (other for other, each in links.items() if key in each.values()):
+    for reader in (other for other, link in links.items() if key in link.values()):
         if reader not in sources and set(links[reader].values()) == {key}:
             del workflow[reader]
             notes.append(f"so is node {reader}, which showed its text")

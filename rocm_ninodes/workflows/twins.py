@@ -33,17 +33,12 @@ PASS_THROUGH = {"NinodesTuneModel": "model", "NinodesTuneVAE": "vae", "NinodesFo
 REPORT, FORECAST = "NinodesReport", "NinodesForecastSteps"
 SWITCH_PRECISIONS = ("auto", "fp32", "mixed")
 """Those that `selftest` may advise for the VAE."""
-CHECKPOINTS = (
-    "CheckpointLoaderSimple",
-    "CheckpointLoader",
-    "ImageOnlyCheckpointLoader",
-    "unCLIPCheckpointLoader",
-    "DiffusersLoader",
-)
-LOADERS = (*CHECKPOINTS, "UNETLoader", "VAELoader")
-WITH_A_MODEL = (*CHECKPOINTS, "UNETLoader", "KSampler", "KSamplerAdvanced", "SamplerCustom", "SamplerCustomAdvanced")
-WITH_A_VAE = (*CHECKPOINTS, "VAELoader", "VAEDecode", "VAEDecodeTiled", "VAEEncode", "VAEEncodeTiled")
-SWITCHED = frozenset((*WIDGETS, *CHECKPOINTS))
+CHECKPOINTS = ("CheckpointLoaderSimple", "CheckpointLoader", "ImageOnlyCheckpointLoader", "unCLIPCheckpointLoader")
+LOADERS = (*CHECKPOINTS, "DiffusersLoader", "UNETLoader", "VAELoader", "CLIPLoader", "DualCLIPLoader")
+SAMPLERS = ("KSampler", "KSamplerAdvanced", "SamplerCustom", "SamplerCustomAdvanced")
+WITH_A_MODEL = (*CHECKPOINTS, "DiffusersLoader", "UNETLoader", *SAMPLERS)
+WITH_A_VAE = (*CHECKPOINTS, "DiffusersLoader", "VAELoader", "VAEDecode", "VAEEncode", *BLENDING)
+SWITCHED = frozenset((*WIDGETS, *LOADERS))
 """The stock nodes that the switch reaches."""
 
 

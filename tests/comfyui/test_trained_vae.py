@@ -54,7 +54,7 @@ def test_behind_a_loader_that_rounds_it_is_not_called_exact_and_the_advice_makes
         )
         assert (error < EXACT, not last().fidelity, "exact" in last().line) == (exact,) * 3
         report = call("NinodesReport")
-        assert ("picture is exact" in report, "load the VAE with ROCm Load VAE" in report) == (exact, not exact)
+        assert ("picture is exact" in report, "use ROCm Load VAE" in report) == (exact, not exact)
 
 
 @pytest.mark.parametrize("name", ["flat", "black"])

@@ -14,9 +14,9 @@ from . import (
 )
 
 VAE_OPERATIONS = tuple(
-    each.OPERATION
-    for each in (winograd_input, winograd_output, matmul, moments, norm_terms, pack_filters, stage, staged_conv)
+    module.OPERATION
+    for module in (winograd_input, winograd_output, matmul, moments, norm_terms, pack_filters, stage, staged_conv)
 )
 ATTENTION_OPERATIONS = (pack_keys.OPERATION, attention.OPERATION)
 OPERATIONS = (*VAE_OPERATIONS, *ATTENTION_OPERATIONS)
-VARIANTS = {each.name: each for operation in OPERATIONS for each in operation.variants}
+VARIANTS = {variant.name: variant for operation in OPERATIONS for variant in operation.variants}

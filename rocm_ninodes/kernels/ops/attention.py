@@ -175,7 +175,7 @@ def reference(
     `scale` and `bias` are in powers of two. `bias` is `[B or 1, H or 1, padded length]`, from `in_lanes`,
     and is minus infinity beyond `length`.
     """
-    k, v = (each[:, :, :length].float().repeat_interleave(gqa_groups, 1) for each in (keys, unpacked(values)))
+    k, v = (tensor[:, :, :length].float().repeat_interleave(gqa_groups, 1) for tensor in (keys, unpacked(values)))
     scores = q.float() @ k.mT * scale
     if CAREFUL:
         scores += bias.unflatten(2, (-1, 2, BLOCK // 2)).mT.flatten(2)[:, :, None, :length]

@@ -109,9 +109,9 @@ def reference(
     groups = len(b)
     values = a.as_strided((taps, rows, groups, channels), (a_frame, a_row, a_group, 1))
     operands = []
-    for each, unit in ((values, unit_of(Peak(a_peak, growth))), (b, unit_of(Peak(b_peak)))):
-        high = (each / unit).half().float()
-        operands.append((high + (each / unit - high).half() if SPLIT else high) * unit)
+    for operand, unit in ((values, unit_of(Peak(a_peak, growth))), (b, unit_of(Peak(b_peak)))):
+        high = (operand / unit).half().float()
+        operands.append((high + (operand / unit - high).half() if SPLIT else high) * unit)
     target = out.as_strided((rows, groups, outputs), (out_row, out_group, 1))
     target.copy_(torch.einsum("tngc,gktc->ngk", *operands))
 

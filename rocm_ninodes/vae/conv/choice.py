@@ -10,7 +10,7 @@ from . import direct, fused, staged, unfolded, winograd
 from .description import Activation, Algorithm, Conv, Convolution, Layer
 
 CANDIDATES: list[Convolution] = [
-    each for kind in (direct, cpu, winograd, unfolded, fused, staged) for each in kind.CANDIDATES
+    candidate for kind in (direct, cpu, winograd, unfolded, fused, staged) for candidate in kind.CANDIDATES
 ]
 
 

@@ -124,7 +124,7 @@ class Layer:
     def clips(self) -> list[Tensor | None]:
         """All that the layer reads, in order, each `[T, H, W, C]`. None is one frame of zeros."""
         history, future = (
-            [None if each is None else each[None] for each in side] for side in (self.history, self.future)
+            [None if size is None else size[None] for size in side] for side in (self.history, self.future)
         )
         own = [self.x] if len(self.x) else []
         return [*[None] * self.blank, *history, *own, *future]

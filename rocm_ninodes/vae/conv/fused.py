@@ -59,10 +59,10 @@ def fused_winograd(ws: Workspace, layer: Layer, rank: int = 0) -> Block:
             else:
                 run(read, v=out, top=top, left=left, **frame, **reading, **grid)
         product(grouped(v), grouped(m), peak)  # with several groups, every candidate writes into its second argument
-        for each, out in zip(m, layer.out, strict=True):
+        for products, out in zip(m, layer.out, strict=True):
             run(
                 write,
-                m=each,
+                m=products,
                 out=out,
                 height=height,
                 width=width,
@@ -108,7 +108,7 @@ def _frames(layer: Layer) -> Iterator[dict[str, Any] | None]:
 
 def _padded_transforms(upsample: bool) -> np.ndarray:
     b, _, a = transforms(upsample)
-    return np.stack([np.pad(each, [(0, 8 - size) for size in each.shape]) for each in (b, a)])
+    return np.stack([np.pad(matrix, [(0, 8 - size) for size in matrix.shape]) for matrix in (b, a)])
 
 
 def _objection(ws: Workspace, conv: Conv, rank: int = 0) -> str | None:

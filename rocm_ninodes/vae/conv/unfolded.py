@@ -27,7 +27,7 @@ def unfolded(split: bool, ws: Workspace, conv: Conv) -> Kernel:
         windows = values.unfold(0, conv.taps, 1).unfold(1, size, stride).unfold(2, size, stride).movedim(3, 6)
         result = block.new_empty(*windows.shape[:3], len(weight))
         for frame, out in zip(windows, result, strict=True):
-            for rows, target in zip(*(each.chunk(conv.taps * (1 + split)) for each in (frame, out)), strict=True):
+            for rows, target in zip(*(tensor.chunk(conv.taps * (1 + split)) for tensor in (frame, out)), strict=True):
                 sums = halves.product(rows.reshape(1, -1, filters.shape[2]), filters)
                 torch.addcmul(bias, sums.view(target.shape), unit, out=target)
         return interleaved(ws, result) if conv.scale == 2 else result
