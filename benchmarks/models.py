@@ -5,16 +5,13 @@
 
 import argparse
 import json
-import os
-import subprocess
-import sys
-import tempfile
 from dataclasses import asdict
 
 from rocm_ninodes.device.rates import Rates
 from rocm_ninodes.host.server import Host
 from tools import environment
-from tools.check import SIMULATION
+
+from .support import run_support
 
 _VAES = [f"vae/seeded_{name}_vae.safetensors" for name in ("flux", "wan", "ltx23")]
 
@@ -25,10 +22,7 @@ def main() -> None:
     parser.add_argument("models", nargs="*", help="the start of a model's name (default: all)")
     arguments, rates = parser.parse_args(), Rates()
     Host(environment.host()).write_seeded(environment.MODELS, _VAES)
-    with tempfile.TemporaryDirectory() as cache:
-        settings = {**os.environ, **SIMULATION, "ROCM_NINODES_CACHE_DIR": cache}
-        command = [sys.executable, "-m", "counted_models", json.dumps(asdict(rates)), *arguments.models]
-        subprocess.run(command, env=settings, cwd=cache, check=True)
+    run_support("counted_models", json.dumps(asdict(rates)), *arguments.models)
 
 
 if __name__ == "__main__":

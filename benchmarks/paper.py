@@ -57,6 +57,8 @@ def torch_steps(name: str, args: Sequence[Any], kwargs: Mapping[str, Any], resul
         left = [argument for argument in args if isinstance(argument, Tensor)][-2]
         rate = _rate(left, "linear" if name in ("mm", "addmm") else "product")
         return [Step(name, moved, 2 * result.numel() * left.shape[-1], rate)]
+    if name == "embedding":  # it reads only the rows that it returns
+        return [Step(name, 2 * result.nbytes)]
     if name != "convolution":
         return [Step(name, moved)]
     x, weight = args[:2]

@@ -83,6 +83,17 @@ def end_attempt() -> None:
     sys.modules["comfy_aimdo.model_vbar"].vbars_reset_watermark_limits()
 
 
+def lasting_allocations() -> AbstractContextManager[object]:
+    """For tensors that outlive a model's pass. The newest hosts record a pass's allocations, and reuse their memory."""
+    return getattr(sys.modules.get("comfy.model_prefetch"), "pause_malloc_graph", nullcontext)()
+
+
+def yet_to_pin(patcher: Any) -> int:
+    """Of the copy that DynamicVRAM makes of a model in the system's memory. The oldest hosts do not say what it has."""
+    pins = patcher.is_dynamic() and management.MAX_PINNED_MEMORY > 0
+    return int(patcher.model_size() - getattr(patcher, "loaded_ram_size", int)()) if pins else 0
+
+
 def on_device(device: torch.device) -> AbstractContextManager[object]:
     """Make a CUDA or ROCm device the current one."""
     return torch.cuda.device(device) if device.type == "cuda" else nullcontext()

@@ -10,6 +10,7 @@ from typing import Any
 
 import comfy.model_management as management
 
+from .kept.memory import give_back
 from .run import Run
 
 _UNPIN_SECONDS = 0.05
@@ -33,8 +34,10 @@ def load_vae(run: Run, vae: Any, wanted: float) -> None:
 
 
 def make_room(run: Run, vae: Any, wanted: float, on_host: bool = False) -> None:
-    """Evict pinned copies, and then other models, until `wanted` bytes are free on the device or `on_host`."""
+    """Evict kept weights, pinned copies and then other models, until `wanted` bytes are free, perhaps `on_host`."""
     run.refresh()
+    if (run.hardware.shares_host_memory or not on_host) and give_back(run.device, wanted - run.hardware.available):
+        run.refresh()
     short = wanted - run.hardware.host_available
     if short > 0 and (on_host or run.hardware.shares_host_memory) and hasattr(management, "free_pins"):
         management.free_pins(short)

@@ -83,13 +83,13 @@ def choose_policy(hardware: Hardware, profile: str, memory_gb: str) -> Policy:
     return Policy(profile, budget, output_budget, hardware.shares_host_memory)
 
 
-def parse_gigabytes(variable: str, text: str) -> int:
-    """The bytes that an environment variable's text stands for."""
+def parse_gigabytes(variable: str, text: str, *, zero: bool = False) -> int:
+    """The bytes that an environment variable's text stands for, which may be none only with `zero`."""
     try:
         count = float(text) * GB
     except ValueError:
         count = math.nan
-    if not 0 < count < math.inf:
+    if not (0 < count < math.inf or (zero and count == 0)):
         raise NinodesError(f"{variable} is {text.strip()!r}. Set it to a positive number such as 24, or unset it.")
     return int(count)
 

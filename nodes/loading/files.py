@@ -25,6 +25,7 @@ from ...rocm_ninodes.loading.reader import Reader
 from ...rocm_ninodes.log import size_text
 from ...rocm_ninodes.records.outcome import STOCK, Advice
 from .. import host
+from ..kept.memory import relieve
 from ..run import Run
 
 _PICKLE = "it is not a safetensors file"
@@ -66,6 +67,8 @@ def model_files(run: Run, folder: str, names: Sequence[str]) -> Iterator[list[Mo
         files = [stack.enter_context(_open(name, path)) for name, path in zip(names, paths, strict=True)]
         sizes = [os.fstat(file.fileno()).st_size for file in files]
         headers = [_check(run, *given) for given in zip(names, files, sizes, strict=True)]
+        if relieve(run.device, sum(sizes)):
+            run.refresh()
         if sum(sizes) > run.policy.budget:
             run.warn(
                 f"{' and '.join(names)} takes {size_text(sum(sizes))}, and the memory budget is "

@@ -8,6 +8,7 @@ from comfy_api.latest import io
 
 from ...rocm_ninodes.workflows.twins import PREFIX
 from ..bypassed import unless_changed
+from ..kept.text import tune_clip
 from ..run import perform
 from ..sampling.forecasting import with_set_forecast
 from ..schema import Node, node_schema, vae_precision_input
@@ -40,7 +41,7 @@ def _clip_output() -> io.Clip.Output:
 
 
 def _load(name: str, work: Callable[..., tuple[Any, ...]], **inputs: Any) -> io.NodeOutput:
-    first, *others = perform(PREFIX + name, "load", None, unless_changed(name, work), **inputs)
+    first, *others = map(tune_clip, perform(PREFIX + name, "load", None, unless_changed(name, work), **inputs))
     return io.NodeOutput(
         with_set_forecast(first) if name in ("CheckpointLoaderSimple", "UNETLoader") else first, *others
     )

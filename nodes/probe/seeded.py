@@ -144,6 +144,16 @@ def flux(heads: int = 1, depth: int = 1, prefix: str = "", dtype: torch.dtype = 
     return draw("flux", lambda: Flux(**sizes, **ends, **rest, txt_ids_dims=[], **_placement()), prefix, dtype)
 
 
+def in_scaled_fp8(build: Callable[[], Weights]) -> Weights:
+    """With its blocks' matrices as ComfyUI's quantized files hold them."""
+    weights, settings = build(), torch.tensor(list(b'{"format": "float8_e4m3fn"}'), dtype=torch.uint8)
+    for name in [name for name, weight in weights.items() if "blocks." in name and weight.ndim == 2]:
+        scale = weights[name].abs().max().float() / torch.finfo(torch.float8_e4m3fn).max
+        weights[name], weights[f"{name}_scale"] = (weights[name].float() / scale).to(torch.float8_e4m3fn), scale
+        weights[f"{name.removesuffix('weight')}comfy_quant"] = settings.clone()
+    return weights
+
+
 def wan(heads: int = 2, layers: int = 2, ffn: int = 256, kind: str = "t2v") -> Weights:
     """A WAN 2.1 model. The 1.3B one has 12 heads, 30 layers and an ffn of 8960."""
     from comfy.ldm.wan.model import WanModel
@@ -200,6 +210,8 @@ FILES: dict[str, Callable[[], Weights]] = {
     "diffusion_models/seeded_flux_bf16.safetensors": partial(flux, 24, 2, dtype=torch.bfloat16),
     "diffusion_models/seeded_flux_deep.safetensors": partial(flux, 24, 4, dtype=torch.bfloat16),
     "diffusion_models/seeded_flux_fp32.safetensors": partial(flux, 24, 1, dtype=torch.float32),
+    "diffusion_models/seeded_flux_fp8.safetensors": partial(in_scaled_fp8, partial(flux, 24, 1, dtype=torch.bfloat16)),
+    "diffusion_models/seeded_flux_fp8_tiny.safetensors": partial(in_scaled_fp8, flux),
     "diffusion_models/seeded_wan.safetensors": wan,
     "diffusion_models/seeded_wan_14b.safetensors": partial(wan, 40, 2, 13824),
     "diffusion_models/seeded_wan_i2v.safetensors": partial(wan, kind="i2v"),

@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
+from comfy.model_patcher import ModelPatcher
+
 from ...rocm_ninodes.records.outcome import Aside
 from ..foreign import Survey
 from ..layers import note_gains
@@ -80,3 +82,8 @@ def attached(run: Run, features: Sequence[Feature]) -> Iterator[None]:
         else:
             note_gains(run.outcome, feature.counts, feature.saved)
             feature.conclude()
+
+
+def models_of(guider: Any) -> dict[str, Any]:
+    """By attribute. Some guiders have a second model for the negative pass."""
+    return {name: member for name, member in vars(guider).items() if isinstance(member, ModelPatcher)}

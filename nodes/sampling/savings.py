@@ -1,9 +1,12 @@
 """The exact work savings. Each stands aside where something else in the graph makes it unsafe."""
 
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
+import comfy.model_management as management
+import comfy.sampler_helpers as helpers
 import torch
 from comfy.ldm.wan import model as wan
 from comfy.patcher_extension import WrappersMP
@@ -12,15 +15,19 @@ from torch.compiler import is_compiling
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
+from ...rocm_ninodes.policy import ATTENTION_MARGIN
 from ...rocm_ninodes.records.outcome import Advice, Aside
 from ...rocm_ninodes.sampling.linear import LinearForms, scratch_bytes
 from ...rocm_ninodes.sampling.prompt import PromptMemo, shared_pass
 from ...rocm_ninodes.sampling.routing import DirectCalls
+from ...rocm_ninodes.sampling.weight_cache import cap
 from .. import host
 from ..foreign import COMPILED, Survey, is_foreign, swapped_in_class, swapped_in_torch
+from ..kept.layers import remade_layers
+from ..kept.serving import ABSENCE, Serving, objection_to, weights_to_come
 from ..layers import attention_scratch, linear_shapes, note_attention, races_linear_layers, router_for, tuner_for
 from ..run import Run
-from .feature import Feature
+from .feature import Feature, models_of
 
 _OVERRIDE = "optimized_attention_override"
 _MEMO_SHARE = 0.05
@@ -28,11 +35,12 @@ _MEMO_SHARE = 0.05
 _SCRATCH_SHARE = 0.1
 
 
-def savings(run: Run, guider: Any, survey: Survey) -> list[Feature]:
-    """For one run."""
+def savings(run: Run, guider: Any, survey: Survey, shape: Sequence[int]) -> list[Feature]:
+    """For one run, on a latent of this shape."""
     prompts = PromptReuse(run, guider, survey)
     attention = AttentionRewrites(run, guider, survey, prompts.memo)
-    return [prompts, SharedPass(run, guider, survey), attention, LinearLayers(run, guider, survey)]
+    kept = KeptWeights(run, guider, survey, shape)
+    return [prompts, SharedPass(run, guider, survey), attention, LinearLayers(run, guider, survey), kept]
 
 
 class PromptReuse(Feature):
@@ -168,6 +176,48 @@ class LinearLayers(Intercepting):
             self.saved = forms.tuner.saved
         finally:
             forms.scratch.buffers.clear()
+
+
+class KeptWeights(Feature):
+    """Quantized weights, dequantized once."""
+
+    absence = ABSENCE
+
+    def __init__(self, run: Run, guider: Any, survey: Survey, shape: Sequence[int]) -> None:
+        super().__init__(run, guider, survey)
+        self._shape = shape
+        self._servings: dict[nn.Module, Serving] = {}
+
+    def concerns_model(self) -> bool:
+        return cap() > 0 and any(remade_layers(patcher.model) for patcher in models_of(self.guider).values())
+
+    def objection(self) -> str | None:
+        objections = (objection_to(patcher, math.prod(self._shape)) for patcher in models_of(self.guider).values())
+        return self.survey.opaque or next(filter(None, objections), None)
+
+    @contextmanager
+    def attached(self) -> Iterator[None]:
+        patchers, self._servings = list(models_of(self.guider).values()), {}
+        estimate = helpers.estimate_memory(self.guider.model_patcher, self._shape, self.guider.conds)[0]
+        extras, their_memory = helpers.get_additional_models(self.guider.conds, patchers[0].model_dtype())
+        # With less than this free, ComfyUI would stop batching the positive and the negative pass.
+        reserve = ATTENTION_MARGIN * estimate + their_memory + management.minimum_inference_memory()
+
+        def apply(executor: Any, *args: Any, **kwargs: Any) -> Any:
+            if not is_compiling() and (model := executor.class_obj) not in self._servings:
+                patcher = next((patcher for patcher in patchers if patcher.model is model), None)
+                if patcher is not None:
+                    coming = weights_to_come(self.run, [*patchers, *extras]) + scratch_for(self.run, patcher)
+                    self._servings[model] = Serving(self.run, patcher, host.compute_dtype(patcher), reserve + coming)
+                    undo.enter_context(self._servings[model].attached())
+            return executor(*args, **kwargs)
+
+        with ExitStack() as undo, self.wrapping(WrappersMP.APPLY_MODEL, apply):
+            yield
+
+    def conclude(self) -> None:
+        for serving in self._servings.values():
+            serving.conclude(self.run.outcome)
 
 
 class OwnInput(Feature):

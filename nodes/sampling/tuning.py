@@ -8,7 +8,6 @@ from typing import Any
 import comfy.model_management as management
 import comfy.sampler_helpers as helpers
 import torch
-from comfy.model_patcher import ModelPatcher
 from comfy.patcher_extension import WrappersMP
 from torch import Tensor
 
@@ -23,9 +22,10 @@ from ...rocm_ninodes.sampling.watch import StepWatch
 from .. import host
 from ..foreign import survey
 from ..host import compute_dtype
+from ..kept.serving import make_way
 from ..run import Run, current_run, perform
 from .causes import Inputs, cause_of, certain_fault, likely_fault
-from .feature import attached
+from .feature import attached, models_of
 from .forecasting import ForecastCheck
 from .savings import OwnInput, savings, scratch_for
 from .skips import watching_skips
@@ -145,7 +145,7 @@ def _guarded(
     precision, dtype = model.model_options.get(_PRECISION, "auto"), compute_dtype(model)
     devices = [run.device] if run.device.type == "cuda" else []
     random_states = torch.get_rng_state(), [torch.cuda.get_rng_state(device) for device in devices]
-    features, check, unbatched = savings(run, guider, found), ForecastCheck(run, guider, found), False
+    features, check, unbatched = savings(run, guider, found, latent.shape), ForecastCheck(run, guider, found), False
 
     def start_afresh() -> None:
         host.end_attempt()
@@ -190,13 +190,15 @@ def _guarded(
                 if cause := cause_of(error, given, None if watch.steps or found.opaque else first_step_again):
                     raise NinodesError(cause) from error
                 raise
+            freed = make_way(list(models_of(guider).values()), latent.numel())
             if unbatched or found.stateful:
-                raise NinodesError(_memory_advice(run, model, conds, latent, unbatched)) from error
-            run.warn(
-                "out of memory, so other models are unloaded and the run is redone one condition at a time.",
-                Advice("Use a smaller size, batch or frame count, or an fp8 model."),
-            )
-            unbatched = short = True
+                raise NinodesError(_memory_advice(run, model, conds, latent, unbatched, freed)) from error
+            if not freed:
+                run.warn(
+                    "out of memory, so other models are unloaded and the run is redone one condition at a time.",
+                    Advice("Use a smaller size, batch or frame count, or an fp8 model."),
+                )
+                unbatched = short = True
 
         start_afresh()  # outside the handlers, so that the failed attempt's tensors are gone
         if short:
@@ -219,7 +221,7 @@ def _guarded(
 @contextmanager
 def with_models(guider: Any, change: Callable[[Any], Any]) -> Iterator[None]:
     """Let a guider use clones of its models. It is not copied, because another pack may have bound methods to it."""
-    models = {name: member for name, member in vars(guider).items() if isinstance(member, ModelPatcher)}
+    models = models_of(guider)
     try:
         vars(guider).update({name: change(model) for name, model in models.items()})
         yield
@@ -270,7 +272,9 @@ def _non_finite_advice(given: Inputs, dtype: torch.dtype, precision: str, patche
     )
 
 
-def _memory_advice(run: Run, model: Any, conds: Any, latent: Tensor, unbatched: bool) -> str:
+def _memory_advice(run: Run, model: Any, conds: Any, latent: Tensor, unbatched: bool, freed: bool) -> str:
+    if freed:
+        return "Sampling ran out of memory beside kept weights. Run it again: it will now do without them."
     tried = "even one condition at a time" if unbatched else "and another node's patch rules out a second try"
     estimate = helpers.estimate_memory(model, latent.shape, conds)[1]
     return (

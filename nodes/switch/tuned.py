@@ -15,6 +15,7 @@ from ...rocm_ninodes.log import logger
 from ...rocm_ninodes.policy import MIXED
 from ...rocm_ninodes.workflows.twins import CHECKPOINTS, LOADERS, PREFIX, WIDGETS, WITH_A_VAE
 from ..bypassed import change_to
+from ..kept.text import tune_clip
 from ..sampling.forecasting import with_set_forecast
 from ..sampling.tuning import tune_model, with_models
 from ..vae.structure import is_customised
@@ -80,4 +81,4 @@ def _tuned(setting: Setting, value: Any) -> Any:
         return with_set_forecast(tune_model(value, "auto") if setting.on else value)
     if setting.on and not is_customised(value) and value.first_stage_model is not None:
         return tune(value, setting.precision)
-    return value
+    return tune_clip(value) if setting.on else value

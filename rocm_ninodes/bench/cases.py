@@ -199,6 +199,20 @@ def _wan_step(setup: Setup) -> Case:
     return Case(f"One WAN step, {edge}x{edge}x{frames}", setup.wan_model or f"seeded: {size}", variants, ["sample"])
 
 
+def _fp8_sampling(setup: Setup) -> Case:
+    edge = setup.pick(256 if setup.cpu else 1024, 128, 32)
+    wide = "seeded_flux_fp8.safetensors", "3 blocks of Flux's width"
+    name, size = setup.pick(wide, wide, ("seeded_flux_fp8_tiny.safetensors", "a tiny Flux"))
+    stock = {
+        "load": node("UNETLoader", unet_name=name, weight_dtype="default"),
+        **{key: instrument("Prompt", model=["load", 0], text=key) for key in ("positive", "negative")},
+        "empty": node("EmptyLatentImage", width=edge, height=edge, batch_size=1),
+        "sample": sampler_node(4, 1.0),
+    }
+    variants = {STOCK: Variant(stock, _TODAY), OURS: Variant(with_ours(stock, ["sample"]))}
+    return Case(f"Sampling in fp8, {edge}x{edge}, 4 steps", f"seeded: {size}, in scaled fp8", variants, ["sample"])
+
+
 def _h3_decode(setup: Setup) -> Case:
     heads, layers, shape = setup.pick((32, 12, (12, 30, 54)), (4, 2, (2, 16, 24)), (1, 1, (1, 2, 17)))
     stock = {
@@ -268,6 +282,7 @@ CASES: dict[str, Callable[[Setup], Case]] = {
     "wan-sampling": _wan_sampling,
     "attention": _attention,
     "wan-step": _wan_step,
+    "fp8-sampling": _fp8_sampling,
     H3: _h3_decode,
     "forecast": _forecast,
     TRAINED: _trained,

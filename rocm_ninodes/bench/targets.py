@@ -136,6 +136,10 @@ TARGETS = (
         "gfx1151, MiniMax H3 decode: memory against stock",
         *(_ratio(H3, OURS, STOCK, "peak_bytes", "decode"), "<=", 1.1, None, _GPU),
     ),
+    Target(
+        "gfx1151, sampling in fp8: time against today's stock",
+        *(_ratio("fp8-sampling", OURS, STOCK, "seconds", "sample"), "<=", 0.85, None, _GPU),
+    ),
     Target("gfx1151, workflows: % of RAM in use", _memory_share, "<=", 100 * MEMORY_SHARE, None, _GPU),
     _less_time("forecast at speed 5: % less sampling time", "forecast", 78, (), "sample"),
     _less_time("gfx1151, Flux 1024x1024 with forecast: % less time", "forecast", 78, _FLUX),

@@ -61,7 +61,7 @@ def rerunner(host: Host, models: Sequence[Path]) -> Iterator[Rerunner]:
 
 def _workflow(capture: dict[str, Any], path: Path, settings: Settings) -> Workflow | str:
     kind, _, method = capture["node"].partition(".")
-    if kind not in OURS or method == "sample":
+    if kind not in OURS or method in ("sample", "generate"):
         return "it ran inside a node that is not ours"
     if kind in PASS_THROUGH and not method:
         return "this node only hands on a model or a VAE"

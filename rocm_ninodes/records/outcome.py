@@ -6,7 +6,7 @@ from typing import Final, Literal
 
 from ..log import size_text
 
-Role = Literal["load", "sample", "forecast", "decode", "encode", "setup"]
+Role = Literal["load", "sample", "forecast", "decode", "encode", "write", "setup"]
 """A "forecast" lies within a sampler's run. "setup" only hands on a model or a VAE."""
 Route = Literal["ours", "stock", "blended"]
 OURS: Final = "ours"
@@ -111,6 +111,8 @@ class RunOutcome:
     profile: str = ""
     seconds: float = 0.0
     peak_bytes: int = 0
+    kept_bytes: int = 0
+    """Of its models' dequantized weights, which stay for the next run."""
 
     @property
     def fidelity(self) -> Fidelity:
@@ -132,7 +134,8 @@ class RunOutcome:
         if self.role in ("decode", "encode") and self.route == OURS and self.fidelity == Fidelity.EXACT:
             work = f"exact {work}"
         saved = [f"about {gain.seconds:.3g} s saved by {gain.name}" for gain in self.gains if gain.seconds]
-        text = ", ".join([work, *self.details, *saved, *([f"because {self.reason}"] if self.reason else [])])
+        kept = [f"{size_text(self.kept_bytes)} of weights kept"] if self.kept_bytes else []
+        text = ", ".join([work, *self.details, *kept, *saved, *([f"because {self.reason}"] if self.reason else [])])
         notes = [f"{unused.what}, because {unused.cause}" for unused in self.aside]
         notes += [f"{name} x{count}" for name, count in sorted(self.choices.items())]
         return f"{text} ({', '.join(notes)})" if notes else text

@@ -135,6 +135,11 @@ def _sentences(stage: Stage, outcome: RunOutcome) -> Iterator[str]:
         yield f"What helped: {_listed(names)}."
     if untimed := _listed(gain.name for gain in outcome.gains if gain.name not in measured):
         yield f"Used, with no gain measured: {untimed}."
+    if outcome.kept_bytes:
+        yield (
+            f"{size_text(outcome.kept_bytes)} of spare memory holds the dequantized weights for the next run, "
+            "until anything else needs it."
+        )
     if outcome.fidelity != Fidelity.EXACT:
         yield f"{WORDS[outcome.fidelity].capitalize()}: {_cause(stage, outcome)}."
     elif outcome.size and not stage.unknown:
@@ -147,6 +152,8 @@ def _work(outcome: RunOutcome) -> str:
     because, steps = f", because {outcome.reason}" if outcome.reason else "", outcome.steps
     if outcome.role == "load":
         return "Loaded the file." if outcome.route == OURS else f"Loaded the file as stock does{because}."
+    if outcome.role == "write":
+        return "Wrote a text."
     if outcome.role == "forecast":
         if not (steps and steps.forecast):
             return f"Forecast nothing{because}."

@@ -38,7 +38,8 @@ LOADERS = (*CHECKPOINTS, "DiffusersLoader", "UNETLoader", "VAELoader", "CLIPLoad
 SAMPLERS = ("KSampler", "KSamplerAdvanced", "SamplerCustom", "SamplerCustomAdvanced")
 WITH_A_MODEL = (*CHECKPOINTS, "DiffusersLoader", "UNETLoader", *SAMPLERS)
 WITH_A_VAE = (*CHECKPOINTS, "DiffusersLoader", "VAELoader", "VAEDecode", "VAEEncode", *BLENDING)
-SWITCHED = frozenset((*WIDGETS, *LOADERS))
+WRITERS = ("TextGenerate", "TextGenerateLTX2Prompt")
+SWITCHED = frozenset((*WIDGETS, *LOADERS, *WRITERS))
 """The stock nodes that the switch reaches."""
 
 

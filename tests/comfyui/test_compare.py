@@ -20,7 +20,7 @@ def compared(server, workflow, timed):
 @pytest.mark.parametrize("on", [True, False])
 def test_a_comparison_reruns_each_stage_on_both_sides_and_its_text_holds_nothing_private(server, on):
     workflow = {**CLIP, "6": {**CLIP["6"], "_meta": {"title": "My secret title"}}}
-    before = set((server.folder / "output").iterdir())
+    before = set(server.folder.glob("output/*"))
     start = server.call(SWITCH, {"on": on}) and len(server.log())
     result, entries = compared(server, workflow, 2)
     assert server.log()[start:].count("NinodesVAEDecode: ") == 3
@@ -32,15 +32,15 @@ def test_a_comparison_reruns_each_stage_on_both_sides_and_its_text_holds_nothing
     for name in result["pictures"][0].values():
         with Image.open(server.folder / "temp" / name) as clip:
             assert (clip.size, clip.n_frames) == ((48, 32), 5)
-    assert set((server.folder / "output").iterdir()) == before
+    assert set(server.folder.glob("output/*")) == before
 
 
 @pytest.mark.skipif(not nodes.SaveImage.RETURN_TYPES, reason="its Save Image hands nothing on")
 def test_a_save_node_in_the_middle_is_left_out_of_a_comparison_too(server):
     onward = {"inverted": node("ImageInvert", image=["7", 0]), "9": node("PreviewImage", images=["inverted", 0])}
-    before = set((server.folder / "output").iterdir())
+    before = set(server.folder.glob("output/*"))
     result, _ = compared(server, CLIP | onward, 1)
-    assert (len(result["pictures"]), set((server.folder / "output").iterdir())) == (2, before)
+    assert (len(result["pictures"]), set(server.folder.glob("output/*"))) == (2, before)
 
 
 def test_a_comparison_loads_nothing_for_a_branch_that_is_not_taken(server):

@@ -58,7 +58,7 @@ def test_a_node_explains_itself(name):
     page = (ROOT / "web" / "docs" / f"{name}.md").read_text(encoding="utf-8")
     assert page == help_pages.page(page, OURS[name].INPUT_TYPES()), "run python -m tools.help_pages"
     assert page.startswith(f"# {schema.display_name}\n")
-    assert not re.search("dtype[^`]|NaN|mmap|tensor|engine", page + schema.description)
+    assert not re.search(r"\bdtype|NaN|mmap|tensor|engine", page + schema.description)
 
 
 @pytest.fixture

@@ -104,7 +104,7 @@ def test_the_reserve_is_one_and_a_half_times_stocks_and_does_not_leak(flux, gfx1
     stock = asked[3]
     assert asked[:3] == [pytest.approx((1.5 * stock[0], 1.5 * stock[1]))] * 3
 
-    taken = sum(each.loaded_size() for each in management.loaded_models())
+    taken = sum(model.loaded_size() for model in filter(None, management.loaded_models()))
     room = flux.model_size() + management.extra_reserved_memory() + 1.2 * stock[1]
     monkeypatch.setattr(
         management,

@@ -68,7 +68,8 @@ def test_on_gives_stocks_picture_and_everyone_sees_the_prompt_as_it_was_queued(s
 def test_an_api_client_hears_what_it_hears_from_stock(server):
     def heard(seed):
         kinds = [(each["type"], each["data"].get("node")) for each in messages(server, changed(CLIP, "5", seed=seed))]
-        return Counter(kind for kind in kinds if kind[0] != "progress_state")
+        # The last message of a prompt comes after its success, so it may be heard with the next.
+        return Counter(kind for kind in kinds if kind[0] != "progress_state" and kind != ("executing", None))
 
     heard(100)
     ours = heard(101)

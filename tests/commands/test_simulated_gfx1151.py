@@ -48,6 +48,7 @@ def test_load_sample_and_decode_match_stock_through_the_shipped_kernels(tmp_path
 def test_a_cpu_runs_the_fused_attention_when_it_is_forced_and_bench_has_its_cases(cli, tmp_path, monkeypatch):
     monkeypatch.setenv("ROCM_NINODES_KERNELS", "force"), monkeypatch.setenv("TRITON_INTERPRET", "1")
     options = ["--size=tiny", "--flag=--cpu", "--flag=--fp16-vae", "--comfyui", COMFYUI, "--models", MODELS]
+    options.append("--flag=--use-pytorch-cross-attention")  # the default on gfx1151
     status, output = cli("bench", "h3-decode", "wan-step", "attention", *options, "--out", tmp_path)
     assert (status, output.count("The results agree")) == (0, 3), output
     results = json.loads((tmp_path / "results.json").read_bytes())

@@ -127,7 +127,9 @@ def test_bench_shows_a_forecast_beside_the_full_run_and_goes_on_without_the_trai
     status, output = cli("bench", "trained", tmp_path / "mine.json", "forecast", *options)
     assert status == 0, output
     assert "The trained model could not be downloaded" in output
-    assert re.search(r"^forecast: .* s, PSNR \d+\.\d dB\nfewer steps: .* dB", output, re.MULTILINE)
+    assert re.search(r"^forecast: 4 real steps of 12, .*, PSNR \d+\.\d dB\nfewer steps: .* dB", output, re.MULTILINE), (
+        output
+    )
     assert (tmp_path / "report.html").read_text(encoding="utf-8").count("PSNR") == 2
     assert {path.name for path in tmp_path.glob("mine*.png")} == {
         f"mine-json-{name}.png" for name in ("stock", "forecast", "fewer-steps")
@@ -201,5 +203,5 @@ def test_a_pip_install_lays_out_the_same_tree_and_the_main_job_runs(source, whee
                 **with_ours(image_workflow("seeded_flux_narrow.safetensors", 32, 2)),
                 "report": node("NinodesReport", after=["decode", 0]),
             }
-            assert "ROCm's own decoder" in server.run(job)["outputs"]["report"]["text"][0]
+            assert "with precision fp32. " in server.run(job)["outputs"]["report"]["text"][0]
     assert (packs / "rocm-ninodes" / "nodes" / "extension.py").is_file()

@@ -6,8 +6,10 @@ from types import SimpleNamespace
 import dynamic_vram
 import psutil
 import pytest
+import quantized
 import torch
-from comfy_host import arguments, call, error_between, latent, management, pack, prompt
+from comfy_host import arguments, call, comfy, error_between, latent, management, pack, prompt
+from simulated_gpu import GPU
 
 pytestmark = pytest.mark.gpu
 
@@ -23,9 +25,6 @@ def last():
 @pytest.fixture
 def turn_on(monkeypatch):
     def turn():
-        import comfy.memory_management
-        import comfy.model_patcher
-
         management.unload_all_models()
         monkeypatch.setattr(comfy.model_patcher, "CoreModelPatcher", comfy.model_patcher.ModelPatcherDynamic)
         monkeypatch.setattr(comfy.memory_management, "aimdo_enabled", True)
@@ -95,3 +94,20 @@ def test_before_a_redo_comes_what_comfyui_does_after_a_node(turn_on, monkeypatch
     with model.model.diffusion_model.register_forward_pre_hook(short_of_memory):
         call("NinodesKSampler", model=model, latent_image=SAMPLES, **SAMPLING)
     assert events[:3] == ["ran", "tidied", "ran"]
+
+
+@pytest.mark.parametrize("name", ["fp8", "scaled fp8"])
+def test_kept_weights_are_what_a_paged_layer_uses_at_each_step_with_a_lora(turn_on, name):
+    turn_on()
+    plain = quantized.denoiser(name)
+    management.archive_model_dtypes(plain.model)
+    model = quantized.with_lora(comfy.model_patcher.ModelPatcherDynamic(plain.model, GPU, plain.offload_device))
+    inputs = {"positive": prompt(32), "negative": prompt(32), "latent_image": latent(1, 16, 1, 4, 4), "cfg": 1.0}
+    results = {}
+    for node in ("KSampler", "NinodesKSampler"):
+        management.unload_all_models()
+        results[node] = [call(node, model=model, steps=3, **inputs)["samples"] for _ in range(2)]
+    assert all(map(torch.equal, *results.values()))
+    assert (
+        last().choices[pack("nodes.kept.serving").GAIN] >= 3 * len(quantized.large(plain.model)) - 1
+    )  # one is too small to page

@@ -24,6 +24,8 @@ arguments.disable_async_offload = arguments.disable_pinned_memory = SIMULATED
 arguments.use_pytorch_cross_attention = SIMULATED  # the default on this chip, where torch has AOTriton
 importlib.import_module("utils.install_util")  # before `nodes` puts another `utils` on the path, as main.py does
 folder_paths, nodes = importlib.import_module("folder_paths"), importlib.import_module("nodes")
+comfy = importlib.import_module("comfy")
+"""With the modules that `nodes` has imported."""
 management = importlib.import_module("comfy.model_management")
 VERSION = importlib.import_module("comfyui_version").__version__
 IS_OLDEST = VERSION == "0.16.3"

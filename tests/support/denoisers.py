@@ -28,7 +28,7 @@ FAMILIES = {
 }
 
 
-def patcher_of(family, settings, dtype=torch.float32, drawn=True, device=None):
+def patcher_of(family, settings, dtype=torch.float32, drawn=True, device=None, operations=None):
     """With a `device` it is made there and stays there, and its weights are not drawn."""
     import comfy.model_patcher
     import comfy.supported_models
@@ -36,6 +36,7 @@ def patcher_of(family, settings, dtype=torch.float32, drawn=True, device=None):
     kind = getattr(comfy.supported_models, family)
     config = kind({**kind.unet_config, **settings})
     config.set_inference_dtype(dtype, None)
+    config.custom_operations = operations
     model = config.get_model({}, device=device)
     if drawn and device is None:
         model.diffusion_model.load_state_dict(seeded.draw(family, lambda: model.diffusion_model))

@@ -1,6 +1,7 @@
 """Stands in for the native library of DynamicVRAM, so that ComfyUI's real patcher runs on the simulated gfx1151.
 
-Evicted pages read as NaN. Streams, failed faults and eviction by the library itself are not modelled. Linux only.
+Evicted pages read as NaN. Where memory is counted, pages make way for tensors and for other models' pages.
+Streams are not modelled. Linux only.
 """
 
 import ctypes
@@ -13,7 +14,7 @@ import simulated_gpu
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
-_NO_RESERVE = 0x4000
+_NO_RESERVE, _NO_ROOM = 0x4000, 1
 regions, _serials = {}, itertools.count(1)
 
 
@@ -37,7 +38,13 @@ def _read(file, offset, size, address):
 
 
 def _fault(context, region, offset, size, signature):
-    signature[0] = regions[region].pages.setdefault(offset, (size, next(_serials)))[1]
+    if offset not in regions[region].pages:
+        _page_out(size - simulated_gpu._device_memory()[0], but=region)
+        if size > simulated_gpu._device_memory()[0]:
+            return _NO_ROOM
+        regions[region].pages[offset] = size, next(_serials)
+        simulated_gpu.state.paged += size
+    signature[0] = regions[region].pages[offset][1]
     regions[region].locks += 1
     return 0
 
@@ -54,9 +61,21 @@ def _evict(context, region, wanted):
     freed, pages = 0, regions[region].pages
     while pages and freed < wanted:
         size, _ = pages.pop(offset := max(pages))
-        ctypes.memset(region + offset, 255, size)
+        if not simulated_gpu.state.shapes_only:
+            ctypes.memset(region + offset, 255, size)
         freed += size
+    simulated_gpu.state.paged -= freed
     return freed
+
+
+def _page_out(wanted, but=None):
+    for region in regions.keys() - {but}:
+        wanted -= _evict(None, region, wanted)
+
+
+def _free(context, region):
+    simulated_gpu.state.paged -= _loaded(context, region)
+    regions[region].pages.clear()
 
 
 def _extend(buffer, size, reallocate, register, growth):
@@ -80,7 +99,7 @@ _FUNCTIONS = {
     "vbar_loaded_size": _loaded,
     "vbar_free_memory": _evict,
     "vbars_analyze": lambda *arguments: resident(),
-    "vbar_free": lambda context, region: regions[region].pages.clear(),
+    "vbar_free": _free,
     "hostbuf_allocate": lambda warm, most, cold: _map(most),
     "hostbuf_get_raw_address": lambda buffer: buffer,
     "hostbuf_extend": _extend,
@@ -109,5 +128,6 @@ def install():
     comfy_aimdo.control.lib, comfy_aimdo.control.devctxs = _Library(), [1]
     import comfy_aimdo.torch
 
+    simulated_gpu.state.page_out = _page_out
     comfy_aimdo.torch.get_tensor_from_raw_ptr = _tensor
     torch.cuda.cudart = lambda: types.SimpleNamespace(cudaHostRegister=lambda *a: 0, cudaHostUnregister=lambda *a: 0)

@@ -36,7 +36,9 @@ _ATTENTION = torch.ops.aten.scaled_dot_product_attention.default
 state = types.SimpleNamespace(
     clock=0.0, allocated=0, counts=[], shapes_only=False, memory=None, references="SIMULATED_REFERENCES" in os.environ
 )
-_SMALL_BYTES = 1 << 16
+state.paged, state.page_out = 0, lambda size: None
+"""The bytes in DynamicVRAM's pages, and how its library makes way for a tensor."""
+_SMALL_BYTES, _LARGE_BYTES = 1 << 16, 1 << 25
 
 
 _addressed = collections.deque(maxlen=32)
@@ -45,7 +47,7 @@ _addressed = collections.deque(maxlen=32)
 class Count:
     def __init__(self):
         self.operators, self.waits, self.steps = collections.Counter(), collections.Counter(), []
-        self.libraries, self.before, self.peak_bytes = set(), state.allocated, 0
+        self.libraries, self.before, self.peak_bytes = set(), state.allocated + state.paged, 0
 
     @property
     def seconds(self):
@@ -88,15 +90,21 @@ def _note(steps):
             count.libraries.add(str(torch.backends.cuda.preferred_blas_library()).rpartition(".")[2].lower())
 
 
+def has_room(size):
+    if state.memory and size > _device_memory()[0]:
+        state.page_out(size - _device_memory()[0])
+    return not state.memory or size <= _device_memory()[0]
+
+
 def _allocate(tensor, passing):
     """Count a new tensor until its memory is freed, and for a moment the bytes that its operator needs besides."""
     storage = tensor.untyped_storage()
-    if state.memory and state.allocated + storage.nbytes() + passing > state.memory:
+    if not has_room(storage.nbytes() + passing):
         raise torch.cuda.OutOfMemoryError("HIP out of memory")
     state.allocated += storage.nbytes()
     weakref.finalize(storage, _free, storage.nbytes())
     for count in state.counts:
-        count.peak_bytes = max(count.peak_bytes, state.allocated + passing - count.before)
+        count.peak_bytes = max(count.peak_bytes, state.allocated + state.paged + passing - count.before)
 
 
 def _free(size):
@@ -108,12 +116,17 @@ def _wait(kind):
         count.waits[kind] += 1
 
 
+def _has_quantized(types):
+    """Such a tensor wraps ours, and its own operators come back here."""
+    return any(kind.__name__ == "QuantizedTensor" for kind in types)
+
+
 class OnGpu(torch.Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl
 
     @classmethod
     def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
-        return _run(func, args, kwargs or {})
+        return NotImplemented if _has_quantized(types) else _run(func, args, kwargs or {})
 
     def tolist(self):  # torch refuses this for any subclass
         return self.cpu().tolist()
@@ -125,7 +138,9 @@ class OnGpu(torch.Tensor):
 
 @functools.cache
 def _decomposes(func):
-    return func.namespace == "aten" and func.has_kernel_for_dispatch_key(_COMPOSITE) and "upsample" not in func.__name__
+    """Not where a GPU has one kernel for it."""
+    fused = "upsample" in func.__name__ or func.__name__.startswith("_fused_rms_norm.")
+    return func.namespace == "aten" and func.has_kernel_for_dispatch_key(_COMPOSITE) and not fused
 
 
 def _flash(q, k, v, *others, **options):
@@ -141,6 +156,8 @@ def _flash(q, k, v, *others, **options):
 
 class Mode(TorchDispatchMode):
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if _has_quantized(types):
+            return NotImplemented
         if _decomposes(func) and not (func is _ATTENTION and isinstance(args[0], OnGpu)):
             with self:
                 return func._op_dk(_COMPOSITE, *args, **kwargs or {})
@@ -155,8 +172,23 @@ def _alias(tensor):
     return empty.set_(storage, tensor.storage_offset(), tensor.size(), tensor.stride())
 
 
-def _wrap(tensor):
-    return torch.Tensor._make_subclass(OnGpu, tensor, False, dispatch_device=True, device_for_backend_keys=GPU)
+def _wrap(tensor, kind=OnGpu):
+    return torch.Tensor._make_subclass(kind, tensor, False, dispatch_device=True, device_for_backend_keys=GPU)
+
+
+@functools.cache
+def _on_gpu(kind):
+    if kind is torch.Tensor:
+        return OnGpu
+    return kind if issubclass(kind, OnGpu) else type(kind.__name__, (kind, OnGpu), {"__module__": kind.__module__})
+
+
+def _as_subclass(tensor, kind):
+    """Torch gives each result of a plain subclass, as GGUF's tensors are, that class. Here it is on the device too."""
+    with _disable_current_modes():
+        if isinstance(tensor, OnGpu):
+            return _wrap(_unwrap(tensor), _on_gpu(kind))
+        return torch._C.TensorBase.as_subclass(tensor, kind.__bases__[0] if issubclass(kind, OnGpu) else kind)
 
 
 def _unwrap(value):
@@ -195,6 +227,14 @@ def _read_back(tensor):
     return torch.full_like(tensor, tensor.dtype == torch.bool, device="cpu") if tensor.is_meta else tensor
 
 
+def _moved_unread(tensor, dtype, to_gpu):
+    """A large weight that is loaded or offloaded takes no real memory on either side."""
+    moved = torch.empty(tensor.shape, dtype=dtype or tensor.dtype, device="meta" if to_gpu else "cpu")
+    if to_gpu:
+        _allocate(moved, 0)
+    return _wrap(moved) if to_gpu else moved
+
+
 def _is_small(func, args, kwargs):
     tensors = paper.tensors_in((*args, *kwargs.values()))
     storages = [each.untyped_storage() for each in tensors]
@@ -225,6 +265,9 @@ def _run(func, args, kwargs):
         raise RuntimeError(f"Expected all tensors to be on the same device: {func}")
     if name in _READS or (transfer and (to_gpu or not kwargs.get("non_blocking"))):
         _wait("upload" if transfer and to_gpu else "download" if transfer else "item")
+
+    if state.shapes_only == "but small" and transfer and name == "_to_copy" and args[0].nbytes > _LARGE_BYTES:
+        return _moved_unread(args[0], kwargs.get("dtype"), to_gpu)
 
     plain_args, plain_kwargs = _mapped(_unwrap, args), {key: _mapped(_unwrap, each) for key, each in kwargs.items()}
     if device is not None and to_gpu:
@@ -328,7 +371,7 @@ class _Card:
 
 
 def _device_memory(device=None):
-    return (state.memory - state.allocated, state.memory) if state.memory else (22 * GB, 24 * GB)
+    return (state.memory - state.allocated - state.paged, state.memory) if state.memory else (22 * GB, 24 * GB)
 
 
 def _system_memory(real=psutil.virtual_memory):
@@ -357,6 +400,7 @@ def install():
     """For the rest of this process, in every thread."""
     for name in ("torchvision", "torch._dynamo", "comfy_kitchen"):  # they must not take the device for real
         importlib.import_module(name)
+    torch.Tensor.as_subclass = _as_subclass
     torch._C._ensureCUDADeviceGuardSet()
     torch._C._set_only_lift_cpu_tensors(True)
     torch.__future__.set_overwrite_module_params_on_conversion(True)

@@ -1,0 +1,1 @@
+"""Weights that stock would dequantize on every call, kept in spare memory."""

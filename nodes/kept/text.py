@@ -1,0 +1,69 @@
+"""A text encoder that keeps its dequantized weights while it writes, which takes a pass for every token."""
+
+from functools import partial
+from typing import Any
+
+import comfy.model_management as management
+import comfy.sd
+import torch
+
+from ...rocm_ninodes.errors import RAW_ERRORS, is_out_of_memory
+from ...rocm_ninodes.records.outcome import Aside
+from ...rocm_ninodes.sampling.weight_cache import cap
+from .. import host
+from ..foreign import COMPILED, is_compiled
+from ..run import Run, perform
+from .layers import remade_layers
+from .serving import ABSENCE, Serving, make_way, objection_to, weights_to_come
+
+
+class TunedCLIP(comfy.sd.CLIP):
+    """It shares everything with the plain one. Encoding a prompt is a single pass, and stays stock's."""
+
+    def __init__(self, clip: Any) -> None:
+        vars(self).update(vars(clip))
+
+    def clone(self, *args: Any, **options: Any) -> Any:
+        """As stock's, such as for a LoRA."""
+        return tune_clip(super().clone(*args, **options))
+
+    def generate(self, tokens: Any, *args: Any, **options: Any) -> Any:
+        """As stock's."""
+        write, written = partial(super().generate, tokens, *args, **options), []
+
+        def work(run: Run) -> None:  # it returns nothing, because a capture holds no text
+            run.outcome.work = "text written"
+            written.append(self._write(run, tokens, write))
+
+        perform("NinodesCLIPLoader.generate", "write", self.patcher.load_device, work)
+        return written[0]
+
+    def _write(self, run: Run, tokens: Any, write: Any) -> Any:
+        patcher, device = self.patcher, self.patcher.load_device
+        if objection := COMPILED if is_compiled(patcher) else objection_to(patcher):
+            run.outcome.aside.append(Aside(ABSENCE, objection, lost=True))
+            return write()
+        self.load_model(tokens)
+        estimate = getattr(self.cond_stage_model, "memory_estimation_function", lambda tokens, device: 0)
+        reserve = estimate(tokens, device=device) + management.minimum_inference_memory()
+        dtype = torch.bfloat16 if management.should_use_bf16(device) else torch.float32
+        # A layer that runs only once, as a picture's encoder does, is not worth its memory.
+        serving = Serving(run, patcher, dtype, reserve + weights_to_come(run, [patcher]), patience=1)
+        try:
+            with serving.attached():
+                result = write()
+        except RAW_ERRORS as error:
+            if not (is_out_of_memory(error) and make_way([patcher])):
+                raise
+        else:
+            serving.conclude(run.outcome)
+            return result
+        host.end_attempt()
+        return self._write(run, tokens, write)
+
+
+def tune_clip(clip: Any) -> Any:
+    """Anything but a plain CLIP that can write, and has such weights, is handed on as it is."""
+    suits = type(clip) is comfy.sd.CLIP and not vars(clip).keys() & {"generate", "clone"}
+    writes = suits and any(hasattr(module, "sample_token") for module in clip.cond_stage_model.modules())
+    return TunedCLIP(clip) if writes and cap() and remade_layers(clip.cond_stage_model) else clip

@@ -1,0 +1,105 @@
+"""Dequantized weights that are kept from call to call: which ones, in how much memory, and which go first."""
+
+import math
+import os
+import threading
+from collections.abc import Collection, Hashable, Mapping
+from dataclasses import replace
+from typing import NamedTuple
+
+from torch import Tensor
+
+from ..hardware import Hardware
+from ..policy import MEMORY_SHARE, parse_gigabytes, policy_for
+
+VARIABLE = "ROCM_NINODES_KEPT_WEIGHTS_GB"
+_TRAFFIC = {"fp8": 3, "mxfp8": 3, "nvfp4": 2.5, "Q8_0": 7, "Q5_K": 23, "Q6_K": 23}
+_OTHER_TRAFFIC, _LORA_TRAFFIC = 15, 25
+"""The bytes that stock moves to make one weight of a format, and to merge one LoRA into it."""
+
+
+class Format(NamedTuple):
+    """How a layer's weight is made."""
+
+    name: str
+    """"fp8", "mxfp8", "nvfp4", or GGUF's name for a type."""
+    loras: int = 0
+    """Those that are merged on every call."""
+
+    @property
+    def traffic(self) -> float:
+        """For each weight and call. Kept weights are all of one dtype, so this ranks the saving for each byte."""
+        return _TRAFFIC.get(self.name, _OTHER_TRAFFIC) + self.loras * _LORA_TRAFFIC
+
+
+class Entry(NamedTuple):
+    """The operands that a layer gave to `F.linear`."""
+
+    weight: Tensor
+    bias: Tensor | None
+    format: Format
+    nbytes: int
+    state: Hashable
+    call: tuple[object, ...]
+    """These two are all that the operands depend on: the layer's state, and how it was called."""
+
+
+class WeightCache:
+    """Of one device, by a model's id and a layer's name. Any thread may evict."""
+
+    def __init__(self) -> None:
+        self.entries: dict[tuple[int, str], Entry] = {}
+        self.latest_model = 0
+        self.seconds_per_weight: dict[Hashable, float] = {}
+        """What stock takes to make one, as timed on this device."""
+        self._lock = threading.RLock()
+
+    def held(self, model: int | None = None) -> int:
+        """In bytes, for one model or for all."""
+        return sum(entry.nbytes for key, entry in self.entries.copy().items() if model in (None, key[0]))
+
+    def evict(self, wanted: float) -> int:
+        """Free at least this many bytes, or all: earlier models' weights first, and then those that save the least."""
+        with self._lock:
+            entries, freed = self.entries.copy(), 0
+            for key in sorted(entries, key=lambda key: (key[0] == self.latest_model, entries[key].format.traffic)):
+                if freed >= wanted:
+                    break
+                freed += entries[key].nbytes
+                self.entries.pop(key, None)
+            return freed
+
+    def drop(self, model: int, but: Collection[str] = ()) -> None:
+        """Forget a model's weights."""
+        for key in self.entries.copy():
+            if key[0] == model and key[1] not in but:
+                self.entries.pop(key, None)
+
+
+def most_saving(layers: Mapping[str, tuple[Format, int]], room: float) -> dict[str, int]:
+    """Of layers with their formats and kept sizes, those to keep in `room` bytes. Earlier ones win a tie."""
+    chosen = {}
+    for name, (_, size) in sorted(layers.items(), key=lambda item: -item[1][0].traffic):
+        if size <= room:
+            chosen[name], room = size, room - size
+    return chosen
+
+
+def headroom(hardware: Hardware) -> float:
+    """The bytes that may be taken before the device, or the system that it shares with, is fuller than the budget."""
+    pools = [(min(hardware.device_free, hardware.device_total), hardware.device_total)]
+    if hardware.shares_host_memory:
+        pools.append((hardware.host_available, hardware.host_total))
+    return min(free - (1 - MEMORY_SHARE) * total for free, total in pools)
+
+
+def spare(hardware: Hardware, held: int) -> float:
+    """The bytes for a run and for kept weights together, where `held` bytes of those are in memory already."""
+    without = replace(hardware, device_free=hardware.device_free + held, host_available=hardware.host_available + held)
+    return min(headroom(without), policy_for(without).budget)
+
+
+def cap(environ: Mapping[str, str] = os.environ) -> float:
+    """The most bytes that the user allows."""
+    text = environ.get(VARIABLE, "").strip()
+    return parse_gigabytes(VARIABLE, text, zero=True) if text else math.inf
