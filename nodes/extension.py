@@ -23,6 +23,7 @@ from .sampling.schemas import (
     NinodesTuneModel,
 )
 from .switch.overrides import on_prompt
+from .upscaling.schemas import NinodesImageUpscaleWithModel
 from .vae.schemas import (
     NinodesTuneVAE,
     NinodesVAEDecode,
@@ -48,6 +49,7 @@ NODES: list[type[io.ComfyNode]] = [
     NinodesVAEEncode,
     NinodesVAEEncodeTiled,
     NinodesTuneVAE,
+    NinodesImageUpscaleWithModel,
     NinodesReport,
 ]
 

@@ -121,9 +121,16 @@ def is_compiled(patcher: Any, *others: object) -> bool:
     """Whether torch.compile has been put on a patcher's model, on a part of it, or on anything attached to it."""
     if "torch_compile_kwargs" in patcher.model_options:
         return True
-    attached = list(reachable([*attached_to(patcher), *others]))
-    layers = {layer for value in attached if isinstance(value, nn.Module) for layer in value.modules()}
-    layers.update(_own_layers(patcher))
+    return _any_compiled(list(reachable([*attached_to(patcher), *others])), _own_layers(patcher))
+
+
+def has_compiled_parts(network: nn.Module) -> bool:
+    """The same for a network that has no patcher."""
+    return _any_compiled([network, *(vars(layer).get("forward") for layer in network.modules())])
+
+
+def _any_compiled(attached: list[object], own: Iterable[nn.Module] = ()) -> bool:
+    layers = {*own, *(layer for value in attached if isinstance(value, nn.Module) for layer in value.modules())}
     kinds = set(map(type, layers))
     scopes = [*kinds, *{sys.modules.get(kind.__module__, sys) for kind in kinds}]
     # Dynamo leaves its own graphs in a module's globals, under names that start with two underscores.

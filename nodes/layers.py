@@ -1,4 +1,4 @@
-"""The raced attention and linear layers, as a sampler or a VAE in ComfyUI gets them."""
+"""The raced attention, linear layers and convolutions, as a model in ComfyUI gets them."""
 
 from collections import Counter
 from collections.abc import Callable, Mapping
@@ -8,7 +8,8 @@ import comfy.model_management as management
 import torch
 from torch import nn
 
-from ..rocm_ninodes.kernels.launch import are_wanted
+from ..rocm_ninodes.convolutions.routing import Convolutions
+from ..rocm_ninodes.kernels.launch import are_wanted, kernels_for
 from ..rocm_ninodes.records.outcome import Aside, Gain, RunOutcome, set_precision
 from ..rocm_ninodes.sampling.attention import FUSED
 from ..rocm_ninodes.sampling.fused import LEAST_SCORES, SCRATCH_BYTES, FusedAttention
@@ -16,10 +17,14 @@ from ..rocm_ninodes.sampling.prompt import PromptMemo
 from ..rocm_ninodes.sampling.routing import Router
 from ..rocm_ninodes.store import store_for
 from ..rocm_ninodes.tuning.tuner import Tuner
+from ..rocm_ninodes.vae.plan import tilings
+from ..rocm_ninodes.vae.workspace import Workspace
 from .foreign import home_of, swapped_in_torch
 from .recording import host_identity
 from .run import Run
 
+CONVOLUTION_SCRATCH = 1 << 30
+"""About the most that their blocks take on a GPU."""
 _DENSE = ("attention_pytorch", "attention_sub_quad", "attention_split", "attention_basic")
 
 
@@ -45,9 +50,30 @@ def attention_scratch(run: Run, dtype: torch.dtype) -> int:
     return SCRATCH_BYTES if dtype.itemsize == 2 and are_wanted(run.hardware) else 0
 
 
-def races_linear_layers(run: Run) -> bool:
-    """Their forms are for AMD's GPUs."""
+def races_layers(run: Run) -> bool:
+    """The forms of linear layers are for AMD's GPUs, and only there does ComfyUI turn the convolution library off."""
     return run.policy.tuned or bool(torch.version.hip and run.device.type == "cuda")
+
+
+def convolutions_for(run: Run, mixed: bool = False) -> Convolutions:
+    """For the convolutions of one run. With `mixed`, fp32 operands may be rounded to fp16."""
+    tuner = tuner_for(run, Counter())
+
+    def workspace(dtype: torch.dtype) -> Workspace:
+        rounds = mixed and dtype == torch.float32
+        kernels = kernels_for(run.hardware, run.device, dtype, tuner.checkpoint, rounds)
+        ws = Workspace({}, run.device, dtype, next(tilings(run.device.type, run.policy)), tuner.store, None, kernels)
+        ws.mixed, ws.on_work = rounds, lambda done: tuner.checkpoint()
+        return ws
+
+    return Convolutions(tuner, workspace)
+
+
+def note_convolutions(outcome: RunOutcome, service: Convolutions) -> None:
+    """What they saved, and by which algorithms."""
+    note_gains(outcome, service.tuner.counts, service.tuner.saved)
+    for ws in service.workspaces.values() if service.uses else ():
+        outcome.choices.update(ws.algorithms)
 
 
 def linear_shapes(model: object) -> Counter[tuple[int, int]]:

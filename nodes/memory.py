@@ -21,7 +21,7 @@ def load_vae(run: Run, vae: Any, wanted: float) -> None:
     """Load a VAE with `wanted` bytes free beside it, if evicting gives them. The run's budget is then what is left."""
     management.load_models_gpu([vae.patcher], memory_required=wanted, force_full_load=vae.disable_offload)
     coming = _weights_to_come(vae)
-    make_room(run, vae, wanted + coming)
+    make_room(run, vae.patcher, wanted + coming)
     hardware = run.hardware
     on_host = coming if hardware.shares_host_memory else 0
     run.refresh(
@@ -33,7 +33,7 @@ def load_vae(run: Run, vae: Any, wanted: float) -> None:
     )
 
 
-def make_room(run: Run, vae: Any, wanted: float, on_host: bool = False) -> None:
+def make_room(run: Run, patcher: Any, wanted: float, on_host: bool = False) -> None:
     """Evict kept weights, pinned copies and then other models, until `wanted` bytes are free, perhaps `on_host`."""
     run.refresh()
     if (run.hardware.shares_host_memory or not on_host) and give_back(run.device, wanted - run.hardware.available):
@@ -45,9 +45,7 @@ def make_room(run: Run, vae: Any, wanted: float, on_host: bool = False) -> None:
         run.refresh()
     short = wanted - run.hardware.available
     if short > 0 and (run.hardware.shares_host_memory or not on_host):
-        kept = [
-            model for model in management.current_loaded_models if model.model and model.model.is_clone(vae.patcher)
-        ]
+        kept = [model for model in management.current_loaded_models if model.model and model.model.is_clone(patcher)]
         management.free_memory(management.get_free_memory(run.device) + short, run.device, keep_loaded=kept)
         run.refresh()
 

@@ -21,7 +21,7 @@ from .host import running_job
 from .switch.queued import in_force
 
 _SAMPLES_PER_WEIGHT = 4
-_MODEL_INPUTS = ("model", "vae", "sampler", "noise")
+_MODEL_INPUTS = ("model", "vae", "upscale_model", "sampler", "noise")
 _ADDED = ("cross_attn", "model_conds", "uuid")
 _GUIDERS = ("BasicGuider", "CFGGuider")
 
@@ -79,7 +79,7 @@ def host_identity() -> str:
 
 
 def model_sources() -> dict[str, Any]:
-    """What made the current node's MODEL, VAE, sampler and noise in the running workflow, and the links to it."""
+    """What made the current node's models, sampler and noise in the running workflow, and the links to it."""
     context = get_executing_context()
     job = running_job(context.prompt_id) if context else None
     prompt: dict[str, Any] = job[2] if job else {}

@@ -38,7 +38,7 @@ def account_of_latest_runs() -> Account:
     """Where ComfyUI is used as a library there is no workflow, so the runs since the last report stand for one."""
     start = max((index + 1 for index, outcome in enumerate(RECENT) if outcome.node == REPORT), default=0)
     outcomes = list(RECENT)[start:]
-    pictures = frozenset(["latest"] if any(outcome.role == "decode" for outcome in outcomes) else [])
+    pictures = frozenset(["latest"] if any(outcome.role in ("decode", "upscale") for outcome in outcomes) else [])
     titles = (title_of(outcome.node.partition(".")[0]) for outcome in outcomes)
     stages = [
         Stage(title, [outcome], pictures=pictures, forecaster=title)

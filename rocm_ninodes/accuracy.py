@@ -101,6 +101,10 @@ MIXED_WORDS = (
 )
 
 
+UPSCALE_PRECISIONS = ("auto", MIXED)
+UPSCALE_MIXED_WORDS = "with RealESRGAN_x4plus, the worst pixel was off by 1.1 levels of 255"
+
+
 def result_bound(precisions: Iterable[str]) -> Bound:
     """For a VAE's result that has been through these precisions: that of the coarsest."""
     return RESULT[max({"fp32", *precisions} & RESULT.keys(), key=list(RESULT).index)]

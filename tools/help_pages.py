@@ -20,6 +20,10 @@ _PRECISIONS = {
         "bf16": "When every run is made again in fp32. It is as fast as auto, and rarely gives a black picture.",
         "fp16": "When the model's page recommends it. If the picture would be black, you get an error.",
     },
+    "upscaler": {
+        "auto": "Nearly always. It gives stock's picture.",
+        "mixed": "For more speed on a GPU, as for a clip. It cannot give a black picture.",
+    },
     "vae": {
         "auto": "Nearly always. On a Strix Halo it gives the exact picture, in fp32.",
         "fp32": "For the exact picture on another GPU too, or when a message tells you to.",
@@ -36,7 +40,7 @@ def page(old: str, declared: Mapping[str, Mapping[str, Any]]) -> str:
     rows = [f"- **{name}**: {options['tooltip']}" for name, options in inputs.items()]
     lines = [old.partition(_INPUTS)[0] + _INPUTS, *rows]
     if "precision" in inputs:
-        choices = _PRECISIONS["vae" if "mixed" in inputs["precision"]["options"] else "sampler"]
+        (choices,) = (listed for listed in _PRECISIONS.values() if listed.keys() == {*inputs["precision"]["options"]})
         lines += ["", "## Which precision", ""]
         lines += [f"- **{name}**: {when}" for name, when in choices.items()]
     return "\n".join([*lines, ""])

@@ -120,7 +120,7 @@ class Serving:
             return stock(x, *args, **options)
         return self._keep(name, partial(stock, x, *args, **options), x, call)
 
-    def _keep(self, name: str, stock: Callable[[], Tensor], x: Tensor, call: tuple[object, ...]) -> Tensor:
+    def _keep(self, name: str, stock: Callable[[], Tensor], x: Tensor, call: tuple[Any, ...]) -> Tensor:
         (layer, found), key = self._layers[name], (id(self._model), name)
         self._cache.entries.pop(key, None)
         pages = getattr(layer, "_v_signature", None)
@@ -130,7 +130,7 @@ class Serving:
             if merges_as_it_pages_in(layer) and (pages is None or layer._v_signature is not pages):
                 return result
             allowed, state = self._awaited.pop(name), state_of(self._model, layer)
-            if state is None or len(seen.products) != 1 or seen.products[0][2] is not result:
+            if state is None or len(seen.products) != 1 or id(seen.products[0][2]) != id(result):
                 return result
             weight, bias, _ = seen.products[0]
             size = weight.nbytes + (0 if bias is None else bias.nbytes)

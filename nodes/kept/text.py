@@ -21,7 +21,7 @@ class TunedCLIP(comfy.sd.CLIP):
     """It shares everything with the plain one. Encoding a prompt is a single pass, and stays stock's."""
 
     def __init__(self, clip: Any) -> None:
-        vars(self).update(vars(clip))
+        self.__dict__.update(vars(clip))
 
     def clone(self, *args: Any, **options: Any) -> Any:
         """As stock's, such as for a LoRA."""

@@ -180,6 +180,17 @@ def clip_l(prefix: str = "") -> Weights:
     return draw("clip", lambda: comfy.clip_model.CLIPTextModel(config, **_placement()), prefix)
 
 
+def esrgan(blocks: int) -> Weights:
+    """An ESRGAN that enlarges 4 times. The real one has 23 blocks."""
+    from spandrel.architectures.ESRGAN import ESRGAN
+
+    weights = draw("esrgan", partial(ESRGAN, num_blocks=blocks), dtype=torch.float32)
+    *_, last_weight, last_bias = weights
+    for name in (name for name in weights if name.endswith(f"sub.{blocks}.weight")):
+        weights[name] /= 1.2**blocks  # by which its blocks' residuals grow
+    return weights | {last_weight: weights[last_weight] / 2, last_bias: weights[last_bias] + 0.5}
+
+
 def _placement() -> dict[str, Any]:
     import comfy.ops
 
@@ -218,6 +229,8 @@ FILES: dict[str, Callable[[], Weights]] = {
     "diffusion_models/seeded_wan_wide.safetensors": partial(wan, 12, 1, 8960),
     "diffusion_models/seeded_wan_wide2.safetensors": partial(wan, 12, 2, 8960),
     "text_encoders/seeded_clip_l.safetensors": clip_l,
+    "upscale_models/seeded_esrgan.safetensors": partial(esrgan, 23),
+    "upscale_models/seeded_esrgan_shallow.safetensors": partial(esrgan, 1),
     "vae/seeded_flux_vae.safetensors": partial(image_vae, 16),
     "vae/seeded_flux2_vae.safetensors": partial(image_vae, 32),
     "vae/seeded_wan_vae.safetensors": partial(wan_vae, 96),

@@ -25,7 +25,7 @@ from .. import host
 from ..foreign import COMPILED, Survey, is_foreign, swapped_in_class, swapped_in_torch
 from ..kept.layers import remade_layers
 from ..kept.serving import ABSENCE, Serving, objection_to, weights_to_come
-from ..layers import attention_scratch, linear_shapes, note_attention, races_linear_layers, router_for, tuner_for
+from ..layers import attention_scratch, linear_shapes, note_attention, races_layers, router_for, tuner_for
 from ..run import Run
 from .feature import Feature, models_of
 
@@ -249,7 +249,7 @@ def scratch_for(run: Run, model: Any) -> int:
 
 def linear_scratch(run: Run, model: Any) -> int:
     """The memory that a model's linear layers may need for their races and copies."""
-    if not races_linear_layers(run):
+    if not races_layers(run):
         return 0
     return scratch_bytes(linear_shapes(model.model.diffusion_model), host.compute_dtype(model).itemsize)
 

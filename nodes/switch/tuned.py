@@ -13,11 +13,12 @@ import torch
 
 from ...rocm_ninodes.log import logger
 from ...rocm_ninodes.policy import MIXED
-from ...rocm_ninodes.workflows.twins import CHECKPOINTS, LOADERS, PREFIX, WIDGETS, WITH_A_VAE
+from ...rocm_ninodes.workflows.twins import CHECKPOINTS, LATENT_UPSCALERS, LOADERS, PREFIX, WIDGETS, WITH_A_VAE
 from ..bypassed import change_to
 from ..kept.text import tune_clip
 from ..sampling.forecasting import with_set_forecast
 from ..sampling.tuning import tune_model, with_models
+from ..upscaling.tuned import tune_upscaler, upscale_latent
 from ..vae.structure import is_customised
 from ..vae.tuned import TunedVAE, tune, untune
 from .setting import Setting
@@ -25,6 +26,8 @@ from .setting import Setting
 
 def run(name: str, setting: Setting, method: Callable[..., Any], inputs: dict[str, Any]) -> Any:
     """As the node's twin if that can stand in, and otherwise as its own `method`, on tuned inputs."""
+    if name in LATENT_UPSCALERS:
+        return upscale_latent(name, method, inputs)
     objection = _twin_objection(name) if setting.on and name in WIDGETS else ""
     if objection is None:
         result = _as_twin(name, setting, inputs)
@@ -81,4 +84,4 @@ def _tuned(setting: Setting, value: Any) -> Any:
         return with_set_forecast(tune_model(value, "auto") if setting.on else value)
     if setting.on and not is_customised(value) and value.first_stage_model is not None:
         return tune(value, setting.precision)
-    return tune_clip(value) if setting.on else value
+    return tune_upscaler(tune_clip(value)) if setting.on else value

@@ -1,4 +1,4 @@
-"""The raced attention and linear layers, inside a VAE that ComfyUI's own code runs. Its arithmetic stays stock's."""
+"""The raced attention, linear layers and convolutions, inside a VAE that ComfyUI's own code runs in its own dtype."""
 
 import math
 from collections import Counter
@@ -14,7 +14,17 @@ from ...rocm_ninodes.sampling.linear import LinearForms, scratch_bytes
 from ...rocm_ninodes.sampling.routing import DirectCalls
 from .. import host
 from ..foreign import home_of, is_compiled
-from ..layers import linear_shapes, note_attention, note_gains, races_linear_layers, router_for, tuner_for
+from ..layers import (
+    CONVOLUTION_SCRATCH,
+    convolutions_for,
+    linear_shapes,
+    note_attention,
+    note_convolutions,
+    note_gains,
+    races_layers,
+    router_for,
+    tuner_for,
+)
 from ..run import Run
 
 
@@ -27,13 +37,15 @@ def assisted(run: Run, vae: Any, latent: Tensor | None) -> Iterator[None]:
         return
     counts, shapes = Counter[str](), linear_shapes(model)
     router, forms = router_for(run, counts), LinearForms(tuner_for(run, counts), shapes, keep=False)
-    direct = DirectCalls(router)
+    direct, convolutions = DirectCalls(router), convolutions_for(run)
     assert router.fused
     with ExitStack() as stack:
         if router.fused.wanted and shapes:  # one without linear layers has a single wide head, or none
             stack.enter_context(direct)
-        if races_linear_layers(run) and 0 < scratch_bytes(shapes, vae.vae_dtype.itemsize) < run.policy.budget / 2:
+        if races_layers(run) and 0 < scratch_bytes(shapes, vae.vae_dtype.itemsize) < run.policy.budget / 2:
             stack.enter_context(forms)
+        if races_layers(run) and run.policy.budget > 2 * CONVOLUTION_SCRATCH:
+            stack.enter_context(convolutions)
         if latent is not None and latent.ndim == 5 and is_h3(model):
             stack.enter_context(_showing_progress(run, model, latent))
         yield
@@ -41,6 +53,7 @@ def assisted(run: Run, vae: Any, latent: Tensor | None) -> Iterator[None]:
     if direct.calls:
         note_attention(run.outcome, router)
     note_gains(run.outcome, counts, router.tuner.saved | forms.tuner.saved)
+    note_convolutions(run.outcome, convolutions)
 
 
 def is_h3(model: Any) -> bool:

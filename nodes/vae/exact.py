@@ -95,7 +95,7 @@ class EngineRun:
             batch * (1 + (frames - 1) * scales.frames) * pixels * self._vae.output_channels * job.output_dtype.itemsize
         )
         if self._decodes and output_bytes > run.policy.output_budget:
-            memory.make_room(run, self._vae, output_bytes / MEMORY_SHARE, on_host=True)
+            memory.make_room(run, self._vae.patcher, output_bytes / MEMORY_SHARE, on_host=True)
             run.policy.room(output_bytes)
 
     def _race_stock(self, load: Callable[[], None]) -> None:

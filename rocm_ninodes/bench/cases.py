@@ -125,6 +125,25 @@ def _encode(vae: str, name: str, frames: int, edge: int, setup: Setup) -> Case:
     return Case(title, "seeded, full-size", {STOCK: Variant(stock), OURS: Variant(ours)}, ["encode"])
 
 
+def _upscale(setup: Setup) -> Case:
+    edge, name = setup.pick(256 if setup.cpu else 1024, 128, 48), setup.pick("", "", "_shallow")
+    stock = {
+        "load": node("UpscaleModelLoader", model_name=f"seeded_esrgan{name}.safetensors"),
+        "pixels": instrument("Noise", shape=[1, edge, edge, 3]),
+        "upscale": node("ImageUpscaleWithModel", upscale_model=["load", 0], image=["pixels", 1]),
+    }
+    ours = with_ours(stock)
+    variants = {STOCK: Variant(stock), OURS: Variant(ours)}
+    if setup.cpu:
+        variants |= {
+            label: Variant(side, ("unfolding",)) for label, side in zip(_UNFOLDING, (stock, ours), strict=True)
+        }
+    else:
+        mixed = node(ours["upscale"]["class_type"], **ours["upscale"]["inputs"], precision="mixed")
+        variants[f"{OURS}, mixed"] = Variant({**ours, "upscale": mixed})
+    return Case(f"ESRGAN 4x, {edge}x{edge}", "seeded, 1 block" if name else "seeded, full-size", variants, ["upscale"])
+
+
 def _load(setup: Setup) -> Case:
     dtype, blocks = ("fp32", 3) if setup.cpu else ("bf16", 6)  # the dtype that ComfyUI keeps a model in there
     large = f"seeded_flux_{dtype}.safetensors", f"seeded, {blocks} blocks of Flux's width in {dtype}"
@@ -275,6 +294,7 @@ CASES: dict[str, Callable[[Setup], Case]] = {
     ),
     "video-length": _video_length,
     "video-encode": partial(_encode, "seeded_wan_vae.safetensors", "WAN 2.1", 17, 320),
+    "upscale": _upscale,
     "load": _load,
     "load-small": _load_small,
     "flux": _flux,

@@ -61,7 +61,10 @@ def run_benchmark(host: Host, request: Request) -> Results:
     labels = case_labels([name for name in request.names if name not in CASES])
     own = {name: _user_case(Path(name), label, request.forecast) for name, label in labels.items()}
     models = request.models or cache_dir() / "seeded-v1"
-    for folder in (request.out, *(models / kind for kind in ("checkpoints", "diffusion_models", "vae"))):
+    for folder in (
+        request.out,
+        *(models / kind for kind in ("checkpoints", "diffusion_models", "upscale_models", "vae")),
+    ):
         folder.mkdir(parents=True, exist_ok=True)
 
     checkpoint, extra = request.checkpoint, None

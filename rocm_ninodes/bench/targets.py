@@ -140,6 +140,21 @@ TARGETS = (
         "gfx1151, sampling in fp8: time against today's stock",
         *(_ratio("fp8-sampling", OURS, STOCK, "seconds", "sample"), "<=", 0.85, None, _GPU),
     ),
+    *(
+        Target(
+            f"gfx1151, upscale{text} against stock",
+            _ratio("upscale", side, STOCK, field, "upscale"),
+            "<=",
+            limit,
+            aim,
+            _GPU,
+        )
+        for text, side, field, limit, aim in (
+            (": time", OURS, "seconds", 0.4, 0.2),
+            (" in mixed: time", f"{OURS}, mixed", "seconds", 0.3, 0.12),
+            (": memory", OURS, "peak_bytes", 0.5, None),
+        )
+    ),
     Target("gfx1151, workflows: % of RAM in use", _memory_share, "<=", 100 * MEMORY_SHARE, None, _GPU),
     _less_time("forecast at speed 5: % less sampling time", "forecast", 78, (), "sample"),
     _less_time("gfx1151, Flux 1024x1024 with forecast: % less time", "forecast", 78, _FLUX),
@@ -191,6 +206,9 @@ TARGETS = (
     _speed("encode", "encode", STOCK, 1.3, 2, "encode"),
     _error("video encode", "video-encode", "encode"),
     _speed("video encode", "video-encode", STOCK, 1.3, 2, "encode"),
+    _error("upscale", "upscale", "upscale"),
+    _speed("upscale", "upscale", _UNFOLDING, 1.5, None, "upscale"),
+    Target("upscale: time against stock", _ratio("upscale", OURS, STOCK, "seconds", "upscale"), "<=", 1, None, _CPU),
     _speed("load", "load", STOCK, 1.3, None, "load"),
     _speed("load", "load", "stock, no mmap", 2, None, "load"),
     Target(

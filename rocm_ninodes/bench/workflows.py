@@ -9,6 +9,7 @@ from ..workflows.building import instrument, node
 from ..workflows.twins import PREFIX, WIDGETS
 
 _FOLDERS = {"ckpt_name": "checkpoints", "unet_name": "diffusion_models", "vae_name": "vae"}
+_FOLDERS["model_name"] = "upscale_models"
 
 
 def with_ours(workflow: Workflow, keys: Sequence[str] | None = None) -> Workflow:

@@ -61,7 +61,7 @@ def rerunner(host: Host, models: Sequence[Path]) -> Iterator[Rerunner]:
 
 def _workflow(capture: dict[str, Any], path: Path, settings: Settings) -> Workflow | str:
     kind, _, method = capture["node"].partition(".")
-    if kind not in OURS or method in ("sample", "generate"):
+    if kind not in OURS or method not in ("", "decode", "encode"):
         return "it ran inside a node that is not ours"
     if kind in PASS_THROUGH and not method:
         return "this node only hands on a model or a VAE"
@@ -75,6 +75,8 @@ def _workflow(capture: dict[str, Any], path: Path, settings: Settings) -> Workfl
     if method:  # a tuned VAE's method, called by any node: a stock node calls it again
         given = {"vae": given["vae"], **{name: given[name] for name in ("latent", "pixels") if name in given}}
         kind = "VAEDecode" if method == "decode" else "VAEEncode"
+    elif "upscale_model" in given:
+        given["precision"] = {MIXED: MIXED, "fp32": "auto"}.get(settings.precision, given["precision"])
     elif settings.precision != "auto" and "precision" in given and (settings.precision != MIXED or "vae" in given):
         given["precision"] = settings.precision
     if settings.tile_size is not None and "tile_size" in given:

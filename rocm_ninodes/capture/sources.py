@@ -8,7 +8,14 @@ from ..workflows.twins import PASS_THROUGH, PREFIX, WIDGETS, is_link
 OURS = {*(PREFIX + name for name in WIDGETS), *PASS_THROUGH}
 RUNNABLE = {*OURS, *WIDGETS, "LoraLoader", "LoraLoaderModelOnly", "EasyCache", "CFGNorm", "DifferentialDiffusion"}
 RUNNABLE |= {f"ModelSampling{name}" for name in ("SD3", "Flux", "AuraFlow", "Discrete")}
-RUNNABLE |= {"KSamplerSelect", "SamplerEulerAncestral", "SamplerLCM", "RandomNoise", "DisableNoise"}
+RUNNABLE |= {
+    "UpscaleModelLoader",
+    "KSamplerSelect",
+    "SamplerEulerAncestral",
+    "SamplerLCM",
+    "RandomNoise",
+    "DisableNoise",
+}
 """A capture comes from a stranger, so it may run only these nodes, which load and patch models or pick a method."""
 _KEYWORDS = ("area", "type")
 """In a conditioning or a latent, these hold words of ComfyUI's own, such as "percentage" and "audio"."""

@@ -6,6 +6,7 @@ products (high by high, high by low and low by high) are as accurate as fp32.
 """
 
 import math
+from collections.abc import Callable
 from functools import cache
 from typing import NamedTuple
 
@@ -25,6 +26,10 @@ class Peak(NamedTuple):
     value: Tensor
     """One fp32 number, on the device."""
     growth: float = 1.0
+
+
+FindPeak = Callable[[], Peak]
+"""It may cost a pass over a tensor, so it is called only where a peak is needed."""
 
 
 def peak_of(*tensors: Tensor) -> Peak:

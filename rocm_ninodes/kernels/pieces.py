@@ -1,6 +1,7 @@
 """What the VAE's kernels share: sources, their plain forms, and the inputs of their trials.
 
-A frame is `[H, W, C]`. Every size is a run-time argument, and every offset into a frame is 64-bit, because an
+A frame is `[H, W, C]`, and may be the first channels of a wider one, whose pixels are `pixel_stride` apart.
+Every size is a run-time argument, and every offset into a frame is 64-bit, because an
 activation of a 4096 px picture has more than 2**31 values.
 
 `mode` says what is done to a value as it is read: 0 nothing; 1 `silu(x * scales + shifts)` by channel; 2 the same
@@ -96,9 +97,12 @@ def frames(draw: Draw, *count: int) -> Calls:
     """Each way of reading a frame, with each padding."""
     for mode in range(3):
         size = (*count, TRIAL_HEIGHT, TRIAL_WIDTH)
-        tensors = draw(x=(*size, TRIAL_CHANNELS), factors=size, scales=(TRIAL_CHANNELS,), shifts=(TRIAL_CHANNELS,))
+        stride = TRIAL_CHANNELS + 16 * (mode == 0)
+        tensors = draw(x=(*size, stride), factors=size, scales=(TRIAL_CHANNELS,), shifts=(TRIAL_CHANNELS,))
         yield {
             **tensors,
+            "x": tensors["x"][..., :TRIAL_CHANNELS],
+            "pixel_stride": stride,
             "mode": mode,
             "edge": (mode + 1) % 3,
             "height": TRIAL_HEIGHT,

@@ -6,7 +6,7 @@ from typing import Final, Literal
 
 from ..log import size_text
 
-Role = Literal["load", "sample", "forecast", "decode", "encode", "write", "setup"]
+Role = Literal["load", "sample", "forecast", "decode", "encode", "upscale", "write", "setup"]
 """A "forecast" lies within a sampler's run. "setup" only hands on a model or a VAE."""
 Route = Literal["ours", "stock", "blended"]
 OURS: Final = "ours"
@@ -123,15 +123,15 @@ class RunOutcome:
             order = ("fp32", *SIXTEEN_BITS)
             known = {self.precision, self.stock_precision} <= set(order)
             rounded = known and order.index(self.precision) > order.index(self.stock_precision)
-        else:
-            rounded = bool(self.weights_in) or self.precision in SIXTEEN_BITS
+        else:  # an upscale model is in 16 bits only where another pack has put it there
+            rounded = self.role != "upscale" and (bool(self.weights_in) or self.precision in SIXTEEN_BITS)
         return Fidelity.ROUNDED if rounded else Fidelity.NEARLY_EXACT if self.precision == "mixed" else Fidelity.EXACT
 
     @property
     def summary(self) -> str:
         """What ran."""
         work = f"{self.work} in {self.precision}" if self.precision else self.work
-        if self.role in ("decode", "encode") and self.route == OURS and self.fidelity == Fidelity.EXACT:
+        if self.role in ("decode", "encode", "upscale") and self.route == OURS and self.fidelity == Fidelity.EXACT:
             work = f"exact {work}"
         saved = [f"about {gain.seconds:.3g} s saved by {gain.name}" for gain in self.gains if gain.seconds]
         kept = [f"{size_text(self.kept_bytes)} of weights kept"] if self.kept_bytes else []

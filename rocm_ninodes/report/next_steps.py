@@ -44,7 +44,8 @@ def _coarser(account: Account, stage: Stage) -> Iterator[Advice]:
         text = f'For quick drafts, put ROCm Forecast Steps before "{stage.title}". It changes the picture a little.'
         yield Advice(text, "speed", DEFAULT_SPEED)
     in_fp32 = (outcome for outcome in stage.work if outcome.route == OURS and outcome.precision == "fp32")
-    if account.on_gpu and not account.kernels_off and any(outcome.role != "sample" for outcome in in_fp32):
+    roles = ("decode", "encode", *(["upscale"] if stage.has_twin or stage.precision_from == "" else []))
+    if account.on_gpu and not account.kernels_off and any(outcome.role in roles for outcome in in_fp32):
         yield _addressed(account, stage, set_precision("mixed", " for more speed and a nearly exact picture"))
 
 
@@ -56,7 +57,8 @@ def _addressed(account: Account, stage: Stage, advice: Advice) -> Advice:
         where += f' (its precision is set in "{stage.precision_from}")'
     elif advice.input == "precision" and stage.precision_from is None:
         samples = any(outcome.role == "sample" for outcome in stage.work)
-        if account.switch_on and not samples and advice.value in SWITCH_PRECISIONS:
+        in_a_vae = not samples and any(outcome.role != "upscale" for outcome in stage.work)
+        if account.switch_on and in_a_vae and advice.value in SWITCH_PRECISIONS:
             where += f" (its precision is {_SETTINGS})"
         elif stage.has_twin:
             where += " (first swap it for its ROCm twin, which the node's menu does)"

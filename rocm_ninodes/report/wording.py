@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from ..accuracy import MIXED_WORDS
+from ..accuracy import MIXED_WORDS, UPSCALE_MIXED_WORDS
 from ..log import size_text
 from ..records.outcome import BLENDED, OURS, SIXTEEN_BITS, Fidelity, RunOutcome, Steps
 from ..sampling.advice import likeness
@@ -166,7 +166,7 @@ def _work(outcome: RunOutcome) -> str:
     if outcome.size:
         count, frames, width, height = outcome.size
         what = _counted(count, "picture") if frames == 1 else f"{_counted(count, 'clip')} of {frames} frames"
-        done += f" {what} at {width}x{height} pixels"
+        done += f" {what} {'to' if outcome.role == 'upscale' else 'at'} {width}x{height} pixels"
     if outcome.precision:
         done += f" with precision {outcome.precision}"
     way = {OURS: "", BLENDED: f", in tiles{because}"}.get(outcome.route, f", by stock's code{because}")
@@ -184,6 +184,8 @@ def _cause(stage: Stage, outcome: RunOutcome) -> str:
         return f"its precision is set to {outcome.precision}, where stock uses {outcome.stock_precision}"
     if outcome.weights_in:
         return f"its weights were loaded in {outcome.weights_in}, so it is about as coarse as stock's"
+    if outcome.role == "upscale":
+        return UPSCALE_MIXED_WORDS
     return MIXED_WORDS if outcome.precision == "mixed" else "that is as coarse as stock's usually is on a GPU"
 
 

@@ -5,7 +5,7 @@ import os
 import threading
 from collections.abc import Collection, Hashable, Mapping
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -40,7 +40,7 @@ class Entry(NamedTuple):
     format: Format
     nbytes: int
     state: Hashable
-    call: tuple[object, ...]
+    call: tuple[Any, ...]
     """These two are all that the operands depend on: the layer's state, and how it was called."""
 
 

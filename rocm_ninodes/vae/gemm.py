@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..device import halves
-from ..device.halves import Peak, peak_of, unit_of
+from ..device.halves import FindPeak, Peak, peak_of, unit_of
 from ..kernels.operation import ALIGNMENT
 from ..policy import MIXED
 from ..tuning.candidates import Candidate, in_each_library, in_each_tiling
@@ -36,8 +36,8 @@ def in_halves(split: bool, ws: Workspace, weights: Tensor) -> Product:
     weight_unit = unit_of(peak_of(weights))
     matrices = halves.operand(weights.movedim(3, 0), weight_unit, split=split, right=True)
 
-    def product(values: Tensor, out: Tensor, peak: Peak | None = None) -> Tensor:
-        unit = unit_of(peak or peak_of(values))
+    def product(values: Tensor, out: Tensor, peak: FindPeak | None = None) -> Tensor:
+        unit = unit_of(peak() if peak else peak_of(values))
         rows, result = halves.operand(values, unit, split=split), out.flatten(0, 1).transpose(0, 1)
         unit = unit * weight_unit
         for tap, matrix in enumerate(matrices):
@@ -59,11 +59,11 @@ def in_kernel(precision: str, rank: int, ws: Workspace, weights: Tensor) -> Prod
     variant = ws.kernels.ranked("matmul", precision, outputs)[rank]
     fixed = {"b": b, "b_peak": peak_of(b).value, "outputs": outputs, "channels": channels, "taps": taps}
 
-    def product(values: Tensor, out: Tensor, peak: Peak | None = None) -> Tensor:
+    def product(values: Tensor, out: Tensor, peak: FindPeak | None = None) -> Tensor:
         a, result = values.flatten(0, 1), out.flatten(0, 1)
         steps = {"a_row": a.stride(0), "a_group": channels, "a_frame": values.shape[1] * a.stride(0)}
         steps |= {"out_row": result.stride(0), "out_group": outputs}
-        bound, growth = peak or peak_of(values)
+        bound, growth = peak() if peak else peak_of(values)
         run(variant, a=a, a_peak=bound, growth=growth, out=result, rows=len(result), **steps, **fixed)
         return out
 

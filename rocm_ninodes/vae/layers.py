@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cache, partial
 
 import torch
 from torch import Tensor
@@ -127,7 +128,7 @@ def attend(ws: Workspace, q: Tensor, k: Tensor, v: Tensor, out: Tensor) -> None:
     def multiply() -> None:
         with_keys = choose_backend(ws, tokens, Shape(1, tokens, channels))(k[None, :, :, None])
         with_values = choose_backend(ws, tokens, Shape(1, channels, tokens))(v.T[None, :, :, None])
-        share = bound(1, q)
+        share = cache(partial(bound, 1, q))
         for queries, target in zip(q.split(size), out.split(size), strict=True):
             scaled = (queries * channels**-0.5)[None, :, None]
             scores = with_keys(scaled, ws.buffer("ping", (1, len(queries), 1, tokens)))

@@ -85,7 +85,7 @@ def check_tile_size(tile_size: int) -> None:
 
 def best_plan(job: Job, policy: Policy, tile_size: int = 0) -> Plan:
     """The plan that would run if memory were no limit."""
-    return _cost(job, next(_tilings(job, policy, tile_size)))
+    return _cost(job, next(tilings(job.device_kind, policy, tile_size)))
 
 
 @decision("memory plan", lambda plan: (plan.tiling.tile, plan.output_shape))
@@ -99,7 +99,7 @@ def make_plan(job: Job, policy: Policy, tile_size: int = 0) -> Plan:
 
 def fitting_plan(job: Job, policy: Policy, tile_size: int = 0) -> Plan:
     """As `make_plan`, for a part of a job, which a capture does not record."""
-    for tiling in _tilings(job, policy, tile_size):
+    for tiling in tilings(job.device_kind, policy, tile_size):
         plan = _cost(job, tiling)
         room = policy.room(plan.output_bytes)
         if plan.scratch_bytes <= room:
@@ -107,11 +107,11 @@ def fitting_plan(job: Job, policy: Policy, tile_size: int = 0) -> Plan:
     raise BudgetError(f"an exact {job.network} needs {size_text(plan.scratch_bytes)} and {size_text(room)} is free")
 
 
-def _tilings(job: Job, policy: Policy, tile_size: int) -> Iterator[Tiling]:
+def tilings(device_kind: str, policy: Policy, tile_size: int = 0) -> Iterator[Tiling]:
     """From the fastest to the leanest."""
     check_tile_size(tile_size)
     tiles: Sequence[int] = [tile_size] if tile_size else AUTO_TILES
-    on_cpu = job.device_kind == "cpu"
+    on_cpu = device_kind == "cpu"
     for tile, shrink in [*((tile, 1) for tile in tiles), (tiles[-1], 2), (tiles[-1], 4)]:
         # A CPU is fastest on blocks that stay in its cache, a GPU on blocks that are large.
         edge = max(min(AUTO_TILES), min(tile, max(AUTO_TILES)) if on_cpu else tile) // shrink

@@ -9,13 +9,13 @@ from typing import Protocol
 
 from torch import Tensor
 
-from ..device.halves import Peak
+from ..device.halves import FindPeak
 
 
 class Product(Protocol):
     """`peak` bounds the values, for a product that would otherwise have to find their largest."""
 
-    def __call__(self, values: Tensor, out: Tensor, peak: Peak | None = None) -> Tensor: ...
+    def __call__(self, values: Tensor, out: Tensor, peak: FindPeak | None = None) -> Tensor: ...
 
 
 Backend = Callable[[Tensor], Product]
@@ -25,7 +25,7 @@ def blas(weights: Tensor) -> Product:
     """Batched GEMMs, on any device."""
     matrices = [matrix.transpose(1, 2) for matrix in weights.unbind(3)]
 
-    def product(values: Tensor, out: Tensor, peak: Peak | None = None) -> Tensor:
+    def product(values: Tensor, out: Tensor, peak: FindPeak | None = None) -> Tensor:
         frames = len(out)
         result = out.flatten(0, 1).transpose(0, 1)
         for tap, matrix in enumerate(matrices):

@@ -14,6 +14,7 @@ STOPWATCH, KEEP, LOOK = "RocmCompareStopwatch", "RocmCompareKeep", "RocmCompareL
 SIDES = STOCK, OURS = "stock", "ours"
 _OWN_ID = "rocm-compare"
 _MEDIA = ("IMAGE", "VIDEO", "LATENT")
+_NETWORKS = ("VAE", "UPSCALE_MODEL", "LATENT_UPSCALE_MODEL")
 _FRESH = "rocm_compare_run"
 """An input that no node declares. ComfyUI passes it to none, but it keeps the node from being served from the cache."""
 
@@ -61,7 +62,8 @@ def plan_comparison(prompt: Prompt, catalog: Catalog) -> Plan:
         raise NinodesError(f"This workflow cannot be compared, because {reason}.") from None
     if not (pictures := _pictures(stock)):
         raise NinodesError(
-            "This workflow has no picture to compare. It needs a sampler or a VAE whose pictures are saved or shown."
+            "This workflow has no picture to compare. It needs a sampler, a VAE or an upscale model whose pictures "
+            "are saved or shown."
         )
     sides = {}
     for side, nodes in ((STOCK, stock.nodes), (OURS, prompt)):
@@ -81,9 +83,9 @@ def plan_comparison(prompt: Prompt, catalog: Catalog) -> Plan:
 
 
 def stage_nodes(typed: TypedPrompt) -> Iterator[str]:
-    """The nodes that sample, decode or encode."""
+    """The nodes that sample, decode, encode or upscale."""
     for key in typed.nodes:
-        if typed.name(key) not in PASS_THROUGH and (typed.samples(key) or typed.takes(key, "VAE")):
+        if typed.name(key) not in PASS_THROUGH and (typed.samples(key) or typed.takes(key, *_NETWORKS)):
             yield key
 
 

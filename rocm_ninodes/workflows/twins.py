@@ -23,6 +23,7 @@ WIDGETS: dict[str, tuple[tuple[str, ...], tuple[str, ...]]] = {
     "VAEEncodeTiled": (_TILING, ("precision",)),
     "VAEDecode": ((), ("precision", "tile_size")),
     "VAEDecodeTiled": (_TILING, ("precision",)),
+    "ImageUpscaleWithModel": ((), ("precision",)),
 }
 """By stock id: stock's widgets in their saved order, and the ones that ours adds after them."""
 OWN_DEFAULTS = {"precision": "auto", "tile_size": 0}
@@ -34,12 +35,14 @@ REPORT, FORECAST = "NinodesReport", "NinodesForecastSteps"
 SWITCH_PRECISIONS = ("auto", "fp32", "mixed")
 """Those that `selftest` may advise for the VAE."""
 CHECKPOINTS = ("CheckpointLoaderSimple", "CheckpointLoader", "ImageOnlyCheckpointLoader", "unCLIPCheckpointLoader")
-LOADERS = (*CHECKPOINTS, "DiffusersLoader", "UNETLoader", "VAELoader", "CLIPLoader", "DualCLIPLoader")
+_OTHER_LOADERS = ("VAELoader", "CLIPLoader", "DualCLIPLoader", "UpscaleModelLoader")
+LOADERS = (*CHECKPOINTS, "DiffusersLoader", "UNETLoader", *_OTHER_LOADERS)
+LATENT_UPSCALERS = ("LTXVLatentUpsampler", "HunyuanVideo15LatentUpscaleWithModel")
 SAMPLERS = ("KSampler", "KSamplerAdvanced", "SamplerCustom", "SamplerCustomAdvanced")
 WITH_A_MODEL = (*CHECKPOINTS, "DiffusersLoader", "UNETLoader", *SAMPLERS)
 WITH_A_VAE = (*CHECKPOINTS, "DiffusersLoader", "VAELoader", "VAEDecode", "VAEEncode", *BLENDING)
 WRITERS = ("TextGenerate", "TextGenerateLTX2Prompt")
-SWITCHED = frozenset((*WIDGETS, *LOADERS, *WRITERS))
+SWITCHED = frozenset((*WIDGETS, *LOADERS, *WRITERS, *LATENT_UPSCALERS))
 """The stock nodes that the switch reaches."""
 
 

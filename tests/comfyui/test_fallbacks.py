@@ -58,7 +58,7 @@ def test_the_engine_gets_leaner_then_blends_then_refuses_and_always_fits(monkeyp
     )
     decode()
     fastest = used[0]
-    lean = plans._cost(fastest.job, list(plans._tilings(fastest.job, Policy("generic", 0, 0, True), 0))[-1])
+    lean = plans._cost(fastest.job, list(plans.tilings(fastest.job.device_kind, Policy("generic", 0, 0, True), 0))[-1])
     for budget, step in (
         (fastest.scratch_bytes - 1, "exact"),
         (lean.scratch_bytes, "lean"),

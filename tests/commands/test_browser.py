@@ -157,7 +157,7 @@ def test_an_example_opens_with_no_missing_node_or_shifted_value(page, server, pa
             kind, options, *_ = [*{**declared["required"], **declared.get("optional", {})}[name], {}]
             if kind in ("INT", "FLOAT"):
                 assert options["min"] <= value <= options["max"], name
-            elif (kind == "COMBO" or isinstance(kind, list)) and not str(value).endswith(".safetensors"):
+            elif (kind == "COMBO" or isinstance(kind, list)) and not str(value).endswith((".safetensors", ".png")):
                 assert value in options.get("options", kind), name
 
 

@@ -8,7 +8,7 @@ from places import ROOT
 GROUND, ENGINE, COMMANDS = range(3)
 FLOORS = {
     **dict.fromkeys(("device", "tuning", "records"), GROUND),
-    **dict.fromkeys(("vae", "sampling", "loading", "kernels"), ENGINE),
+    **dict.fromkeys(("vae", "convolutions", "sampling", "loading", "kernels"), ENGINE),
     **dict.fromkeys(("bench", "capture", "ledger", "doctor", "report", "workflows", "selftest"), COMMANDS),
     **dict.fromkeys(("cli", "host", "__main__"), COMMANDS),
 }

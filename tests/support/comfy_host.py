@@ -7,6 +7,7 @@ import importlib
 import shutil
 import sys
 import tempfile
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from unittest import mock
 
@@ -32,7 +33,7 @@ IS_OLDEST = VERSION == "0.16.3"
 on_one_host = pytest.mark.skipif(IS_OLDEST, reason="it is slow, and about our own code")
 
 (BASE / "custom_nodes").mkdir()
-for kind in ("checkpoints", "diffusion_models", "text_encoders", "vae", "loras"):
+for kind in ("checkpoints", "diffusion_models", "text_encoders", "upscale_models", "vae", "loras"):
     (BASE / "models" / kind).mkdir(parents=True)
     folder_paths.add_model_folder_path(kind, str(MODELS / kind))
 for name in (
@@ -131,9 +132,13 @@ def newer_video_vae(family, wan_vae):
     return call("VAELoader", vae_name=f"seeded_{family.lower().replace('-', '').replace('.', '')}_vae_tiny.safetensors")
 
 
+@contextmanager
 def reference_kernels():
-    """Within this block the VAE nodes take the kernels' path on a CPU, with each kernel's reference in its place."""
+    """Within this block our convolutions take the kernels' path on a CPU, with a reference in each kernel's place."""
     variants = pack("rocm_ninodes.kernels.ops").VARIANTS.values()
     launches = {each: lambda grid, *arguments, each=each: each.reference(*arguments) for each in variants}
     kernels = pack("rocm_ninodes.kernels.launch").Kernels(launches, "references", forced=True)
-    return mock.patch.object(pack("nodes.vae.exact"), "kernels_for", return_value=kernels)
+    with ExitStack() as undo:
+        for module in ("nodes.vae.exact", "nodes.layers"):
+            undo.enter_context(mock.patch.object(pack(module), "kernels_for", return_value=kernels))
+        yield

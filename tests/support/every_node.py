@@ -32,5 +32,9 @@ def inputs_by_node(sampling, checkpoint):
         "NinodesVAEDecode": decoding,
         "NinodesVAEDecodeTiled": decoding,
         "NinodesTuneVAE": {"vae": decoding["vae"]},
+        "NinodesImageUpscaleWithModel": {
+            "upscale_model": call("UpscaleModelLoader", model_name="seeded_esrgan_shallow.safetensors"),
+            "image": encoding["pixels"],
+        },
         "NinodesReport": {},
     }

@@ -61,6 +61,11 @@ def Caller(model, positive, latent_image, steps):
     return nodes.KSampler().sample(model, 7, steps, 2.0, "euler", "simple", positive, positive, latent_image)
 
 
+@their("IMAGE", upscale_model="UPSCALE_MODEL", image="IMAGE")
+def Upscaler(upscale_model, image):
+    return nodes.NODE_CLASS_MAPPINGS["ImageUpscaleWithModel"].execute(upscale_model, image).args
+
+
 @their("MODEL", model="MODEL")
 def Cache(model):
     kept = {}

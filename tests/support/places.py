@@ -15,6 +15,7 @@ SEEDED = [
     "diffusion_models/seeded_wan.safetensors",
     "diffusion_models/seeded_wan_i2v.safetensors",
     "text_encoders/seeded_clip_l.safetensors",
+    "upscale_models/seeded_esrgan_shallow.safetensors",
     "vae/seeded_flux_vae.safetensors",
     "vae/seeded_flux2_vae.safetensors",
     "vae/seeded_ltx2_vae_tiny.safetensors",

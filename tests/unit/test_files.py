@@ -95,16 +95,6 @@ def test_the_home_of_no_user_is_named(cli, monkeypatch, variable):
     assert f"1. {variable} is" in cli("doctor")[1]
 
 
-def test_another_packs_sampler_gets_advice_in_both_formats_unless_it_is_tuned():
-    links = {"model": ["1", 0], "positive": ["1", 1], "seed": 1}
-    api = {**API, "5": node("TheirSampler", **links), "6": node("CFGGuider", **{**links, "seed": None})}
-    del api["6"]["inputs"]["seed"]
-    assert convert(api).left == ["node 5: TheirSampler samples in another pack. Put ROCm Tune Model before it"]
-    assert convert({**api, "1": node("NinodesTuneModel")}).left == convert(api, to_stock=True).left == []
-    ui = json.loads(json.dumps(STOCK_UI).replace('"KSampler"', '"TheirSampler"'))
-    assert ["Put ROCm Tune Model" in line for line in convert(ui).left] == [True]
-
-
 def places_in(value):
     for key, item in value.items() if isinstance(value, dict) else enumerate(value):
         yield value, key

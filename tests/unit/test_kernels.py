@@ -218,7 +218,7 @@ def test_ctrl_c_during_the_first_trial_is_not_held_against_the_kernels(children)
 @needs_triton
 def test_nor_is_a_device_that_is_full_at_the_time(children, caplog):
     (jobs, verdicts), name = children, "moments-fp32-32x64"
-    verdicts[name] = {"status": "failed", "reason": "OutOfMemoryError: HIP out of memory"}
+    verdicts[name] = {"status": "failed", "reason": "OutOfMemoryError: HIP out of memory", "out_of_memory": True}
     assert kernels_for(STRIX, CPU, torch.float32) is None
     assert "again in the next run, because the device had no memory" in caplog.text
     jobs.clear(), verdicts.clear()
@@ -297,7 +297,7 @@ def test_a_kernel_runs_only_after_it_matched_and_won(tmp_path):
     used(EAGER, store)
     for seconds, wins in ((4, False), (0.25, True)):
         for key, times in store.items():
-            store.put(key, {name: [0, seconds if "fused" in name else 1] for name in times})
+            store.put(key, {name: [0, seconds if "fused" in name else 1] for name in times if name != "noise"})
         assert bool(used(EAGER, store)) == wins
         assert kernel_gains(store.items())["geometric_mean"] == pytest.approx(1 / seconds)
 

@@ -8,7 +8,6 @@ from torch.nn import functional
 
 from ..operation import (
     AlignedInt,
-    AlignedStored,
     Calls,
     Draw,
     Float,
@@ -18,6 +17,7 @@ from ..operation import (
     Operands,
     Operation,
     Setting,
+    StridedStored,
     Value,
     Variant,
     Work,
@@ -55,6 +55,7 @@ def _line(
     height: Value,
     width: Value,
     channels: Value,
+    pixel_stride: Value,
     edge: Value,
 ) -> Value:
     """`[columns, channels]` of one row, activated and padded."""
@@ -62,13 +63,13 @@ def _line(
     inside = (column >= 0) & (column < width) & (y >= 0) & (y < height)
     pixel = y.to(tl.int64) * width + column
     wanted = inside[:, None] & (channel < channels)[None, :]
-    values = tl.load(x + pixel[:, None] * channels + channel[None, :], wanted, 0.0)
+    values = tl.load(x + pixel[:, None] * pixel_stride + channel[None, :], wanted, 0.0)
     return activated(values, factors, pixel, inside, scale, shift, mode)
 
 
 @source
 def stage(
-    x: AlignedStored,
+    x: StridedStored,
     factors: Floats,
     scales: Floats,
     shifts: Floats,
@@ -80,6 +81,7 @@ def stage(
     height: Int,
     width: Int,
     channels: AlignedInt,
+    pixel_stride: AlignedInt,
     top: Int,
     left: Int,
     groups: Int,
@@ -97,7 +99,7 @@ def stage(
     column, kept = reached(left + place, width, edge), (place < columns)[:, None]
     scale = tl.load(scales + channel, mask=channel < channels, other=0.0)
     shift = tl.load(shifts + channel, mask=channel < channels, other=0.0)
-    x, factors = x + frame * height * width * channels, factors + frame * height * width
+    x, factors = x + frame * height * width * pixel_stride, factors + frame * height * width
     inverse = 1.0
     if x.dtype.element_ty == tl.float32:
         _, inverse = units(peak, growth)
@@ -111,8 +113,16 @@ def stage(
         d0, d1 = tl.zeros((PIXELS, DEPTH), tl.float32), tl.zeros((PIXELS, DEPTH), tl.float32)
         for group in range(first - 1, last):  # the first turn only reads
             y = top + 2 * group + 2
-            d2 = _line(x, factors, y, column, channel, scale, shift, mode, height, width, channels, edge) * inverse
-            d3 = _line(x, factors, y + 1, column, channel, scale, shift, mode, height, width, channels, edge) * inverse
+            d2 = (
+                _line(x, factors, y, column, channel, scale, shift, mode, height, width, channels, pixel_stride, edge)
+                * inverse
+            )
+            d3 = (
+                _line(
+                    x, factors, y + 1, column, channel, scale, shift, mode, height, width, channels, pixel_stride, edge
+                )
+                * inverse
+            )
             if group >= first:
                 tl.store(target, (d1 + d2).to(staged.dtype.element_ty), kept)
                 tl.store(target + pitch, (d2 - d1).to(staged.dtype.element_ty), kept)
@@ -122,7 +132,21 @@ def stage(
             d0, d1 = d2, d3
     else:
         for group in range(first, last):
-            values = _line(x, factors, top + group, column, channel, scale, shift, mode, height, width, channels, edge)
+            values = _line(
+                x,
+                factors,
+                top + group,
+                column,
+                channel,
+                scale,
+                shift,
+                mode,
+                height,
+                width,
+                channels,
+                pixel_stride,
+                edge,
+            )
             tl.store(target, (values * inverse).to(staged.dtype.element_ty), kept)
             target += pitch
 

@@ -15,6 +15,7 @@ from ..operation import (
     Int,
     Operation,
     Setting,
+    StridedFloats,
     Variant,
     Work,
     cdiv,
@@ -35,7 +36,7 @@ if TYPE_CHECKING:
 
 @source
 def winograd_input(
-    x: AlignedFloats,
+    x: StridedFloats,
     factors: Floats,
     scales: Floats,
     shifts: Floats,
@@ -45,6 +46,7 @@ def winograd_input(
     height: Int,
     width: Int,
     channels: AlignedInt,
+    pixel_stride: AlignedInt,
     top: Int,
     left: Int,
     across: Int,
@@ -69,7 +71,7 @@ def winograd_input(
         y = reached(top - 1 + tile // across * step + row, height, edge)
         inside = (eight < span) & (columns >= 0) & (columns < width) & (y >= 0) & (y < height)
         pixel = y.to(tl.int64) * width + columns
-        values = tl.load(x + pixel[:, None] * channels + channel[None, :], inside[:, None] & real[None, :], 0.0)
+        values = tl.load(x + pixel[:, None] * pixel_stride + channel[None, :], inside[:, None] & real[None, :], 0.0)
         values = activated(values, factors, pixel, inside, scale, shift, mode)
         by_column = tl.sum(matrix[:, :, None] * values[None, :, :], 1)
         total += by_column[:, None, :] * tl.load(b + eight * 8 + row)[None, :, None]

@@ -12,7 +12,7 @@ from ...errors import UnsupportedError
 from ..cpu import large_weights
 from ..workspace import Cost, Workspace
 from .choice import choose_convolution
-from .description import CAUSAL, STEP, Activation, Conv, Layer, Padding
+from .description import CAUSAL, STEP, Activation, Conv, Convolution, Layer, Padding
 from .staged import REACH
 from .winograd import no_winograd
 
@@ -51,24 +51,25 @@ def conv3x3(
         if large_weights.applies(ws, layer):
             large_weights.convolve(ws, layer)
         else:
-            _in_slices(ws, layer)
+            convolve(ws, layer)
     return out
 
 
-def _in_slices(ws: Workspace, layer: Layer) -> None:
+def convolve(ws: Workspace, layer: Layer, algorithm: Convolution | None = None) -> None:
+    """By this algorithm, or else by the fastest. A layer with many weights goes a slice of its outputs at a time."""
     conv, out = layer.conv, layer.out
     slices = min(math.ceil(conv.weight.numel() / ws.tiling.weight_values), conv.outputs // _LEAST_SLICE)
     if slices < 2:
-        _in_blocks(ws, layer)
+        _in_blocks(ws, layer, algorithm)
         return
     size = math.ceil(conv.outputs / slices / _LEAST_SLICE) * _LEAST_SLICE
     for weight, bias, target in zip(conv.weight.split(size), conv.bias.split(size), out.split(size, 3), strict=True):
         part = ws.buffer("slice", target.shape)
-        _in_blocks(ws, replace(layer, conv=replace(conv, weight=weight, bias=bias), out=part, add=False))
+        _in_blocks(ws, replace(layer, conv=replace(conv, weight=weight, bias=bias), out=part, add=False), algorithm)
         ws.perform(partial(target.add_ if layer.add else target.copy_, part))
 
 
-def _in_blocks(ws: Workspace, layer: Layer) -> None:
+def _in_blocks(ws: Workspace, layer: Layer, chosen: Convolution | None) -> None:
     conv, count, (_, height, width, _) = layer.conv, len(layer.out), layer.x.shape
     flops, pixels = 2 * conv.weight.numel(), math.prod(layer.out.shape[:3])
 
@@ -76,8 +77,8 @@ def _in_blocks(ws: Workspace, layer: Layer) -> None:
         room = ws.tiling.pixels(max(conv.inputs, conv.outputs), reach, _weights(conv)) / count
         return _block_shape(height, width, room / max(conv.scale, 1) ** 2)
 
-    def convolve() -> None:
-        algorithm = choose_convolution(ws, conv, pixels)
+    def work() -> None:
+        algorithm = chosen or choose_convolution(ws, conv, pixels)
         ws.algorithms[algorithm.label] += 1
         if algorithm.coarse:
             ws.coarse_work += flops * pixels
@@ -86,7 +87,7 @@ def _in_blocks(ws: Workspace, layer: Layer) -> None:
             block(top, left, rows, columns)
             ws.advance(flops * count * min(rows, height - top) * min(columns, width - left) * conv.scale**2)
 
-    ws.perform(convolve, _cost(ws, conv, flops * pixels, count + conv.taps - 1, blocks))
+    ws.perform(work, _cost(ws, conv, flops * pixels, count + conv.taps - 1, blocks))
 
 
 def _weights(conv: Conv) -> int:

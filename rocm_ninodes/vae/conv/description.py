@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ...device.halves import Peak
+from ...device.halves import FindPeak, Peak
 from ...tuning.candidates import Candidate
 from ..workspace import Workspace
 
@@ -15,7 +15,7 @@ STEP = 6
 """A block's edges are multiples of this many pixels, which suits every algorithm."""
 EDGES = ("zeros", "replicate", "reflect")
 _MIN_LENGTH = 1e-12
-_NARROW = 16
+NARROW = 16
 """With this many channels or fewer, moving a layer's data costs more than multiplying it."""
 
 
@@ -102,7 +102,7 @@ class Conv:
 
 @dataclass(frozen=True)
 class Layer:
-    """A convolution with its input `x`, `[T, H, W, C]`, and its output."""
+    """A convolution with its input `x`, `[T, H, W, C]`, whose pixels may lie apart, and its output."""
 
     conv: Conv
     x: Tensor
@@ -114,6 +114,8 @@ class Layer:
     """The frames before those of `x`, each `[H, W, C]`, or None for zeros."""
     future: Sequence[Tensor | None] = ()
     """Those after them."""
+    peak: FindPeak | None = None
+    """A bound on all that it reads, where one is cheaper than reading it."""
 
     @property
     def blank(self) -> int:
@@ -152,9 +154,9 @@ class Convolution(Candidate[Algorithm]):
 
 def too_narrow(conv: Conv) -> str | None:
     """An objection, from a candidate that saves only multiplications."""
-    return "it has too few channels" if min(conv.inputs, conv.outputs) <= _NARROW else None
+    return "it has too few channels" if min(conv.inputs, conv.outputs) <= NARROW else None
 
 
 def has_few_outputs(conv: Conv) -> bool:
     """Whether a layer makes a few channels of many, as a decoder's last one does."""
-    return conv.outputs <= _NARROW < conv.inputs
+    return conv.outputs <= NARROW < conv.inputs

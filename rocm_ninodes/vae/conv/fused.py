@@ -5,7 +5,7 @@ Norm and SiLU happen as a value is read, and bias and residual as it is written,
 
 import math
 from collections.abc import Iterator
-from functools import partial
+from functools import cache, partial
 from itertools import product as pairs
 from typing import Any
 
@@ -35,13 +35,16 @@ def fused_winograd(ws: Workspace, layer: Layer, rank: int = 0) -> Block:
     (points, span), scale = matrix.shape, int(conv.scale)
     b, a = on_device(ws.device, _padded_transforms, upsample)
     product = prepare_product(backend_for(ws, conv, layer.out.numel() // conv.outputs), ws, conv)
-    bound, growth = input_peak(layer)
-    peak = Peak(bound, growth * float(np.abs(matrix).sum(1).max()) ** 2)
     read = ws.kernels.ranked("winograd_input", "fp32", conv.inputs)[: rank + 1][-1]
     write = ws.kernels.ranked("winograd_output", "fp32", conv.outputs)[rank]
     frames, (count, height, width, _) = list(_frames(layer)), layer.out.shape
     reading = {"b": b, "span": span, "step": STEP // scale}
     writing = {"a": a, "biases": conv.bias.contiguous(), "add": int(layer.add), "channels": conv.outputs}
+
+    @cache
+    def peak() -> Peak:
+        bound, growth = input_peak(layer)
+        return Peak(bound, growth * float(np.abs(matrix).sum(1).max()) ** 2)
 
     def grouped(tiles: Tensor) -> Tensor:
         return torch.unflatten(tiles[..., :-_GAP], 2, (points**2, -1))

@@ -27,7 +27,8 @@ def sources(layer: Layer) -> list[dict[str, Any] | None]:
 
     def source(clip: Tensor) -> dict[str, Any]:
         factors = before.factors(clip, before.epsilon) if before and mode == 2 else unused
-        return {"x": clip, "factors": factors, "scales": scales, "shifts": shifts, "mode": mode, **common}
+        apart = {"pixel_stride": channels if clip.is_contiguous() else clip.stride(2)}
+        return {"x": clip, **apart, "factors": factors, "scales": scales, "shifts": shifts, "mode": mode, **common}
 
     return [None if clip is None else source(clip) for clip in layer.clips]
 
@@ -39,7 +40,7 @@ def input_peak(layer: Layer) -> Peak:
         return before.peak
     if before is not None and before.shift is None:  # no value is above the length of its pixel
         return Peak(peak_of(before.scale).value, layer.conv.inputs**0.5)
-    peak = peak_of(*(clip for clip in layer.clips if clip is not None))
+    peak = layer.peak() if layer.peak else peak_of(*(clip for clip in layer.clips if clip is not None))
     if before is None or before.shift is None:
         return peak
     return peak_of(torch.addcmul(before.shift.abs(), before.scale.abs(), peak.value))

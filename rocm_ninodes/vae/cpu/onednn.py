@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ...device.halves import Peak
+from ...device.halves import FindPeak
 from ..products import Product
 
 
@@ -11,7 +11,7 @@ def onednn(weights: Tensor) -> Product:
     """One oneDNN GEMM for each group. MKL, behind torch's own GEMM, runs at half this speed on Zen 5."""
     matrices = [[matrix.contiguous() for matrix in group.unbind(2)] for group in weights]
 
-    def product(values: Tensor, out: Tensor, peak: Peak | None = None) -> Tensor:
+    def product(values: Tensor, out: Tensor, peak: FindPeak | None = None) -> Tensor:
         frames = len(out)
         for taps, source, target in zip(matrices, values.unbind(2), out.unbind(2), strict=True):
             rows = source.contiguous()
@@ -35,7 +35,7 @@ def grouped(weights: Tensor) -> Product:
     geometry = ([0, 0], [1, 1], [1, 1], groups)  # padding, stride, dilation
     packed = None
 
-    def product(values: Tensor, out: Tensor, peak: Peak | None = None) -> Tensor:
+    def product(values: Tensor, out: Tensor, peak: FindPeak | None = None) -> Tensor:
         nonlocal packed
         image = values.flatten(2).unsqueeze(0).permute(0, 3, 1, 2)
         if packed is None:

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from ...device.halves import Peak, peak_of, unit_of
+from ...device.halves import FindPeak, peak_of, unit_of
 from ..products import Backend, Product
 
 
@@ -16,7 +16,7 @@ def rounding(backend: Backend, weights: Tensor) -> Product:
     """A backend's product of rounded operands."""
     exact = backend(round_in_place(weights.clone()))
 
-    def product(values: Tensor, out: Tensor, peak: Peak | None = None) -> Tensor:
+    def product(values: Tensor, out: Tensor, peak: FindPeak | None = None) -> Tensor:
         return exact(round_in_place(values.clone()), out)
 
     return product

@@ -1,0 +1,1 @@
+"""Upscale models, with our convolutions."""

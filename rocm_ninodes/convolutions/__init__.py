@@ -1,0 +1,1 @@
+"""The engine's convolutions as a service to any model, which is neither rewritten nor patched."""
