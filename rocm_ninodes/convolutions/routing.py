@@ -111,12 +111,8 @@ class Convolutions(TorchFunctionMode):
         ws, sample = self.workspaces[call.x.dtype], call.sample()
         algorithm = algorithm_for(ws, call)
         ours = Way(OURS, partial(by_engine, ws, algorithm), TORCH, coarse=ws.mixed)
-        library = torch.backends.cudnn if ws.on_gpu else torch.backends.mkldnn
         kernels = f" with kernels {ws.kernels.identity(VAE_OPERATIONS)}" if ws.kernels and algorithm.kernel else ""
-        key = (
-            f"{call.name()}, {algorithm.name}{kernels} in {ws.precision} against torch "
-            f"{'with its library' if library.enabled else 'unfolding'}, on {bucket(sample.pixels)} pixels"
-        )
+        key = f"{call.name()}, {algorithm.name}{kernels} in {ws.precision} against torch on {bucket(sample.pixels)} px"
 
         def prepare(run: Callable[[Call], Tensor]) -> Callable[[], Tensor]:
             # A model whose channels are first will want them back there.

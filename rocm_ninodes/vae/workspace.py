@@ -172,7 +172,6 @@ class Workspace:
                 wanted = forced_kernel(candidates, *case)
         if pixels >= min(edge, _LEAST_EDGE) ** 2:
             precision = self.precision if self.on_gpu else dtype_name(self.dtype)  # a CPU has the same field
-            precision += "" if self.on_gpu or torch.backends.mkldnn.enabled else " unfolding"
             race = Race(f"{key} {precision} on {edge} px", prepare, pixels / edge**2)
         return self.tuner.choose(layer, candidates, case, race, wanted)
 

@@ -75,7 +75,7 @@ def _empty(dtype, *shape):
 
 
 NETWORKS = {
-    "LTX's latent upscaler, to 1280x704x121": _ltx_upscaler,
+    "LTX's latent upscaler, to 1280x704x121 (left to torch)": _ltx_upscaler,
     "HunyuanVideo 1.5's latent upscaler, 1280x720x121": _hunyuan_upscaler,
     "HunyuanVideo 1.0's VAE, 320x320x9": _hunyuan_vae,
     "SDXL's UNet, a step (left to torch)": _unet,
