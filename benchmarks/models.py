@@ -1,14 +1,18 @@
 """Whole runs of the most used models, against today's stock, on the paper clock: the README's table. Nothing is timed.
 
-`python -m benchmarks.models [MODEL...]`, in the development venv.
+`python -m benchmarks.models [MODEL...] [--rates FILE]`, in the development venv.
 """
 
 import argparse
 import json
 from dataclasses import asdict
+from pathlib import Path
 
 from rocm_ninodes.device.rates import Rates
+from rocm_ninodes.errors import NinodesError
 from rocm_ninodes.host.server import Host
+from rocm_ninodes.selftest.rates import read_rates
+from rocm_ninodes.text import printable
 from tools import environment
 
 from .support import run_support
@@ -20,7 +24,16 @@ def main() -> None:
     """Print a row for each model."""
     parser = argparse.ArgumentParser(prog="python -m benchmarks.models", description=__doc__)
     parser.add_argument("models", nargs="*", help="the start of a model's name (default: all)")
-    arguments, rates = parser.parse_args(), Rates()
+    parser.add_argument("--rates", type=Path, metavar="FILE", help="a self-test's file, whose rates are then used")
+    arguments = parser.parse_args()
+    try:
+        measured = read_rates(arguments.rates) if arguments.rates else {}
+    except NinodesError as error:
+        parser.error(printable(str(error)))
+    rates = Rates(**measured)
+    if measured:
+        assumed = ", ".join(name for name in asdict(rates) if name not in measured) or "none"
+        print(f"A prediction from that machine's rates. Those that are still assumed: {assumed}.", flush=True)
     Host(environment.host()).write_seeded(environment.MODELS, _VAES)
     run_support("counted_models", json.dumps(asdict(rates)), *arguments.models)
 

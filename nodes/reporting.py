@@ -27,10 +27,12 @@ def account_of(job: Sequence[Any], finished: bool = True) -> Account:
     signatures = history.signatures(prompt, outputs, setting)
     found = {key: execution for key, name in signatures.items() if (execution := memory.find(prompt_id, key, name))}
     fresh = {key for key, execution in found.items() if (execution.prompt_id, execution.key) == (prompt_id, key)}
-    started = set(watch.states) if watch else set()
+    started, elapsed = (set(watch.states), dict(watch.elapsed)) if watch else (set(), {})
     outcomes = {key: execution.outcomes for key, execution in found.items() if finished or key in fresh}
-    trace = Trace(TypedPrompt(prompt, kind_of), sorted(outputs), outcomes, fresh, started, not memory.has_forgotten)
-    stages = [stage for stage in stages_of(trace) if finished or stage.outcomes]
+    trace = Trace(
+        TypedPrompt(prompt, kind_of), sorted(outputs), outcomes, fresh, started, not memory.has_forgotten, elapsed
+    )
+    stages = [stage for stage in stages_of(trace) if finished or stage.outcomes or stage.elapsed]
     return Account(stages, trace.ending if finished else "stopped", setting.on, setting.forecast)
 
 

@@ -14,7 +14,7 @@ from ..rocm_ninodes.text import parse_json
 from ..rocm_ninodes.workflows.comparing import plan_comparison, tag_of
 from ..rocm_ninodes.workflows.convert import Choice, convert
 from ..rocm_ninodes.workflows.legacy import ONLY_DISPLAY, SUCCESSORS, WITHOUT_SUCCESSOR
-from . import watching
+from . import selftest, watching
 from .catalog import kind_of, title_of
 from .compare import session
 from .host import EDITORS, prompt_server, running_job
@@ -38,6 +38,9 @@ def add_routes(routes: web.RouteTableDef) -> None:
         ("POST", "compare", _begin_comparison),
         ("GET", "compare/{id}", _comparison_result),
         ("POST", "compare/{id}/end", _end_comparison),
+        ("POST", "selftest", _start_selftest),
+        ("GET", "selftest", _selftest_state),
+        ("POST", "selftest/end", _end_selftest),
     ):
         routes.route(method, f"/rocm-ninodes/{path}")(_answering(handler))
 
@@ -146,4 +149,19 @@ async def _comparison_result(request: web.Request) -> Any:
 async def _end_comparison(request: web.Request) -> Any:
     await _body(request)
     session.end(request.match_info["id"])
+    return {}
+
+
+async def _start_selftest(request: web.Request) -> Any:
+    await _body(request)
+    return selftest.start().state
+
+
+async def _selftest_state(request: web.Request) -> Any:
+    return selftest.latest().state
+
+
+async def _end_selftest(request: web.Request) -> Any:
+    await _body(request)
+    selftest.latest().is_cancelled = True
     return {}

@@ -2,14 +2,19 @@
 
 import threading
 import time
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 from contextlib import ExitStack
+from functools import cache
 from typing import Any
 
+import comfy.model_management as management
 from comfy_execution.progress import ProgressHandler, add_progress_handler, get_progress_state
 from comfy_execution.utils import get_executing_context
 
+from ..rocm_ninodes.device.awake import staying_awake
+from ..rocm_ninodes.hardware import Hardware, describe
 from . import host
+from .switch import setting
 
 _MOST_PROMPTS, _POLL_SECONDS = 64, 0.1
 _watches: OrderedDict[str, "Watch"] = OrderedDict()
@@ -26,12 +31,25 @@ class Watch(ProgressHandler):
         """The nodes in which ComfyUI notes a fingerprint of ours. It has read those before any node starts."""
         self.is_switched = False
         self.on_end = ExitStack()
+        self.elapsed: defaultdict[str, float] = defaultdict(float)
+        """The seconds of each node. No moment counts twice, although a node may wait while others run."""
+        self._graph, self._running, self._since = registry.dynprompt, "", time.perf_counter()
 
     def start_handler(self, node_id: str, state: Any, prompt_id: str) -> None:
+        self._charge(self._running)
+        self._running = node_id
         self.reset()
 
     def finish_handler(self, node_id: str, state: Any, prompt_id: str) -> None:
+        self._charge(self._running or node_id)
+        self._running = ""
         self.reset()
+
+    def _charge(self, node_id: str) -> None:
+        now = time.perf_counter()
+        if node_id and self._graph:
+            self.elapsed[self._graph.get_real_node_id(node_id)] += now - self._since
+        self._since = now
 
     def reset(self) -> None:
         """Leave the prompt as it was queued."""
@@ -41,8 +59,17 @@ class Watch(ProgressHandler):
     def follow(self, prompt_id: str) -> None:
         """In a thread of its own, because ComfyUI tells nobody that a prompt has ended."""
         with self.on_end:
+            if setting.current().awake:
+                self.on_end.enter_context(staying_awake(_hardware()))
             while host.running_job(prompt_id):
                 time.sleep(_POLL_SECONDS)
+            self._charge(self._running)  # of a node that has failed
+        self._graph = None
+
+
+@cache
+def _hardware() -> Hardware:
+    return describe(management.get_torch_device())
 
 
 def current() -> Watch | None:

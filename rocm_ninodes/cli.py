@@ -93,7 +93,7 @@ def _parser() -> argparse.ArgumentParser:
         nargs="?",
         const=Path("ninodes-selftest.json"),
         metavar="FILE",
-        help="also write a file, for a bug report",
+        help="also write every figure as JSON",
     )
     selftest.add_argument("--device", default="auto", help="a torch device; auto is the first GPU, or else the CPU")
     selftest.add_argument("--size", choices=("auto", "full", "small"), default="auto", help="auto is small on a CPU")

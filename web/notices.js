@@ -14,6 +14,16 @@ function introduce() {
   call("/rocm-ninodes/editor", { client: introduced }).catch(console.warn);
 }
 
+/** Where the time went: a bar for each node. */
+function chart(times) {
+  const row = ({ title, share, words }) => {
+    const bar = element("div", { className: "ninodes-bar" });
+    bar.style.width = `${100 * share}%`;
+    return [element("span", { title }, title), element("div", {}, bar), element("span", {}, words)];
+  };
+  return element("div", { className: "ninodes-chart", ariaLabel: "Where the time went" }, ...times.flatMap(row));
+}
+
 function showReport() {
   const report = JSON.parse(sessionStorage.getItem(LAST));
   if (!report) {
@@ -22,7 +32,7 @@ function showReport() {
   }
   const { show, close } = openDialog("ROCm Report");
   const label = element("p", { className: "ninodes-small" }, report.label);
-  show([label, element("pre", {}, report.text)], [copyButton(report.text), button("Close", close)]);
+  show([label, chart(report.times ?? []), element("pre", {}, report.text)], [copyButton(report.text), button("Close", close)]);
 }
 
 async function conclude({ type, detail }) {

@@ -4,6 +4,16 @@ import { app } from "../../scripts/app.js";
 import { PACK, call, tell } from "./common.js";
 
 const SETTINGS = {
+  awake: {
+    id: "RocmNinodes.KeepAwake",
+    category: [PACK, "Windows", "Awake"],
+    name: "Keep the display on during a run",
+    tooltip:
+      "On Windows, a Strix Halo can slow to a quarter of its speed when the display turns off. This keeps the " +
+      "display and the computer awake while the ROCm nodes work. It does nothing on other systems.",
+    type: "boolean",
+    defaultValue: true,
+  },
   speed: {
     id: "RocmNinodes.ForecastSpeed",
     category: [PACK, "Forecast steps", "Speed"],

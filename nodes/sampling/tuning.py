@@ -27,6 +27,7 @@ from ..run import Run, current_run, perform
 from .causes import Inputs, cause_of, certain_fault, likely_fault
 from .feature import attached, models_of
 from .forecasting import ForecastCheck
+from .pacing import Pacing
 from .savings import OwnInput, savings, scratch_for
 from .skips import watching_skips
 
@@ -165,11 +166,13 @@ def _guarded(
     guider.conds = {name: [dict(cond) for cond in listed] for name, listed in conds.items()}
     while True:
         watch, short = StepWatch(), False
+        always = [OwnInput(run, guider, found), check]
+        pacing = Pacing(run, guider, found, partial(getattr, watch, "steps"))
         try:
             with (
                 with_models(guider, partial(_variant, None if dtype == compute_dtype(model) else dtype, unbatched)),
                 strict_math() if run.policy.tuned else nullcontext(),
-                attached(run, [OwnInput(run, guider, found), check, *([] if unbatched else features)]),
+                attached(run, [*always, pacing, *([] if unbatched else features)]),
                 watching_skips(guider, found) if found.may_skip else nullcontext() as skips,
             ):
                 result = _watched(watch, attempt, callback, steps)

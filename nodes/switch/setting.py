@@ -1,4 +1,4 @@
-"""The switch, its VAE precision and its forecast steps. They belong to the server, and outlast it."""
+"""The switch, its VAE precision, its forecast steps, and staying awake. They belong to the server, and outlast it."""
 
 import json
 import os
@@ -16,9 +16,10 @@ from ...rocm_ninodes.text import read_json, write_atomically
 from ...rocm_ninodes.workflows.twins import PREFIX, SWITCH_PRECISIONS, SWITCHED, WITH_A_MODEL, WITH_A_VAE
 
 FORMAT = 2
-"""1 has no forecast."""
+"""1 has only `on` and `precision`."""
 VARIABLES = {"on": "ROCM_NINODES_SWITCH", "precision": "ROCM_NINODES_SWITCH_PRECISION"}
 VARIABLES |= dict.fromkeys(("forecast", "speed"), "ROCM_NINODES_SWITCH_FORECAST")
+VARIABLES["awake"] = "ROCM_NINODES_KEEP_AWAKE"
 _MAX_BYTES = 1 << 16
 
 
@@ -30,6 +31,7 @@ class Setting:
     precision: str = "auto"
     forecast: bool = False
     speed: float = DEFAULT_SPEED
+    awake: bool = True
 
     @property
     def active(self) -> bool:
@@ -57,7 +59,7 @@ def current() -> Setting:
 def fixed() -> dict[str, Any]:
     """The fields that the environment sets."""
     found: dict[str, Any] = {}
-    for name in ("on", "precision", "forecast"):
+    for name in ("on", "precision", "forecast", "awake"):
         if not (text := os.environ.get(VARIABLES[name], "").strip().lower()):
             continue
         try:
@@ -90,11 +92,12 @@ def _checked(values: object) -> dict[str, Any]:
     if isinstance(values, dict) and values.keys() <= VARIABLES.keys():
         given = Setting(**values)
         is_speed = type(given.speed) in (int, float) and SPEEDS[0] <= given.speed <= SPEEDS[1]
-        if type(given.on) is type(given.forecast) is bool and given.precision in SWITCH_PRECISIONS and is_speed:
+        are_flags = type(given.on) is type(given.forecast) is type(given.awake) is bool
+        if are_flags and given.precision in SWITCH_PRECISIONS and is_speed:
             return values
     raise NinodesError(
-        f'Expected "on" and "forecast" as true or false, "precision" as one of {", ".join(SWITCH_PRECISIONS)}, and '
-        f'"speed" from {SPEEDS[0]:g} to {SPEEDS[1]:g}.'
+        f'Expected "on", "forecast" and "awake" as true or false, "precision" as one of '
+        f'{", ".join(SWITCH_PRECISIONS)}, and "speed" from {SPEEDS[0]:g} to {SPEEDS[1]:g}.'
     )
 
 

@@ -27,8 +27,11 @@ from ..log import size_text
 from ..policy import AUTO_TILES, policy_for
 from ..report.next_steps import MOST_STEPS
 from ..report.wording import NOTHING
+from ..sampling.attention import REWRITES
+from ..selftest.session import STORE_KEY
 from ..store import store_for
 from ..text import printable
+from ..tuning.candidates import Candidate
 from ..tuning.race import NOISE, is_race
 from ..vae import gemm, statistics
 from ..vae.conv import choice
@@ -36,9 +39,8 @@ from .traps import TRAPS
 
 FORMAT = 1
 _VARIABLES = ("ROCM_NINODES_", "HSA_OVERRIDE_", "COMFYUI_ENABLE_MIOPEN", "TORCH_ROCM_", "TORCH_BLAS_", "PYTORCH_")
-_ON_KERNELS = {
-    candidate.name for kind in (choice, gemm, statistics) for candidate in kind.CANDIDATES if candidate.kernel
-}
+_FIELDS: list[Sequence[Candidate[Any]]] = [choice.CANDIDATES, gemm.CANDIDATES, statistics.CANDIDATES, REWRITES]
+_ON_KERNELS = {candidate.name for field in _FIELDS for candidate in field if candidate.kernel}
 Findings = dict[str, Any]
 
 
@@ -77,6 +79,7 @@ def examine(
         },
         "dynamic_vram": dynamic_vram,
         "kernels": kernel_gains(races),
+        "selftest": _last_selftest(dict(races).get(STORE_KEY)),
         "kernels_running": without_home(running),
         "recent": captured,
     }
@@ -150,12 +153,32 @@ def as_text(findings: Findings) -> str:
             f"Our GPU kernels run at {kernels['geometric_mean']:.2f}x the speed of the best other way, on average over "
             f"{kernels['shapes']} kinds of layer, and at worst {kernels['worst']:.2f}x. The faster way is always used."
         )
+    if selftest := findings.get("selftest"):
+        lines.append(_selftest_line(selftest))
     if findings["recent"]:
         lines += ["", "Latest captures:", *(f"- {line}" for line in findings["recent"])]
     shown = [f"{index}. {text}" for index, text in enumerate(steps[:MOST_STEPS], 1)]
     if len(steps) > MOST_STEPS:
         shown.append("Run this again after those, for the rest.")
     return "\n".join(map(printable, [*lines, "", *(["Next steps:", *shown] if steps else [NOTHING])]))
+
+
+def _last_selftest(stored: Any) -> dict[str, Any] | None:
+    """Its "date", "precision" and "rates", whoever may have edited the store."""
+    rates = stored.get("rates") if isinstance(stored, dict) else None
+    is_sound = isinstance(rates, dict) and all(type(rate) is float and rate > 0 for rate in rates.values())
+    return {"date": str(stored.get("date")), "precision": stored.get("precision"), "rates": rates} if is_sound else None
+
+
+def _selftest_line(selftest: dict[str, Any]) -> str:
+    rates, found = selftest["rates"], []
+    if "fused_attention" in rates and "stock_attention" in rates:
+        found.append(f"our attention runs at {rates['fused_attention'] / rates['stock_attention']:.2f}x stock's speed")
+    if "fp32" in rates:
+        found.append(f"fp32 products run at {rates['fp32'] / 1e12:.3g} TFLOPS")
+    if selftest["precision"]:
+        found.append(f"the VAE precision to use is {selftest['precision']}")
+    return f"The self-test of {selftest['date']}: {'; '.join(found) or 'it measured no GPU at full size'}."
 
 
 def _advice(text: str, source: str, step: bool = True) -> dict[str, Any]:

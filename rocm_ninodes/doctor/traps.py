@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from ..device.rates import Rates
 from ..hardware import override_warning
 
 Facts = Mapping[str, Any]
@@ -30,6 +31,11 @@ def _rocm_before(facts: Facts, *version: int) -> bool:
     return bool(found) and found < version
 
 
+def _fp32_rate(facts: Facts) -> float:
+    """As the self-test has measured it, or 0."""
+    return float((facts.get("selftest") or {"rates": {}})["rates"].get("fp32", 0))
+
+
 TRAPS = (
     Trap(
         lambda facts: facts["device"]["kind"] == "cpu" and not facts["versions"]["rocm"],
@@ -53,16 +59,24 @@ TRAPS = (
         "RULES.md",
     ),
     Trap(
-        lambda facts: _strix(facts) and _rocm_before(facts, 7),
+        lambda facts: _strix(facts) and _rocm_before(facts, 7) and not _fp32_rate(facts),
         "Owners report far slower fp32 products on ROCm 6 than on ROCm 7. Update, or decode with precision mixed.",
         "github.com/ROCm/legacy-rocm-build issues 4499, 4566 and 5807",
     ),
     Trap(
-        lambda facts: _strix(facts) and _rocm_before(facts, 7, 12) and not _rocm_before(facts, 7),
+        lambda facts: (
+            _strix(facts) and _rocm_before(facts, 7, 12) and not (_rocm_before(facts, 7) or _fp32_rate(facts))
+        ),
         "Before ROCm 7.12, owners report fp32 products in hipBLASLt at only 0.8 to 1.4 TFLOPS. Our VAE nodes race it "
         "against rocBLAS, but other fp32 work may be slow. "
         "`python -m rocm_ninodes selftest` measures both. Update if you can.",
         "github.com/ROCm/rocm-libraries pull request 5946, github.com/ROCm/legacy-rocm-build issue 5643",
+    ),
+    Trap(
+        lambda facts: _strix(facts) and 0 < _fp32_rate(facts) < Rates.fp32 * 2 / 3,
+        "The self-test found fp32 products much slower than the 3 TFLOPS that other owners report. Before ROCm 7.12 "
+        "that is a known fault: update if you can.",
+        "the last selftest, and github.com/ROCm/rocm-libraries pull request 5946",
     ),
     Trap(
         lambda facts: _strix(facts) and facts["environment"].get("COMFYUI_ENABLE_MIOPEN") == "1",

@@ -25,8 +25,13 @@ class Stage:
     """Whether it sampled, decoded or encoded without any of our code."""
     doubt: str = ""
     """Why its outcomes may not tell the whole story, as a phrase."""
+    elapsed: float = 0.0
+    """The seconds of the whole node, in this run."""
     has_twin: bool = False
     """Whether it is stock's, and could be swapped."""
+    writes: bool = False
+    """Whether it is stock's, and writes a text with a text encoder."""
+    is_foreign: bool = False
     precision_from: str | None = ""
     """The node whose `precision` holds for it: "" for itself, and None for the switch's setting or none at all."""
     forecaster: str = ""
@@ -55,6 +60,11 @@ class Stage:
     def seconds(self) -> float:
         """Of our code, in this run."""
         return 0.0 if self.cached else sum(outcome.seconds for outcome in self.work if not outcome.parent)
+
+    @property
+    def time_taken(self) -> float:
+        """Where no prompt was followed, only our code's time is known."""
+        return max(self.elapsed, self.seconds)
 
     @property
     def warnings(self) -> list[str]:

@@ -17,28 +17,36 @@ _SETTINGS = "in Settings, under ROCm Ninodes"
 
 def next_steps(account: Account) -> list[Advice]:
     """Those about the stage that took the longest come first."""
-    whole, steps = sum(stage.seconds for stage in account.stages), list[tuple[bool, Advice]]()
-    for stage in sorted(account.stages, key=lambda stage: -stage.seconds):
+    whole, steps = sum(stage.time_taken for stage in account.stages), list[tuple[bool, Advice]]()
+    for stage in sorted(account.stages, key=lambda stage: -stage.time_taken):
+        computes = not stage.cached and any(outcome.role not in ("load", "write") for outcome in stage.work)
+        if computes and account.on_gpu and account.kernels_off:
+            steps.append((True, Advice(f"This GPU may be slower than it could be, because {account.kernels_off}.")))
         advised = [advice for outcome in stage.outcomes for advice in outcome.advice]
         advised += [unused.remedy for outcome in stage.work for unused in outcome.aside if unused.remedy]
         steps += [(True, _addressed(account, stage, advice)) for advice in advised]
-        if stage.unchecked and not account.switch_on:
-            steps.append(
-                (False, Advice(f'To bring the ROCm nodes to "{stage.title}", turn the switch on {_SETTINGS}.'))
-            )
-        elif not advised and stage.pictures and stage.seconds >= max(LONG_SECONDS, _LONG_SHARE * whole):
-            steps += [(False, advice) for advice in _coarser(account, stage)]
-    computed = [outcome for stage in account.stages if not stage.cached for outcome in stage.work]
-    if account.on_gpu and account.kernels_off and any(outcome.role != "load" for outcome in computed):
-        steps.insert(0, (True, Advice(f"This GPU may be slower than it could be, because {account.kernels_off}.")))
+        is_long = stage.time_taken >= max(LONG_SECONDS, _LONG_SHARE * whole)
+        would_gain = stage.unchecked or (is_long and stage.has_twin and stage.pictures and not stage.outcomes)
+        if would_gain and not account.switch_on:
+            text = f'To bring the ROCm nodes to "{stage.title}", turn the switch on {_SETTINGS}.'
+            steps.append((False, Advice(text)))
+        elif is_long and not advised:
+            steps += [(False, advice) for advice in _shorter(account, stage)]
     steps = list(dict.fromkeys(steps))
     suggestions = [advice for needed, advice in steps if not needed]
     room = max(1, MOST_STEPS - (len(steps) - len(suggestions)))
     return [advice for needed, advice in steps if needed or advice in suggestions[:room]]
 
 
-def _coarser(account: Account, stage: Stage) -> Iterator[Advice]:
-    if stage.fidelity == Fidelity.APPROXIMATE or stage.unknown:
+def _shorter(account: Account, stage: Stage) -> Iterator[Advice]:
+    """For a stage that has taken much of the time."""
+    if stage.writes:
+        yield Advice(
+            f'"{stage.title}" writes a word at a time. Lower its max_length, or bypass it and write the prompt.'
+        )
+    elif stage.is_foreign and not stage.work:
+        yield Advice(f'"{stage.title}" is another pack\'s node, which ours cannot speed up. Look at its own settings.')
+    if not stage.pictures or stage.fidelity == Fidelity.APPROXIMATE or stage.unknown:
         return
     if any(outcome.steps and outcome.steps.forecastable for outcome in stage.work):
         text = f'For quick drafts, put ROCm Forecast Steps before "{stage.title}". It changes the picture a little.'

@@ -1,12 +1,12 @@
 """Reading a prompt that has run: which nodes reached an output, and which pictures they went into."""
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from ..records.outcome import Fidelity, RunOutcome
 from ..workflows.building import sources_of
 from ..workflows.kinds import OTHER_PACK, OUR_PACK, TypedPrompt
-from ..workflows.twins import FORECAST, REPORT, WIDGETS, is_link
+from ..workflows.twins import FORECAST, REPORT, WIDGETS, WRITERS, is_link
 from .account import Ending, Stage
 
 _STEP_CACHES = ("EasyCache", "LazyCache")
@@ -29,6 +29,8 @@ class Trace:
     """The nodes that ComfyUI is known to have come to."""
     complete: bool = True
     """Whether a node without outcomes has never run our code. If not, they may have been forgotten."""
+    elapsed: Mapping[str, float] = field(default_factory=dict)
+    """The seconds of each node that has run."""
 
     @property
     def ending(self) -> Ending:
@@ -72,7 +74,10 @@ def _stage(trace: Trace, key: str, pictures: frozenset[str]) -> Stage:
         pictures=pictures,
         unchecked=unchecked and not forgotten,
         doubt=_FORGOTTEN if forgotten else "",
+        elapsed=trace.elapsed.get(key, 0.0),
         has_twin=prompt.name(key) in WIDGETS,
+        writes=prompt.name(key) in WRITERS,
+        is_foreign=prompt.kinds[key].pack == OTHER_PACK,
         precision_from="" if is_ours else next(setters, None),
         forecaster=next((prompt.title(source) for source in models if prompt.name(source) == FORECAST), ""),
         step_caches=[prompt.title(source) for source in models if prompt.name(source) in _STEP_CACHES],

@@ -24,7 +24,7 @@ _ENDINGS = {
     "part": "Only a part of the workflow ran.",
 }
 _LEAST_SECONDS, _LEAST_SHARE = 0.05, 0.01
-"""A smaller saving is lost in the noise of a run."""
+"""A smaller saving, or a shorter node, is lost in the noise of a run."""
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,19 @@ class Report:
     notice: str
     """The verdict, and what helped."""
     text: str
-    """The notice, each stage, and what to do next."""
+    """The notice, where the time went, each stage, and what to do next."""
+    times: Sequence["Share"] = ()
+    """Those of the text, for a chart."""
+
+
+@dataclass(frozen=True)
+class Share:
+    """Of a run's time."""
+
+    title: str
+    seconds: float
+    share: float
+    words: str
 
 
 def report(account: Account) -> Report:
@@ -46,8 +58,26 @@ def report(account: Account) -> Report:
     if account.forecast_on and not any(steps.forecast for stage in stages for steps in _steps(stage)):
         sentences.append("Forecast steps (approximate) are on, but no step was forecast.")
     notice = " ".join(sentences)
-    parts = [[notice], *map(_lines, stages), _closing(account, stages)]
-    return Report(printable(notice), "\n\n".join("\n".join(map(printable, lines)) for lines in parts if lines))
+    times = _shares(account.stages)
+    heading = [f"Where the time went, of {duration(sum(share.seconds for share in times))}:"] if times else []
+    spent = [*heading, *(f"  {share.title}: {share.words}" for share in times)]
+    parts = [[notice], spent, *map(_lines, stages), _closing(account, stages)]
+    return Report(printable(notice), "\n\n".join("\n".join(map(printable, lines)) for lines in parts if lines), times)
+
+
+def _shares(stages: Sequence[Stage]) -> list[Share]:
+    """Every node that took a noticeable share, the longest first."""
+    whole = sum(stage.elapsed for stage in stages)
+    least = max(_LEAST_SECONDS, _LEAST_SHARE * whole)
+    times = sorted(
+        ((stage.title, stage.elapsed) for stage in stages if stage.elapsed >= least), key=lambda row: -row[1]
+    )
+    if times and (rest := whole - sum(seconds for _, seconds in times)) >= least:
+        times.append(("All other nodes", rest))
+    return [
+        Share(printable(title), seconds, seconds / whole, f"{duration(seconds)}, {seconds / whole:.0%}")
+        for title, seconds in times
+    ]
 
 
 def _verdict(stages: Sequence[Stage]) -> Iterator[str]:

@@ -1,21 +1,47 @@
-"""The sampler's candidates on the layer shapes of real denoisers: each is checked against stock's way, and timed."""
+"""The candidates on the layers of real models, at their sizes: each is checked against stock's way, and timed.
+
+A check returns each way's "milliseconds" and "paper milliseconds" for one call, stock's first; the "winner" and the
+"share saved"; the call's "flops" or "bytes"; and the times of the "kernels" that it has launched.
+"""
 
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
+from ..convolutions.calls import Call, by_engine, by_torch
+from ..device.blas import LIBRARIES
 from ..device.trials import WrongError
+from ..policy import DTYPES, MIXED, VAE_PRECISIONS, policy_for
 from ..sampling import attention, linear
 from ..sampling.fused import FusedAttention
-from ..store import Store
+from ..store import Store, store_for
 from ..tuning.candidates import Candidate, applicable
 from ..tuning.tuner import Race, Tuner
+from ..vae import gemm, statistics
+from ..vae.conv import choice
+from ..vae.conv.description import Conv
+from ..vae.plan import tilings
+from ..vae.workspace import Workspace
 from .rig import Check, Rig
+from .stopwatch import KernelTimes, on_paper
+
+
+class Attention(NamedTuple):
+    """One attention call of a model."""
+
+    tokens: int
+    heads: int = 40
+    size: int = 128
+    precision: str = "bf16"
+    masked: bool = False
+
 
 MODELS = {
     "Flux": (4608, ((3072, 9216), (3072, 12288), (12288, 3072), (3072, 21504), (15360, 3072))),
@@ -23,74 +49,155 @@ MODELS = {
     "LTX-2": (14_080, ((4096, 4096), (4096, 16384), (16384, 4096))),
 }
 """The tokens of a usual picture or clip, and the inputs and outputs of the large linear layers."""
-TOKENS, CLIP_TFLOP = (4096, 16_000, 33_600), 925
-"""A picture, a short clip, and WAN 2.2 14B at 640x640x81, whose attention takes this much in one pass of the model."""
-_HEADS = 40
+CLIP, CLIP_TFLOP = "attention at 33,600 tokens", 925
+"""That of WAN 2.2 14B at 640x640x81, which takes this much in one pass of the model."""
+ATTENTION = {
+    **{f"attention at {tokens:,} tokens": Attention(tokens) for tokens in (4096, 16_000, 33_600)},
+    "attention in fp16 at 33,600 tokens": Attention(33_600, precision="fp16"),
+    **{
+        f"attention in {precision}, heads of {size}{', masked' * masked}": Attention(4096, 24, size, precision, masked)
+        for size, masked in ((64, False), (64, True), (128, True))
+        for precision in ("fp16", "bf16")
+    },
+}
+"""In bf16 and with heads of 128, unless the name says otherwise."""
+_CONVOLUTIONS = {"a VAE's": (128, 128, VAE_PRECISIONS[1:]), "ESRGAN's": (160, 32, ("fp32", MIXED))}
+"""The inputs and outputs of a layer at 512x512, and the precisions that it runs in."""
+Way = Candidate[Callable[[], Callable[[], Tensor]]]
+"""Its `run` prepares, and returns the function that is timed."""
 
 
 def checks() -> Iterator[Check]:
-    """Each returns every candidate's "milliseconds" for one call, the "winner" and the "share saved"."""
+    """Each is optional, as the races of the nodes leave out what fails."""
     for model, (tokens, layers) in MODELS.items():
         for inputs, outputs in layers:
             yield Check(f"{model} linear {inputs}x{outputs}", partial(_linear, tokens, inputs, outputs), True)
-    yield from (Check(f"attention at {token:,} tokens", partial(_attention, token), True) for token in TOKENS)
+    yield Check("dequantizing fp8 for one token", _dequantizing, True)
+    yield from (Check(name, partial(_attention, case), True) for name, case in ATTENTION.items())
+    for name, (inputs, outputs, precisions) in _CONVOLUTIONS.items():
+        for precision in precisions:
+            yield Check(f"{name} convolution in {precision}", partial(_convolution, inputs, outputs, precision), True)
+    yield from (Check(f"a VAE's product in {name}", partial(_product, name), True) for name in ("fp32", MIXED))
+    yield from (Check(f"a VAE's GroupNorm in {name}", partial(_statistics, name), True) for name in DTYPES)
 
 
-def _noise(rig: Rig, *shape: int) -> Tensor:
-    generator, dtype = torch.Generator(rig.device).manual_seed(sum(shape)), torch.bfloat16 if rig.full else None
-    return torch.randn(shape, generator=generator, dtype=dtype, device=rig.device)
+def _noise(rig: Rig, precision: str, *shape: int) -> Tensor:
+    generator = torch.Generator(rig.device).manual_seed(sum(shape))
+    return torch.randn(shape, generator=generator, dtype=DTYPES.get(precision, torch.float32), device=rig.device)
 
 
 def _linear(rows: int, inputs: int, outputs: int, rig: Rig) -> dict[str, Any]:
-    size, outputs = (linear.SAMPLE_ROWS[0], outputs) if rig.full else (8, 16)
-    layer = linear.Layer(_noise(rig, outputs, inputs), _noise(rig, outputs), linear.Scratch())
-    prepare = partial(linear.entrant, layer, _noise(rig, size, inputs))
-    return _race(rig, applicable(linear.CANDIDATES, layer), layer, prepare, rows / size if rig.full else 1)
+    size, outputs, precision = (linear.SAMPLE_ROWS[0], outputs, "bf16") if rig.full else (8, 16, "fp32")
+    weight, bias, x = (_noise(rig, precision, *shape) for shape in ((outputs, inputs), (outputs,), (size, inputs)))
+    layer, rows = linear.Layer(weight, bias, linear.Scratch()), rows if rig.full else size
+    ways = [_way(form, linear.entrant, layer, x, form.run) for form in applicable(linear.CANDIDATES, layer)]
+    return {**_race(rig, ways, rows / size), "flops": 2 * rows * weight.numel()}
+
+
+def _dequantizing(rig: Rig) -> dict[str, Any]:
+    """What a text encoder does for each token that it writes."""
+    kept = _noise(rig, "bf16" if rig.full else "fp32", *((12288, 4096) if rig.full else (16, 64)))
+    stored, x = kept.to(torch.float8_e4m3fn), kept[:1].clone()
+    kept.copy_(stored)
+    ways = [
+        Way("stock", lambda: lambda: functional.linear(x, stored.to(x.dtype)), "stock"),
+        Way("kept weight", lambda: lambda: functional.linear(x, kept), "stock"),
+    ]
+    return {**_race(rig, ways), "bytes": kept.nbytes}
 
 
 def _as_today(q: Tensor, k: Tensor, v: Tensor, heads: int, **options: Any) -> Tensor:
     return attention.in_torch(q, *attention.as_stock_lays_out(k, v), heads, **options)
 
 
-def _attention(tokens: int, rig: Rig) -> dict[str, Any]:
+def _attention(case: Attention, rig: Rig) -> dict[str, Any]:
     """On strided heads, against today's stock. It also returns "rates", in TFLOPS with every copy included."""
-    q, k, v = _noise(rig, 3, 1, tokens if rig.full else 16, _HEADS if rig.full else 2, 128).transpose(2, 3)
-    options, fused = {"skip_reshape": True, "skip_output_reshape": True}, FusedAttention(rig.hardware, rig.device)
-    call = attention.Call(_as_today, q, k, v, q.shape[1], options, None, fused, True)
-    sample, usable = (
-        call.sample(),
-        [rewrite for rewrite in attention.REWRITES[1:] if not (rewrite.kernel and rewrite.objection(call))],
-    )
-    field = [
-        Candidate(rewrite.name, rewrite.run, rewrite.reference, tiling_of=rewrite.tiling_of)
-        for rewrite in (attention.STOCK, *usable)
-    ]
-    found = _race(rig, field, call, lambda run: partial(run, sample), q.shape[2] / sample.q.shape[2])
+    case = case if rig.full else case._replace(tokens=16, heads=2, precision="fp32")
+    q, k, v = _noise(rig, case.precision, 3, 1, *case[:3]).transpose(2, 3)
+    options: dict[str, Any] = {"skip_reshape": True, "skip_output_reshape": True}
+    if case.masked:
+        options["mask"] = (torch.arange(case.tokens, device=rig.device) < case.tokens - 7).view(1, 1, 1, -1)
+    call = attention.Call(_as_today, q, k, v, case.heads, options, None, FusedAttention(rig.hardware, rig.device), True)
+    sample = call.sample()
+    usable = [rewrite for rewrite in attention.REWRITES[1:] if not (rewrite.kernel and rewrite.objection(call))]
+    ways = [_way(rewrite, partial, rewrite.run, sample) for rewrite in (attention.STOCK, *usable)]
+    found, flops = _race(rig, ways, q.shape[2] / sample.q.shape[2]), 4 * q.numel() * k.shape[2]
     rates: dict[str, float] = {}
-    for candidate in field:
-        rate = 4 * q.numel() * k.shape[2] / max(found["milliseconds"][candidate.name], 1e-9) / 1e9
-        rates[candidate.label] = max(rate, rates.get(candidate.label, 0))
-    return {**found, "rates": rates}
+    for way in ways:
+        rates[way.label] = max(flops / max(found["milliseconds"][way.name], 1e-9) / 1e9, rates.get(way.label, 0))
+    return {**found, "flops": flops, "rates": rates}
 
 
-def _race(
-    rig: Rig, field: Sequence[Candidate[Any]], case: object, prepare: Callable[[Any], Any], samples: float
-) -> dict[str, Any]:
+def _workspace(rig: Rig, precision: str) -> Workspace:
+    """As the nodes have it."""
+    ws = rig.workspace(precision, {}, kernels=True)
+    ws.tiling, ws.store = next(tilings(rig.device.type, policy_for(rig.hardware))), store_for(rig.hardware)
+    return ws
+
+
+def _in_precision(ws: Workspace, candidates: Sequence[Candidate[Any]], *case: object) -> list[Candidate[Any]]:
+    """Those that are its own, in the BLAS library that is in use."""
+    usable = (way for way in applicable(candidates, ws, *case) if not way.name.endswith(tuple(LIBRARIES)))
+    return [way for way in usable if way.coarse == ws.mixed or way.name == way.reference]
+
+
+def _convolution(inputs: int, outputs: int, precision: str, rig: Rig) -> dict[str, Any]:
+    ws, edge = _workspace(rig, precision), 512 if rig.full else 6
+    x, weight = _noise(rig, precision, 1, edge, edge, inputs), _noise(rig, precision, outputs, inputs, 3, 3) / 32
+    call = Call(x.movedim(3, 1), weight, _noise(rig, precision, outputs), (1, 1))
+    stock = replace(call, x=call.x.contiguous())
+    ways = [Way("stock", lambda: partial(by_torch, stock), "stock")]
+    for algorithm in _in_precision(ws, choice.CANDIDATES, Conv(weight[:, :, None], weight)):
+        way = _way(algorithm, partial, by_engine, ws, algorithm, call)
+        ways.append(replace(way, reference="stock", coarse=ws.mixed))
+    return {**_race(rig, ways), "flops": 2 * edge**2 * weight.numel()}
+
+
+def _product(precision: str, rig: Rig) -> dict[str, Any]:
+    """Of its attention, on a part of a picture of 1024x1024."""
+    ws, (rows, size) = _workspace(rig, precision), (16384, 512) if rig.full else (8, 16)
+    weights, x = _noise(rig, precision, 1, size, size, 1), _noise(rig, precision, 1, rows, 1, size)
+
+    def prepare(candidate: Candidate[Any]) -> Callable[[], Tensor]:
+        return partial(candidate.run(ws, weights), x, torch.empty_like(x))
+
+    ways = [_way(way, prepare, way) for way in _in_precision(ws, gemm.CANDIDATES, gemm.Shape(1, size, size))]
+    return {**_race(rig, ways), "flops": 2 * rows * size**2}
+
+
+def _statistics(precision: str, rig: Rig) -> dict[str, Any]:
+    ws, x = _workspace(rig, precision), _noise(rig, precision, 512**2 if rig.full else 64, 128)
+    gain, bias = _noise(rig, "fp32", 2, 128)
+
+    def prepare(candidate: Candidate[Any]) -> Callable[[], Tensor]:
+        return lambda: candidate.run(ws, x, gain, bias, 1e-6).scale.to(x.dtype)
+
+    return {**_race(rig, [_way(way, prepare, way) for way in applicable(statistics.CANDIDATES, ws)]), "bytes": x.nbytes}
+
+
+def _way(candidate: Candidate[Any], prepare: Callable[..., Callable[[], Tensor]], *given: object) -> Way:
+    run = partial(prepare, *given)
+    return Way(candidate.name, run, candidate.reference, coarse=candidate.coarse, tiling_of=candidate.tiling_of)
+
+
+def _race(rig: Rig, ways: Sequence[Way], samples: float = 1) -> dict[str, Any]:
     """In a store of its own, so that the choices which the nodes have made stay as they are."""
     with tempfile.TemporaryDirectory(prefix="rocm-ninodes-") as folder:
         store = Store(Path(folder) / "race.json")
         tuner = Tuner(store, rig.device, cautious=True)
-        winner, times = (
-            tuner.choose("selftest", field, [case], Race("selftest", prepare, samples)),
-            store.get("selftest"),
-        )
+        field = [*ways, replace(ways[0], name="again")] if len(ways) == 1 else ways  # one alone would not be timed
+        winner = tuner.choose("selftest", field, [], Race("selftest", lambda run: run(), samples))
+        times = store.get("selftest")
     if times is None:
         raise WrongError("torch's own result is not finite")
-    if failed := [candidate.name for candidate in field if times[candidate.name] is None]:
+    if failed := [way.name for way in ways if times[way.name] is None]:
         raise WrongError(f"{' and '.join(failed)} failed or gave another result, and will not be used")
-    seconds = {candidate.name: times[candidate.name][0] + samples * times[candidate.name][1] for candidate in field}
+    seconds = {way.name: times[way.name][0] + samples * times[way.name][1] for way in ways}
+    kernels: KernelTimes = {}
     return {
         "milliseconds": {name: 1000 * time for name, time in seconds.items()},
-        "winner": winner.label,
-        "share saved": tuner.seconds_saved / max(seconds[field[0].name], 1e-9),
+        "paper milliseconds": {way.name: 1000 * samples * on_paper(rig, way.run(), kernels) for way in ways},
+        "winner": (winner if winner in ways else ways[0]).label,
+        "share saved": tuner.seconds_saved / max(seconds[ways[0].name], 1e-9) if winner in ways else 0.0,
+        "kernels": kernels,
     }

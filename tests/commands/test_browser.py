@@ -1,6 +1,7 @@
 """The real frontend in headless Chromium. Screenshots go to .work/screenshots."""
 
 import json
+import re
 import shutil
 
 import pytest
@@ -335,6 +336,8 @@ def test_with_the_switch_a_subgraph_stays_stock_and_a_notice_opens_the_report(pa
     notice.get_by_text("Full report").click()
     page.evaluate("document.querySelector('.ninodes-notice')?.remove()")  # or the next test may take it for its own
     playwright.expect(page.locator(".ninodes-dialog pre")).to_contain_text(f"{TITLE}: ")
+    playwright.expect(page.locator(".ninodes-chart")).to_contain_text(re.compile(r"s, \d+%"))
+    assert page.locator(".ninodes-bar").first.bounding_box()["width"] > 50
     shoot(page, f"full report, Vue {vue}")
     page.keyboard.press("Escape")
     page.locator(".ninodes-dialog").wait_for(state="detached")
@@ -484,3 +487,16 @@ def test_cancel_or_a_reload_ends_a_comparison_and_empties_the_queue(page, server
     page.get_by_text("Run 1 of 8: Stock, warming up.").wait_for()
     page.reload() if how == "reload" else page.locator(".ninodes-dialog").get_by_text("Cancel").click()
     wait_until(lambda: not any(server.call("/queue").values()))
+
+
+def test_the_menu_runs_the_self_test_with_progress_and_saves_its_page(page, server):
+    command(page, "RocmNinodes.Selftest")
+    page.get_by_role("button", name="Start", exact=True).click()
+    playwright.expect(page.locator(".ninodes-dialog")).to_contain_text("checks are done", timeout=120_000)
+    playwright.expect(page.locator(".ninodes-verdict")).to_contain_text("No GPU was tested", timeout=300_000)
+    page.get_by_text("The figures").click()
+    shoot(page, "self-test")
+    assert page.locator(".ninodes-figures").text_content() == (
+        server.folder / "output" / "ninodes-selftest.md"
+    ).read_text("utf-8")
+    page.keyboard.press("Escape")

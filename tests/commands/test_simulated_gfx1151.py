@@ -59,7 +59,8 @@ def test_a_cpu_runs_the_fused_attention_when_it_is_forced_and_bench_has_its_case
 def test_selftest_checks_every_gpu_path(tmp_path):
     command = [sys.executable, "-m", "rocm_ninodes", "selftest", "--size", "small", "--json", tmp_path / "report.json"]
     settings = {**os.environ, **BARE, "ROCM_NINODES_CACHE_DIR": str(tmp_path)}
-    result = subprocess.run(command, cwd=ROOT, env=settings, capture_output=True, text=True)
+    settings["PYTHONPATH"] += f"{os.pathsep}{ROOT}"
+    result = subprocess.run(command, cwd=tmp_path, env=settings, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
     assert ("Kernels: shipped." in result.stdout, "Triton" in result.stdout) == (True, False)
     checks = json.loads((tmp_path / "report.json").read_bytes())["checks"]

@@ -8,7 +8,7 @@ from counted_decodes import check_counts, figures
 from denoisers import flat, half_flux, sampling_inputs
 from simulated_gpu import GPU, counted
 
-from benchmarks import paper
+from rocm_ninodes.selftest import paper
 
 pytestmark = pytest.mark.gpu
 FUSED = "fused attention"

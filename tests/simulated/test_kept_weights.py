@@ -9,7 +9,7 @@ from comfy_host import call, comfy, latent, management, pack, prompt
 from counted_models import MODELS, WAN, empty_chip, sampling_inputs
 from simulated_gpu import GB, GPU
 
-from benchmarks import paper
+from rocm_ninodes.selftest import paper
 
 pytestmark = pytest.mark.gpu
 

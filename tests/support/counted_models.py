@@ -14,8 +14,8 @@ from counted_decodes import warm_decode, warm_h3
 from denoisers import patcher_of
 from simulated_gpu import GB, GPU
 
-from benchmarks import paper
 from rocm_ninodes.device.rates import Rates
+from rocm_ninodes.selftest import paper
 from rocm_ninodes.text import table
 
 FLUX = dict(in_channels=16, out_channels=16, patch_size=2, context_in_dim=4096, vec_in_dim=768, hidden_size=3072)

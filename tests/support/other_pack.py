@@ -1,6 +1,10 @@
 """Nodes of another pack, for a real server. They do what popular packs do."""
 
+import logging
 import sys
+import time
+from ctypes import c_uint32
+from types import SimpleNamespace
 
 import comfy.sd
 import folder_paths
@@ -10,7 +14,12 @@ from comfy_execution.graph_utils import ExecutionBlocker
 
 NODE_CLASS_MAPPINGS = {}
 AS_LOADED = {name: dict(vars(node)) for name, node in nodes.NODE_CLASS_MAPPINGS.items() if "Ninodes" not in name}
+ASKED = []
 SAMPLING = {"model": "MODEL", "positive": "CONDITIONING", "latent_image": "LATENT"}
+
+
+def ours(name):
+    return next(module for key, module in sys.modules.items() if key.endswith(f"ninodes.{name}"))
 
 
 def their(*outputs, hidden=None, is_list=False, **inputs):
@@ -88,6 +97,27 @@ def Guidance(model):
     return (clone,)
 
 
+@their("IMAGE", images="IMAGE", seconds="FLOAT")
+def Wait(images, seconds):
+    logging.info("waiting, with Windows asked for %s", ASKED[-1] if ASKED else "nothing")
+    time.sleep(min(seconds, 0))  # which refuses a negative time
+    for _ in range(round(seconds / 0.05)):
+        comfy.model_management.throw_exception_if_processing_interrupted()
+        time.sleep(0.05)
+    return (images,)
+
+
+@their(serial="STRING")
+def Windows(serial):
+    """From now on, the pack finds a stand-in for Windows, and a gfx1151."""
+    kernel32 = SimpleNamespace(SetThreadExecutionState=lambda flags: ASKED.append(hex(flags.value)))
+    ours("rocm_ninodes.device.awake").ctypes = SimpleNamespace(
+        windll=SimpleNamespace(kernel32=kernel32), c_uint32=c_uint32
+    )
+    ours("nodes.watching")._hardware = lambda: SimpleNamespace(arch="gfx1151")
+    return {"ui": {"asked": list(ASKED)}}
+
+
 @their("IMAGE", images="IMAGE")
 def Blocker(images):
     return (ExecutionBlocker(None),)
@@ -105,11 +135,9 @@ def Meddle(action):
         nodes.VAEDecode.decode = lambda self, own=nodes.VAEDecode.decode, **inputs: (1 - own(self, **inputs)[0],)
     elif action.startswith("unwrap"):
         nodes.VAEDecode.decode = AS_LOADED["VAEDecode"]["decode"]
-    elif action.startswith("long"):
+    elif action.startswith(("long", "short")):
         for name in ("sampling.advice", "report.next_steps"):
-            next(
-                module for key, module in sys.modules.items() if key.endswith(f"ninodes.rocm_ninodes.{name}")
-            ).LONG_SECONDS = 0
+            ours(f"rocm_ninodes.{name}").LONG_SECONDS = 0 if action.startswith("long") else 10
     now = {name: vars(nodes.NODE_CLASS_MAPPINGS[name]) for name in AS_LOADED}
     changed = [
         name

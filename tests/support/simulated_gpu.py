@@ -24,15 +24,13 @@ from places import ROOT
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 sys.path.append(str(ROOT))
-from benchmarks import paper
 from rocm_ninodes.kernels.operation import ALIGNMENT
 from rocm_ninodes.kernels.ops import ATTENTION_OPERATIONS, VARIANTS
+from rocm_ninodes.selftest import paper
 
 GPU, GB = torch.device("cuda", 0), 2**30
-_READS = ("_local_scalar_dense", "equal", "nonzero")
-_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+_ATTENTION, _READS = paper.ATTENTION, paper.READS
 _ANY_DEVICE = ("index", "index_put_", "_has_compatible_shallow_copy_type")
-_ATTENTION = torch.ops.aten.scaled_dot_product_attention.default
 state = types.SimpleNamespace(
     clock=0.0, allocated=0, counts=[], shapes_only=False, memory=None, references="SIMULATED_REFERENCES" in os.environ
 )
@@ -136,13 +134,6 @@ class OnGpu(torch.Tensor):
         return super().data_ptr()
 
 
-@functools.cache
-def _decomposes(func):
-    """Not where a GPU has one kernel for it."""
-    fused = "upsample" in func.__name__ or func.__name__.startswith("_fused_rms_norm.")
-    return func.namespace == "aten" and func.has_kernel_for_dispatch_key(_COMPOSITE) and not fused
-
-
 def _flash(q, k, v, *others, **options):
     """Its result lies by token, as on a GPU."""
     out = q.new_empty(*q.shape[:-3], q.shape[-2], q.shape[-3], v.shape[-1]).transpose(-2, -3)
@@ -158,9 +149,9 @@ class Mode(TorchDispatchMode):
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         if _has_quantized(types):
             return NotImplemented
-        if _decomposes(func) and not (func is _ATTENTION and isinstance(args[0], OnGpu)):
+        if paper.decomposes(func) and not (func is _ATTENTION and isinstance(args[0], OnGpu)):
             with self:
-                return func._op_dk(_COMPOSITE, *args, **kwargs or {})
+                return func._op_dk(paper.COMPOSITE, *args, **kwargs or {})
         return _run(func, args, kwargs or {})
 
 
@@ -276,10 +267,8 @@ def _run(func, args, kwargs):
         plain_args = _mapped(_read_back, plain_args)
     given = dict(zip(map(id, paper.tensors_in((*plain_args, *plain_kwargs.values()))), tensors, strict=True))
     result = _compute(func, name, plain_args, plain_kwargs)
-    if func is _ATTENTION:
-        _note(paper.attention_steps(*plain_args[:3]))
-    elif not (transfer or func.is_view or "empty" in name or name in (*_READS, "_unsafe_view", "detach_")):
-        _note(paper.torch_steps(name, plain_args, plain_kwargs, result))
+    if not transfer and (steps := paper.steps_of(func, plain_args, plain_kwargs, result)):
+        _note(steps)
 
     def placed(value):
         if id(value) in given and func._schema.is_mutable:
@@ -356,7 +345,10 @@ class _Event:
         self.answers = iter([False])
 
     def record(self, stream=None):
-        pass
+        self.clock = state.clock
+
+    def elapsed_time(self, end):
+        return 1000 * (end.clock - self.clock)
 
     def query(self):
         return next(self.answers, True)

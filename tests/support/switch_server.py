@@ -26,7 +26,7 @@ CLIP = {
     "7": node("SaveImage", images=["6", 0], filename_prefix="clip"),
 }
 SAVER = {"8": node("TheirSaver", images=["6", 0])}
-SWITCH, OFF = "/rocm-ninodes/switch", {"on": False, "precision": "auto", "forecast": False, "speed": 2.0}
+SWITCH, OFF = "/rocm-ninodes/switch", {"on": False, "precision": "auto", "forecast": False, "speed": 2.0, "awake": True}
 
 
 def changed(workflow, key, **inputs):

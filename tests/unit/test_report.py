@@ -244,3 +244,21 @@ def test_no_report_contradicts_itself(sampler, forecasts, decodes, cached, saves
     assert all(step.text in text for each in outcomes for step in each.advice)
     assert NOTHING not in text or not (unknown or re.search("Warning|Next steps|lost|not checked", text))
     assert not re.search(r"\[\d|policy|fast path|None|nan", text, re.IGNORECASE)
+
+
+def test_the_time_of_every_noticeable_node_is_listed_and_the_first_step_is_about_the_longest():
+    elapsed = {"load": 3.0, "sample": 12.0, "decode": 25.0, "save": 0.3, "tune": 0.3}
+    advice = {"advice": [Advice("Do this.")]}
+    text = written(
+        TUNED | {"decode": {**TUNED["decode"], "class_type": "NinodesVAEDecode"}},
+        trace={"elapsed": elapsed},
+        sample=[sampled(**advice)],
+    )
+    assert text.split("\n\n")[1].splitlines() == [
+        "Where the time went, of 41 s:",
+        "  VAEDecode: 25 s, 62%",
+        "  KSampler: 12 s, 30%",
+        "  CheckpointLoaderSimple: 3.0 s, 7%",
+        "  All other nodes: 0.6 s, 1%",
+    ]
+    assert re.search('1. "VAEDecode": Set precision to mixed.*\n2. "KSampler": Do this.', text)

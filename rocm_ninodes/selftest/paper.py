@@ -6,18 +6,26 @@ counted once and at the memory's rate, so a cache neither helps nor fails.
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
+from functools import cache
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, empty_strided
+from torch.utils._python_dispatch import TorchDispatchMode
 
-from rocm_ninodes.device.rates import Rates
-from rocm_ninodes.kernels.operation import Variant
-from rocm_ninodes.ledger.tracer import stored_bytes
-from rocm_ninodes.sampling.attention import as_stock_lays_out
+from ..device.rates import Rates
+from ..kernels.operation import Variant
+from ..ledger.tracer import stored_bytes
+from ..sampling.attention import as_stock_lays_out
 
 RATES = Rates()
 """`benchmarks.models` may put an owner's in their place."""
 LAUNCH = 10e-6
+ATTENTION, COMPOSITE = (
+    torch.ops.aten.scaled_dot_product_attention.default,
+    torch._C.DispatchKey.CompositeImplicitAutograd,
+)
+READS = ("_local_scalar_dense", "equal", "nonzero")
 _PRODUCTS = ("mm", "bmm", "addmm", "baddbmm", "baddbmm_")
 _WRITE_ONLY = ("copy_", "zero_", "fill_", "new_zeros", "new_full", "zeros_like")
 
@@ -37,6 +45,39 @@ class Step(NamedTuple):
         return LAUNCH + max(self.moved / RATES.bandwidth, self.flops / float(getattr(RATES, self.rate)))
 
 
+class PaperClock(TorchDispatchMode):
+    """Adds up what torch's operators on a device would take."""
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__()
+        self.seconds, self._kind = 0.0, device.type
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if decomposes(func) and func is not ATTENTION:
+            with self:
+                return func._op_dk(COMPOSITE, *args, **kwargs)
+        result = func(*args, **kwargs)
+        if {tensor.device.type for tensor in tensors_in((*args, result)) if tensor.ndim} == {self._kind}:
+            self.seconds += sum(step.seconds for step in steps_of(func, args, kwargs, result))
+        return result
+
+
+@cache
+def decomposes(func: Any) -> bool:
+    """Whether an operator is only others in a row, and a GPU has no one kernel for it."""
+    fused = "upsample" in func.__name__ or func.__name__.startswith("_fused_rms_norm.")
+    return func.namespace == "aten" and func.has_kernel_for_dispatch_key(COMPOSITE) and not fused
+
+
+def steps_of(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any], result: Any) -> list[Step]:
+    """Those of one torch operator."""
+    name = func.__name__.split(".")[0]
+    if func.is_view or func.namespace == "prim" or "empty" in name or name in (*READS, "_unsafe_view", "detach_"):
+        return []
+    return _attention_steps(*args[:3]) if func is ATTENTION else _torch_steps(name, args, kwargs, result)
+
+
 def tensors_in(values: Iterable[Any]) -> list[Tensor]:
     """Those among an operator's arguments. Torch's pytree is too slow to run for every simulated operator."""
     found = []
@@ -48,8 +89,8 @@ def tensors_in(values: Iterable[Any]) -> list[Tensor]:
     return found
 
 
-def torch_steps(name: str, args: Sequence[Any], kwargs: Mapping[str, Any], result: Any) -> list[Step]:
-    """Those of one torch operator. Without MIOpen, a convolution writes its unfolded input and a GEMM reads it."""
+def _torch_steps(name: str, args: Sequence[Any], kwargs: Mapping[str, Any], result: Any) -> list[Step]:
+    """Without MIOpen, a convolution writes its unfolded input and a GEMM reads it."""
     overwrites = name in _WRITE_ONLY or kwargs.get("beta") == 0
     given = (args[overwrites:], [value for key, value in kwargs.items() if key != "out"], result)
     moved = sum(stored_bytes(tensor) for tensor in tensors_in(given))
@@ -68,7 +109,7 @@ def torch_steps(name: str, args: Sequence[Any], kwargs: Mapping[str, Any], resul
     return [Step("unfold", x.nbytes + unfolded), Step(name, moved - x.nbytes + unfolded, flops, _rate(x, "product"))]
 
 
-def attention_steps(q: Tensor, k: Tensor, v: Tensor) -> list[Step]:
+def _attention_steps(q: Tensor, k: Tensor, v: Tensor) -> list[Step]:
     """Those of torch's attention. Today's ComfyUI first copies long strided keys, so here every host does."""
     laid_out = as_stock_lays_out(*(empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta") for x in (k, v)))
     copies = [
