@@ -40,8 +40,8 @@ def _print_sampling() -> None:
             del stock["load vae"], stock["decode"]
             for label, workflow in (("stock", stock), ("ours", with_ours(stock, ["sample"]))):
                 run = partial(run_once, server, Case("", "", {}, ["sample"]), Variant(workflow))
-                if (label, layers, steps) == ("ours", 1, 1):
-                    run()  # the race happens once, and is no part of the work
+                if label == "ours":
+                    run()  # races are no part of the work
                 counts[label, layers, steps] = record_of(run("count")[0]["sample"])["flops"]
     weights = {(1, 1): 28 * 18, (1, 2): -28 * 19, (2, 1): -29 * 18, (2, 2): 29 * 19}  # from 1 and 2, to 30 and 20
     stock_flops, our_flops = (sum(w * counts[(label, *at)] for at, w in weights.items()) for label in ("stock", "ours"))

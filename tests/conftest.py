@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 from pathlib import Path
@@ -12,6 +13,11 @@ sys.dont_write_bytecode = True
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    """A full collection would otherwise take 0.4 s to go through what torch and ComfyUI have imported."""
+    gc.freeze()
 
 
 @pytest.fixture(scope="session", autouse=True)

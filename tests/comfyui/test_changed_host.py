@@ -190,6 +190,7 @@ def test_a_model_on_several_gpus_samples_as_in_stock(wan, said, monkeypatch):
     model.set_additional_models("multigpu", [second])
     monkeypatch.setattr(comfy.multigpu, "set_torch_device", lambda device: None, raising=False)
     monkeypatch.setattr(management, "set_torch_device", lambda device: None, raising=False)
+    monkeypatch.setattr(management, "current_loaded_models", [])  # stock's copy would stay there as a leak
     expected = sampled("KSampler", model, 2)
     assert torch.equal(sampled("NinodesKSampler", model, 2)["samples"], expected["samples"])
     assert "the model runs on several GPUs" in said()

@@ -9,6 +9,7 @@ import pytest
 from comfy_host import on_one_host
 from PIL import Image
 from places import COMFYUI, MODELS
+from switch_server import changed, messages
 
 from rocm_ninodes.bench.workflows import image_workflow, video_workflow, with_ours
 from rocm_ninodes.host.server import Host, serve
@@ -25,10 +26,6 @@ def server(seeded_models):
         Host(COMFYUI, flags=["--cpu", "--bf16-vae"], environment={"ROCM_NINODES_PROFILE": "gfx1151"}), [MODELS]
     ) as running:
         yield running
-
-
-def changed(workflow, key, **inputs):
-    return {**workflow, key: workflow[key] | {"inputs": workflow[key]["inputs"] | inputs}}
 
 
 def saving(workflow):
@@ -96,12 +93,12 @@ def test_a_prompt_of_the_earlier_pack_runs_without_it(server):
         assert inputs["required"].keys() <= mapped <= {*inputs["required"], *inputs.get("optional", ())}
 
 
-def test_cancel_ends_a_long_decode(server):
+def test_cancel_ends_a_long_decode_within_it(server):
     workflow = with_ours({**IMAGE, "sample": instrument("Noise", shape=[4, 16, 96, 96])})
-    job = server.submit(saving(workflow))
-    time.sleep(2)
-    server.call("/interrupt", {})
-    assert "execution_interrupted" in server.wait(job)["events"]
+    *heard, end = messages(server, saving(workflow), cancel_in="decode")
+    shares = [message["data"]["value"] / message["data"]["max"] for message in heard if message["type"] == "progress"]
+    assert (end["type"], end["data"]["node_id"]) == ("execution_interrupted", "decode")
+    assert max(shares) < 0.25  # of the first picture
 
 
 @on_one_host
@@ -126,13 +123,9 @@ def test_50_mixed_jobs_leave_memory_flat_and_stock_unchanged(server):
     endless = changed(VIDEO, "sample", steps=9999)
     for index in range(50):
         workflow = [VIDEO, wrong, changed(VIDEO, "sample", cfg=1.0), endless, IMAGE][index % 5]
-        job = server.submit(
-            saving(with_ours(changed(workflow, "sample", seed=index) if workflow is not wrong else wrong))
-        )
-        if workflow is endless:
-            time.sleep(0.4)
-            server.call("/interrupt", {})
-        outcomes.append(list(server.wait(job)["events"])[-1].removeprefix("execution_"))
+        queued = saving(with_ours(changed(workflow, "sample", seed=index) if workflow is not wrong else wrong))
+        end = messages(server, queued, cancel_in="sample" if workflow is endless else None)[-1]
+        outcomes.append(end["type"].removeprefix("execution_"))
         if index in (14, 49):
             memory.append(resident())
     assert outcomes == ["success", "error", "success", "interrupted", "success"] * 10

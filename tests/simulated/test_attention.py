@@ -1,4 +1,7 @@
-"""The fused attention in real models on the simulated gfx1151, and what it costs there on paper."""
+"""The fused attention in real models on the simulated gfx1151, and what it costs there on paper.
+
+A time is the paper clock's, so a test of one guards counts.
+"""
 
 import pytest
 import simulated_gpu

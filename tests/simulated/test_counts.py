@@ -1,4 +1,4 @@
-"""What a warm decode costs on gfx1151, counted and not timed. docs/performance.md gives the method."""
+"""What a warm decode costs on gfx1151. The times are the paper clock's, so these tests guard counts."""
 
 from functools import cache
 

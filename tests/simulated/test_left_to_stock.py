@@ -1,4 +1,7 @@
-"""VAEs whose code stays stock's on the simulated gfx1151: MiniMax H3's, and any for which stock is the faster."""
+"""VAEs whose code stays stock's on the simulated gfx1151: MiniMax H3's, and any for which stock is the faster.
+
+A time is the paper clock's, so a test of one guards counts.
+"""
 
 import pytest
 import simulated_gpu

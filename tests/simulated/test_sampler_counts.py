@@ -1,4 +1,4 @@
-"""What the sampler's races cost on gfx1151 at a real model's size, counted and not timed."""
+"""What the sampler's races cost at a real model's size. The times are the paper clock's, so these tests guard counts."""
 
 from collections import Counter
 

@@ -61,15 +61,18 @@ def meddle(server, action="look"):
     return entry["outputs"]["0"]["changed"]
 
 
-def messages(server, workflow):
-    """What an API client hears on its websocket."""
+def messages(server, workflow, cancel_in=None):
+    """What an API client hears on its websocket. It presses Cancel at the first progress of the node `cancel_in`."""
 
     async def listen():
+        waiting = cancel_in is not None
         async with aiohttp.ClientSession() as session, session.ws_connect(f"{server.url}/ws?clientId=api") as socket:
             heard = [await socket.receive_json()]
             await session.post(f"{server.url}/prompt", json={"prompt": workflow, "client_id": "api"})
-            while heard[-1]["type"] not in ("execution_success", "execution_error"):
+            while heard[-1]["type"] not in ("execution_success", "execution_error", "execution_interrupted"):
                 heard.append(await socket.receive_json(timeout=60))
+                if waiting and heard[-1]["type"] == "progress" and heard[-1]["data"]["node"] == cancel_in:
+                    waiting = not await session.post(f"{server.url}/interrupt", json={})
         return [message for message in heard if message["type"] != "status"]
 
     return asyncio.run(listen())
