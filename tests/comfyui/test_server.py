@@ -94,7 +94,7 @@ def test_a_prompt_of_the_earlier_pack_runs_without_it(server):
 
 
 def test_cancel_ends_a_long_decode_within_it(server):
-    workflow = with_ours({**IMAGE, "sample": instrument("Noise", shape=[4, 16, 96, 96])})
+    workflow = with_ours({**IMAGE, "sample": instrument("Noise", shape=[4, 16, 40, 40])})
     *heard, end = messages(server, saving(workflow), cancel_in="decode")
     shares = [message["data"]["value"] / message["data"]["max"] for message in heard if message["type"] == "progress"]
     assert (end["type"], end["data"]["node_id"]) == ("execution_interrupted", "decode")

@@ -31,11 +31,9 @@ def imports_of(folder):
 def test_imports_run_one_way_and_need_only_comfyuis_requirements():
     engine, adapters = (set(imports_of(folder)) - sys.stdlib_module_names for folder in ("rocm_ninodes", "nodes"))
     assert engine == set("PIL av filelock numpy psutil pydantic requests safetensors torch triton yaml".split())
-    assert adapters - HOST <= {"..rocm_ninodes", "PIL", "aiohttp", "diffusers", "numpy", "safetensors", "torch"}
+    assert adapters - HOST <= set("..rocm_ninodes PIL aiohttp diffusers numpy safetensors spandrel torch".split())
     shipped = (path for path in (ROOT / "nodes").rglob("*.py") if "probe" not in path.parts)
-    assert not [
-        path for path in shipped if "import diffusers" in (text := path.read_text("utf-8")) or "from diffusers" in text
-    ]
+    assert not [path for path in shipped if re.search(r"(import|from) (diffusers|spandrel)", path.read_text("utf-8"))]
     assert not [node for node in ast.parse((ROOT / "__init__.py").read_bytes()).body if "Import" in type(node).__name__]
 
 
