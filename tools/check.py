@@ -57,14 +57,14 @@ def main() -> int:
             plain("full-size counts on the simulated gfx1151", [COUNTS], {**newest, **SIMULATION}),
         ]
         second = [  # the longest first
-            covered("tests of the commands and the UI", ["tests/commands"], newest),
-            *(simulated if can_simulate or "CI" in os.environ else []),
             *(
                 (covered if path == newest["COMFYUI_PATH"] else plain)(
                     f"tests in ComfyUI {name}", ["tests/comfyui"], {"COMFYUI_PATH": path}
                 )
                 for name, path in hosts.items()
             ),
+            covered("tests of the commands and the UI", ["tests/commands"], newest),
+            *(simulated if can_simulate or "CI" in os.environ else []),
             covered("tests of the engine and the tree", [f"tests/{name}" for name in STANDALONE], newest),
             ("mypy", [python, "-m", "tools.typecheck"], {}),
             ("replay in a venv without ComfyUI", [python, "-m", "tools.bare_replay", scratch], {}),

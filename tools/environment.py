@@ -23,8 +23,8 @@ HOSTS = {
 NEWEST = next(iter(HOSTS))
 _TORCH = ("torch==2.14.1", "torchvision==0.29.1", "torchaudio")
 _SLOW_IMPORTS = (
-    "aiohttp.web, alembic.command, scipy.stats, sqlalchemy.orm, torch._dynamo, torchaudio, torchvision, av,"
-    " comfy_kitchen, huggingface_hub.hf_api, jinja2, kornia, pydantic_settings, requests, spandrel,"
+    "aiohttp.web, alembic.command, scipy.signal, scipy.stats, sqlalchemy.orm, torch._dynamo, torchaudio, torchvision,"
+    " av, comfy_kitchen, huggingface_hub.hf_api, jinja2, kornia, pydantic_settings, requests, spandrel,"
     " transformers.tokenization_utils_base, pytest, hypothesis"  # the last two only for development
 )
 

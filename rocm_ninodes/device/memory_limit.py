@@ -6,10 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_map
 
 from ..errors import BudgetError
 from ..log import size_text
+from .operands import tensors_in
 
 _SMALL_SHARE = 1 / 64
 
@@ -25,7 +26,7 @@ class MemoryLimit(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         passing = 0 if func._schema.is_mutable else self._foresee(func, args, kwargs)
-        given = {id(tensor.untyped_storage()) for tensor in _tensors((args, kwargs))}
+        given = {id(tensor.untyped_storage()) for tensor in _tensors(args, *kwargs.values())}
         result = func(*args, **kwargs)
         for tensor in _tensors(result):
             if id(storage := tensor.untyped_storage()) not in given and self._counts(tensor.device):
@@ -51,7 +52,8 @@ class MemoryLimit(TorchDispatchMode):
             results = _tensors(func(*shapes[0], **shapes[1]))
         except RuntimeError:  # not every operation has a meta form
             return 0
-        given = {id(tensor.untyped_storage()) for tensor in _tensors(shapes)}  # what looks like a view may be a copy
+        # What looks like a view may be a copy.
+        given = {id(tensor.untyped_storage()) for tensor in _tensors(shapes[0], *shapes[1].values())}
         passing = _workspace(inputs[0], inputs[1], results[0]) if convolves else 0
         self._check(passing + sum(result.nbytes for result in results if id(result.untyped_storage()) not in given))
         return passing
@@ -76,8 +78,8 @@ def _workspace(x: Tensor, weight: Tensor, result: Tensor) -> int:
     return weight[0].nbytes * result[: len(result) if x.device.type == "cpu" else 1, 0].numel()
 
 
-def _tensors(values: Any) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves(values) if isinstance(leaf, Tensor) and leaf.layout == torch.strided]
+def _tensors(*values: Any) -> list[Tensor]:
+    return [tensor for tensor in tensors_in(values) if tensor.layout == torch.strided]
 
 
 def _shape_only(value: Any) -> Any:

@@ -5,7 +5,7 @@ counted once and at the memory's rate, so a cache neither helps nor fails.
 """
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, empty_strided
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from ..device.operands import tensors_in
 from ..device.rates import Rates
 from ..kernels.operation import Variant
 from ..ledger.tracer import stored_bytes
@@ -76,17 +77,6 @@ def steps_of(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any], result: 
     if func.is_view or func.namespace == "prim" or "empty" in name or name in (*READS, "_unsafe_view", "detach_"):
         return []
     return _attention_steps(*args[:3]) if func is ATTENTION else _torch_steps(name, args, kwargs, result)
-
-
-def tensors_in(values: Iterable[Any]) -> list[Tensor]:
-    """Those among an operator's arguments. Torch's pytree is too slow to run for every simulated operator."""
-    found = []
-    for value in values:
-        if isinstance(value, Tensor):
-            found.append(value)
-        elif isinstance(value, (list, tuple)):
-            found += tensors_in(value)
-    return found
 
 
 def _torch_steps(name: str, args: Sequence[Any], kwargs: Mapping[str, Any], result: Any) -> list[Step]:

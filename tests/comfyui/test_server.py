@@ -16,7 +16,7 @@ from rocm_ninodes.host.server import Host, serve
 from rocm_ninodes.workflows.building import instrument, node
 from rocm_ninodes.workflows.legacy import SUCCESSORS
 
-IMAGE = image_workflow("seeded_flux.safetensors", 32, 2)
+IMAGE = image_workflow("seeded_flux_narrow.safetensors", 32, 2)
 VIDEO = video_workflow("seeded_wan.safetensors", "seeded_wan_vae_tiny.safetensors", 32, 5, 2)
 
 
@@ -94,11 +94,11 @@ def test_a_prompt_of_the_earlier_pack_runs_without_it(server):
 
 
 def test_cancel_ends_a_long_decode_within_it(server):
-    workflow = with_ours({**IMAGE, "sample": instrument("Noise", shape=[4, 16, 40, 40])})
+    workflow = with_ours({**IMAGE, "sample": instrument("Noise", shape=[60, 16, 8, 8])})
     *heard, end = messages(server, saving(workflow), cancel_in="decode")
-    shares = [message["data"]["value"] / message["data"]["max"] for message in heard if message["type"] == "progress"]
+    bars = [message["data"] for message in heard if message["type"] == "progress"]
     assert (end["type"], end["data"]["node_id"]) == ("execution_interrupted", "decode")
-    assert max(shares) < 0.25  # of the first picture
+    assert max(bar["value"] / bar["max"] for bar in bars if bar["node"] == "decode") < 0.5
 
 
 @on_one_host

@@ -1,4 +1,4 @@
-"""What the sampler's races cost at a real model's size. The times are the paper clock's, so these tests guard counts."""
+"""What the sampler's races cost at a real model's size. The times are on paper, so these tests guard counts."""
 
 from collections import Counter
 

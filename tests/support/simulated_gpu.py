@@ -24,6 +24,7 @@ from places import ROOT
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 sys.path.append(str(ROOT))
+from rocm_ninodes.device.operands import tensors_in
 from rocm_ninodes.kernels.operation import ALIGNMENT
 from rocm_ninodes.kernels.ops import ATTENTION_OPERATIONS, VARIANTS
 from rocm_ninodes.selftest import paper
@@ -209,8 +210,35 @@ def _compute(func, name, args, kwargs):
         return args[0].new_empty(args[0].shape[1]), args[0].new_empty(args[0].shape[1])
     if state.shapes_only and name in _READS:
         return True
+    if state.shapes_only and not func.is_view and "empty" not in name:
+        return _by_shapes(func, args, kwargs)
     result = func(*args, **kwargs)
     return result.fill_(torch.nan) if "empty" in name and result.is_floating_point() and result.itemsize > 1 else result
+
+
+def _layout(x):
+    return x.shape, x.stride(), x.dtype, x.device
+
+
+_results = {}
+"""By an operator and its operands' layouts: the place of the operand that it returns, or a new tensor's layout."""
+
+
+def _by_shapes(func, args, kwargs):
+    """Torch works out most shapes in Python, which takes longer than all the rest of the simulation."""
+    given = (*args, *kwargs.values())
+    key, tensors = (func, *kwargs, repr(_mapped(_layout, given))), tensors_in(given)
+    if isinstance(known := _results.get(key), int):
+        return tensors[known]
+    if known:
+        return torch.empty_strided(*known[:2], dtype=known[2], device="meta")
+    before, result = list(map(_layout, tensors)), func(*args, **kwargs)
+    if isinstance(result, torch.Tensor) and result.is_meta and list(map(_layout, tensors)) == before:
+        if places := [place for place, x in enumerate(tensors) if x is result]:
+            _results[key] = places[0]
+        elif all(x.untyped_storage() is not result.untyped_storage() for x in tensors):
+            _results[key] = _layout(result)
+    return result
 
 
 def _read_back(tensor):
@@ -227,7 +255,7 @@ def _moved_unread(tensor, dtype, to_gpu):
 
 
 def _is_small(func, args, kwargs):
-    tensors = paper.tensors_in((*args, *kwargs.values()))
+    tensors = tensors_in((*args, *kwargs.values()))
     storages = [each.untyped_storage() for each in tensors]
     if "empty" in func.__name__ or any(each.device.type == "meta" or each.nbytes() > _SMALL_BYTES for each in storages):
         return False
@@ -242,7 +270,7 @@ def _run(func, args, kwargs):
         with switched(shapes_only=False):
             return _run(func, args, kwargs)
     name, device = func.__name__.split(".")[0], kwargs.get("device")
-    tensors = paper.tensors_in((*args, *kwargs.values()))
+    tensors = tensors_in((*args, *kwargs.values()))
     from_gpu = any(isinstance(each, OnGpu) for each in tensors)
     to_gpu = from_gpu if device is None else torch.device(device).type == "cuda"
     if name == "copy_":
@@ -265,7 +293,7 @@ def _run(func, args, kwargs):
         plain_kwargs["device"] = torch.device("meta" if state.shapes_only and not transfer else "cpu")
     if state.shapes_only and not to_gpu:
         plain_args = _mapped(_read_back, plain_args)
-    given = dict(zip(map(id, paper.tensors_in((*plain_args, *plain_kwargs.values()))), tensors, strict=True))
+    given = dict(zip(map(id, tensors_in((*plain_args, *plain_kwargs.values()))), tensors, strict=True))
     result = _compute(func, name, plain_args, plain_kwargs)
     if not transfer and (steps := paper.steps_of(func, plain_args, plain_kwargs, result)):
         _note(steps)
