@@ -140,6 +140,9 @@ def test_every_report_is_true_and_its_advice_does_what_it_says(server):
             apart = np.abs(pixels(entries[-1]) - pixels(run(server, convert(workflow, to_stock=True).workflow))).max()
             assert apart <= sampled_bound(["fp32"], ["fp32"]).largest, text
         for step in re.findall(r"^\d\. (.*)", text, re.MULTILINE):
+            if blamed := re.match(r'"(\w+)" is another pack\'s node', step):  # it happened to take the longest
+                assert blamed[1].startswith("Their")
+                continue
             followed, new_setting, promise = follow(step, workflow, setting)
             server.call(SWITCH, new_setting)
             assert promise(text, after := run(server, followed)["text"]), (step, after)

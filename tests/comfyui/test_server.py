@@ -16,7 +16,7 @@ from rocm_ninodes.host.server import Host, serve
 from rocm_ninodes.workflows.building import instrument, node
 from rocm_ninodes.workflows.legacy import SUCCESSORS
 
-IMAGE = image_workflow("seeded_flux_narrow.safetensors", 32, 2)
+IMAGE = image_workflow("seeded_flux.safetensors", 16, 2)
 VIDEO = video_workflow("seeded_wan.safetensors", "seeded_wan_vae_tiny.safetensors", 32, 5, 2)
 
 
@@ -56,7 +56,7 @@ def test_the_main_job_convolves_in_fp32_where_stock_uses_bf16(server):
     ours, stock = picture(server, with_ours(IMAGE)), picture(server, IMAGE)
     assert ours.std() > 10
     assert np.abs(ours - stock).mean() < 1.5
-    assert "NinodesVAEDecode: exact KL decode to 1 x 32x32 in fp32, tile 1024" in server.log()
+    assert "NinodesVAEDecode: exact KL decode to 1 x 16x16 in fp32, tile 1024" in server.log()
 
 
 def test_a_replaced_file_gives_the_new_weights(server):

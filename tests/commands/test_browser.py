@@ -48,12 +48,16 @@ def page(server):
         page.route(lambda url: not url.startswith(server.url), lambda route: route.abort())
         page.context.grant_permissions(["clipboard-read", "clipboard-write"])
         page.goto(server.url)
-        page.wait_for_function(
-            "window.app?.graph && window.LiteGraph?.registered_node_types.NinodesReport"
-            " && !document.querySelector('#splash-loader')"
-        )
+        wait_for_the_editor(page)
         yield page
         browser.close()
+
+
+def wait_for_the_editor(page):
+    page.wait_for_function(
+        "window.app?.graph && window.LiteGraph?.registered_node_types.NinodesReport"
+        " && !document.querySelector('#splash-loader')"
+    )
 
 
 def shoot(page, name):
@@ -486,7 +490,9 @@ def test_cancel_or_a_reload_ends_a_comparison_and_empties_the_queue(page, server
     page.get_by_text("Careful: 8 runs").click()
     page.get_by_text("Run 1 of 8: Stock, warming up.").wait_for()
     page.reload() if how == "reload" else page.locator(".ninodes-dialog").get_by_text("Cancel").click()
-    wait_until(lambda: not any(server.call("/queue").values()))
+    # The page's requests pass our route only while Playwright is called.
+    wait_until(lambda: page.wait_for_timeout(20) or not any(server.call("/queue").values()))
+    wait_for_the_editor(page)
 
 
 def test_the_menu_runs_the_self_test_with_progress_and_saves_its_page(page, server):
