@@ -20,6 +20,8 @@ SIMULATION = {"PYTHONPATH": str(ROOT / "tests" / "support" / "gpu_site"), "SIMUL
 ON_THE_GPU = ["tests/simulated", "tests/unit", "-m", "gpu"]
 COUNTS = "tests/simulated/test_counts.py"
 """These are nearly all Python, which measuring coverage slows."""
+HUGE_PAGES = {"THP_MEM_ALLOC_ENABLE": "1"}
+"""Without them, in a virtual machine, a large new tensor's page faults take four times as long as its arithmetic."""
 STANDALONE = ("unit", "replay", "packaging", "released")
 Step = tuple[str, list[str], dict[str, str]]
 
@@ -85,7 +87,7 @@ def _run(step: Step) -> str | None:
     """The step's name if it failed."""
     name, command, settings = step
     threads = str(max(1, (os.cpu_count() or 2) // 2))
-    variables = {**os.environ, "OMP_NUM_THREADS": threads, "PYTHONUTF8": "1", **settings}
+    variables = {**os.environ, "OMP_NUM_THREADS": threads, "PYTHONUTF8": "1", **HUGE_PAGES, **settings}
     started = time.monotonic()
     result = subprocess.run(
         command, cwd=ROOT, env=variables, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, check=False

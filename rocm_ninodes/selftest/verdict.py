@@ -25,14 +25,14 @@ def conclusion(report: Report) -> dict[str, Any]:
 
 
 def _no_gpu(report: Report) -> str:
-    if report.get("asked for") == "cpu":
+    if not report["versions"]["rocm"]:
+        return (
+            "No GPU was tested, because this torch has no ROCm. Install AMD's build of torch for gfx1151 in ComfyUI's "
+            "Python, and run the self-test with that Python."
+        )
+    if report["asked for"] == "cpu":
         return "No GPU was tested, because the CPU was asked for."
-    if report["versions"]["rocm"]:
-        return "No GPU was tested: torch has ROCm, and sees none. Check the driver, and on Linux the render group."
-    return (
-        "No GPU was tested, because this torch has no ROCm. Install AMD's build of torch for gfx1151 in ComfyUI's "
-        "Python, and run the self-test with that Python."
-    )
+    return "No GPU was tested: torch has ROCm, and sees none. Check the driver, and on Linux the render group."
 
 
 def _on_checks(checks: dict[str, Any], where: str = "") -> Iterator[str]:

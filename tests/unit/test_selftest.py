@@ -47,8 +47,13 @@ def test_it_passes_on_a_cpu_and_says_first_that_no_gpu_was_tested(report):
     assert checks["video decode fp32"]["error"] < 1e-4 < checks["video decode bf16"]["error"]
     assert {"pack", "torch", "rocm", "driver", "system"} <= report["versions"].keys()
     assert (report["precision"], report["rates"], examine(CPU)["selftest"]["rates"]) == (None, {}, {})
-    for rocm, words in (("", "Install AMD's build of torch"), ("7.1", "Check the driver")):
-        found = report | {"asked for": "auto", "versions": {"rocm": rocm}}
+    for device, rocm, words in (
+        ("auto", "", "Install AMD's build of torch"),
+        ("cpu", "", "Install AMD's build of torch"),  # as from the menu of a ComfyUI that has such a torch
+        ("auto", "7.1", "Check the driver"),
+        ("cpu", "7.1", "the CPU was asked for"),
+    ):
+        found = report | {"asked for": device, "versions": {"rocm": rocm}}
         first = as_markdown(found | conclusion(found)).split("\n\n")[1]
         assert (first.startswith("No GPU was tested"), words in first) == (True, True)
         assert not re.search("All |Use precision", " ".join(conclusion(found)["verdict"]))
