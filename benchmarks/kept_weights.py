@@ -11,7 +11,7 @@ from .support import run_support
 def main() -> None:
     """Print a row for each format."""
     parser = argparse.ArgumentParser(prog="python -m benchmarks.kept_weights", description=__doc__)
-    parser.add_argument("--cpu", action="store_true", help="time narrower models on this CPU")
+    parser.add_argument("--cpu", action="store_true", help="time shallower models on this CPU")
     on_cpu = parser.parse_args().cpu
     run_support("timed_weights" if on_cpu else "counted_weights", simulated=not on_cpu)
 

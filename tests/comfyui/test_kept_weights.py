@@ -10,6 +10,9 @@ import stand_in_gguf
 import torch
 from comfy_host import IS_OLDEST, NinodesError, call, comfy, latent, management, pack, prompt
 from quantized import denoiser, large, lora_for, with_lora
+from switch_server import run
+
+from rocm_ninodes.workflows.building import node
 
 memory, serving, text = (pack(f"nodes.kept.{name}") for name in ("memory", "serving", "text"))
 CPU, VARIABLE = torch.device("cpu"), "ROCM_NINODES_KEPT_WEIGHTS_GB"
@@ -233,6 +236,12 @@ def test_a_text_that_runs_out_of_memory_beside_kept_weights_is_written_without_t
     with clip.cond_stage_model.model.norm.register_forward_hook(allocate):
         assert text.tune_clip(clip).generate([1], max_length=4) == expected
     assert ([unused.lost for unused in last().aside], CACHE.held()) == ([True], 0)
+
+
+def test_the_switch_keeps_them_for_stocks_text_node(server):
+    writing = node("TextGenerate", clip=["1", 0], prompt="a", max_length=5, sampling_mode="off")
+    entry = run(server, {"1": node("TheirWriter"), "2": writing, "3": node("PreviewAny", source=["2", 0])})
+    assert (entry["outputs"]["3"]["text"], f"{serving.GAIN} x3" in entry["log"]) == (["abcdef"], True)
 
 
 def test_a_text_encoder_that_does_not_write_is_stocks_own_object():

@@ -150,9 +150,14 @@ def test_replay_reruns_whole_nodes_with_their_recorded_races_and_says_what_it_sk
         "sigmas": node("BasicScheduler", model=["load", 0], scheduler="simple", steps=2, denoise=1.0),
         "sample": node("NinodesSamplerCustomAdvanced", **parts, latent_image=["empty", 0]),
         "report": node("NinodesReport", after=["sample", 0]),
+        "upscaler": node("UpscaleModelLoader", model_name="seeded_esrgan_shallow.safetensors"),
+        "flat": node("EmptyImage", width=16, height=12, batch_size=1, color=0x4080C0),
+        "upscale": node("NinodesImageUpscaleWithModel", upscale_model=["upscaler", 0], image=["flat", 0]),
+        "preview": node("PreviewImage", images=["upscale", 0]),
     }
     with rerunner(Host(COMFYUI, flags=["--cpu"]), [MODELS]) as rerun:
         rerun.server.run(custom)
+        files.append(shutil.move(next(rerun.folder.glob("*UpscaleWithModel.pkl")), tmp_path))
         tune, sampled = (shutil.move(next(rerun.folder.glob(f"*{n}.pkl")), tmp_path) for n in ("Model", "Advanced"))
         capture = pickle.loads(Path(sampled).read_bytes())
         for winner in ("collapsed padding", "stock"):

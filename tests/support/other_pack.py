@@ -97,6 +97,35 @@ def Guidance(model):
     return (clone,)
 
 
+class _Writer(torch.nn.Module):
+    sample_token = set_clip_options = reset_clip_options = lambda *given: None
+
+    def __init__(self):
+        super().__init__()
+        self.layer = comfy.ops.manual_cast.Linear(256, 256, bias=False)
+        self.layer.weight = torch.nn.Parameter(torch.eye(256).roll(1, 0).to(torch.float8_e4m3fn), False)
+
+    def generate(self, tokens, max_length, **options):
+        for _ in range(max_length):
+            tokens = [*tokens, int(self.layer(torch.eye(256)[tokens[-1:]]).argmax())]
+        return tokens
+
+
+@their("CLIP")
+def Writer():
+    """A text encoder in fp8, which goes on through the alphabet."""
+    clip, model, cpu = comfy.sd.CLIP(no_init=True), _Writer(), torch.device("cpu")
+    vars(clip).update(cond_stage_model=model, patcher=comfy.model_patcher.ModelPatcher(model, cpu, cpu))
+    clip.tokenizer_options, clip.tokenizer = (
+        {},
+        SimpleNamespace(
+            tokenize_with_weights=lambda text, *given, **options: list(text.encode()),
+            decode=lambda tokens, **options: bytes(tokens).decode(),
+        ),
+    )
+    return (clip,)
+
+
 @their("IMAGE", images="IMAGE", seconds="FLOAT")
 def Wait(images, seconds):
     logging.info("waiting, with Windows asked for %s", ASKED[-1] if ASKED else "nothing")
