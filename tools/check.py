@@ -58,16 +58,21 @@ def main() -> int:
             covered("tests on the simulated gfx1151", [*ON_THE_GPU, "--ignore", COUNTS], {**newest, **SIMULATION}),
             plain("full-size counts on the simulated gfx1151", [COUNTS], {**newest, **SIMULATION}),
         ]
+        in_hosts = [
+            (covered if path == newest["COMFYUI_PATH"] else plain)(
+                f"tests in ComfyUI {name}", ["tests/comfyui"], {"COMFYUI_PATH": path}
+            )
+            for name, path in hosts.items()
+        ]
+        if not can_simulate and "CI" not in os.environ:
+            simulated = []
         second = [  # the longest first
-            *(
-                (covered if path == newest["COMFYUI_PATH"] else plain)(
-                    f"tests in ComfyUI {name}", ["tests/comfyui"], {"COMFYUI_PATH": path}
-                )
-                for name, path in hosts.items()
-            ),
+            in_hosts[0],
             covered("tests of the commands and the UI", ["tests/commands"], newest),
-            *(simulated if can_simulate or "CI" in os.environ else []),
             covered("tests of the engine and the tree", [f"tests/{name}" for name in STANDALONE], newest),
+            *simulated[:1],
+            *in_hosts[1:],
+            *simulated[1:],
             ("mypy", [python, "-m", "tools.typecheck"], {}),
             ("replay in a venv without ComfyUI", [python, "-m", "tools.bare_replay", scratch], {}),
         ]

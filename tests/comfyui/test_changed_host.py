@@ -155,6 +155,7 @@ def by_stocks_node(model, compiled):
     ],
     ids=lambda value: getattr(value, "__name__", value),
 )
+@pytest.mark.no_cover
 def test_a_compiled_model_has_stocks_graphs_and_result(gfx1151, monkeypatch, said, family, how):
     monkeypatch.setenv("ROCM_NINODES_KERNELS", "force"), monkeypatch.setenv("TRITON_INTERPRET", "1")
     found = []

@@ -46,6 +46,7 @@ def left_to_stock(vae, monkeypatch):
 
 
 @on_one_host
+@pytest.mark.no_cover
 def test_the_engine_gets_leaner_then_blends_then_refuses_and_always_fits(monkeypatch):
     vae, samples = call("VAELoader", vae_name="seeded_wan_vae_tiny.safetensors"), latent(1, 16, 2, 7, 20)
 

@@ -136,6 +136,7 @@ def in_diffusers_naming(name, config, weights):
     return {**{key: each for key, each in weights.items() if key not in used}, **renamed}
 
 
+@pytest.mark.no_cover
 def test_every_denoiser_in_each_naming(loading):
     import comfy.sd
     import comfy.supported_models
@@ -179,6 +180,7 @@ def text_encoders():
             yield name, lambda kind=kind: kind({}, **place)
 
 
+@pytest.mark.no_cover
 def test_every_text_encoder_and_gemma_with_ltxs_connector(loading):
     import comfy.sd
 

@@ -81,6 +81,7 @@ def test_it_is_never_worse_than_fewer_steps(flow, scheduler, sampler_name):
 
 
 @on_one_host
+@pytest.mark.no_cover
 def test_nor_over_a_seeded_sweep_that_it_was_not_tuned_on():
     verdicts = {seed: Trial(comfy_host, draw(seed)).verdict() for seed in HELD_OUT[:140]}
     forecast = {seed: each for seed, each in verdicts.items() if each.calls < each.whole}

@@ -69,6 +69,7 @@ def offloaded(model):
 
 @pytest.mark.parametrize("dynamic", [False, True], ids=["plain", "DynamicVRAM"])
 @pytest.mark.parametrize("gigabytes", [32, 64, 128])
+@pytest.mark.no_cover
 def test_two_wan_14b_models_a_text_encoder_and_a_decode_load_as_without_them(gigabytes, dynamic, monkeypatch):
     monkeypatch.setenv("ROCM_NINODES_KERNELS", "off")
     vae = call("VAELoader", vae_name="seeded_wan_vae_tiny.safetensors")

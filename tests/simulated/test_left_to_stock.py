@@ -86,6 +86,7 @@ def test_on_paper_h3_at_its_real_width_is_faster_in_the_same_memory_and_waits_of
 
 
 @pytest.mark.parametrize("faster", [False, True])
+@pytest.mark.no_cover
 def test_in_stocks_dtype_the_faster_runs_and_on_auto_the_report_gives_the_cost(faster, monkeypatch, tmp_path):
     from comfy.ldm.modules.diffusionmodules.model import Decoder
 

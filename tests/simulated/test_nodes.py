@@ -61,6 +61,7 @@ def test_a_model_that_is_read_straight_to_the_device_equals_stocks(monkeypatch, 
 
 @pytest.mark.parametrize("kernels", ["auto", "off"])
 @pytest.mark.parametrize("precision", BOUNDS)
+@pytest.mark.no_cover
 def test_pictures_and_clips_match_stocks_fp32_both_ways(checkpoint, wan_vae, monkeypatch, precision, kernels):
     monkeypatch.setenv("ROCM_NINODES_KERNELS", kernels)
     library = torch.backends.cuda.preferred_blas_library()

@@ -24,6 +24,7 @@ def test_the_kernels_give_stocks_picture(precision, bound, monkeypatch):
     assert pack("nodes.run").RECENT[-1].choices["fused-winograd" if precision == "auto" else "fused-paired"] >= 19
 
 
+@pytest.mark.no_cover
 def test_on_paper_a_tile_meets_its_targets_and_a_clip_takes_one_frames_memory():
     """With one of ESRGAN's 23 blocks. `python -m benchmarks.convolutions` counts them all."""
     stock, auto, mixed = (counted_convolutions.esrgan(precision, SHALLOW, 512) for precision in (None, "auto", "mixed"))

@@ -21,6 +21,14 @@ def as_comfyui_runs_nodes(caplog):
         yield
 
 
+@pytest.fixture(autouse=True)
+def _no_dead_models():
+    """A test's closures may take a clone and its parent into one cycle. ComfyUI then collects before every load."""
+    from comfy_host import management
+
+    management.current_loaded_models[:] = [entry for entry in management.current_loaded_models if not entry.is_dead()]
+
+
 @pytest.fixture
 def said(caplog):
     """Returns what the pack has logged since the last call."""

@@ -1,5 +1,6 @@
 """Nodes of another pack, for a real server. They do what popular packs do."""
 
+import gc
 import logging
 import sys
 import time
@@ -12,6 +13,7 @@ import nodes
 import torch
 from comfy_execution.graph_utils import ExecutionBlocker
 
+gc.freeze()  # ComfyUI collects after prompts
 NODE_CLASS_MAPPINGS = {}
 AS_LOADED = {name: dict(vars(node)) for name, node in nodes.NODE_CLASS_MAPPINGS.items() if "Ninodes" not in name}
 ASKED = []

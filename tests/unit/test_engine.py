@@ -57,6 +57,7 @@ def test_every_algorithm_decodes_an_image_of_any_size(device, algorithm, height,
 
 @settings(max_examples=4)
 @given(frames=st.integers(1, 8), height=st.integers(1, 9), width=st.integers(1, 9), together=st.sampled_from([1, 2, 4]))
+@pytest.mark.no_cover
 def test_every_algorithm_streams_a_clip_of_any_size(device, algorithm, frames, height, width, together):
     latent = noise(2, frames, height, width, 16)
     plan = make_plan(job_for("WAN 2.1 decode", WAN.weights, latent.shape), GENERIC, 48)
