@@ -168,7 +168,7 @@ def test_comfyui_lists_the_memory_and_both_its_free_command_and_dropping_the_mod
         listed = filter(None, management.loaded_models())  # ComfyUI keeps the places of earlier tests' models
         sizes = {type(patcher.model).__name__: patcher.loaded_size() for patcher in listed}
         assert sizes["KeptWeights"] == CACHE.held() > 0
-        assert len(management.loaded_models(only_currently_used=True)) == 1
+        assert sum(map(bool, management.loaded_models(only_currently_used=True))) == 1
         model = model if free is management.unload_all_models else None
         free()
         assert CACHE.held() == 0

@@ -41,11 +41,13 @@ def server(_models):
 def page(server):
     with playwright.sync_playwright() as driver:
         off = ("gpu", "quic", "background-networking", "component-update", "sync")
-        browser = driver.chromium.launch(executable_path=CHROMIUM, args=[f"--disable-{name}" for name in off])
+        # Not by Playwright's routes, which hold up every request, and drop those of a page that is being left.
+        only_local = ["--no-proxy-server", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
+        flags = [*only_local, *(f"--disable-{name}" for name in off)]
+        browser = driver.chromium.launch(executable_path=CHROMIUM, args=flags)
         page = browser.new_page(viewport={"width": 1700, "height": 950})
         page.set_default_timeout(60_000)
         page.on("dialog", lambda dialog: dialog.accept())
-        page.route(lambda url: not url.startswith(server.url), lambda route: route.abort())
         page.context.grant_permissions(["clipboard-read", "clipboard-write"])
         page.goto(server.url)
         wait_for_the_editor(page)
@@ -490,8 +492,7 @@ def test_cancel_or_a_reload_ends_a_comparison_and_empties_the_queue(page, server
     page.get_by_text("Careful: 8 runs").click()
     page.get_by_text("Run 1 of 8: Stock, warming up.").wait_for()
     page.reload() if how == "reload" else page.locator(".ninodes-dialog").get_by_text("Cancel").click()
-    # The page's requests pass our route only while Playwright is called.
-    wait_until(lambda: page.wait_for_timeout(20) or not any(server.call("/queue").values()))
+    wait_until(lambda: not any(server.call("/queue").values()))
     wait_for_the_editor(page)
 
 

@@ -19,9 +19,9 @@ for network, plain, shape in (
     ("WAN 2.1 decode", PlainWan(), (1, 5, 40, 40, 16)),
 ):
     plain.decode(noise(*shape[:2], 2, 2, shape[4]))
+    latent, plan = noise(*shape), best_plan(job_for(network, plain.weights, shape), policy_for(hardware(), {}))
     for algorithm in ("direct", "winograd"):
-        for size in ((*shape[:2], 16, 16, shape[4]), shape):  # the first run also loads code
-            latent, plan = noise(*size), best_plan(job_for(network, plain.weights, size), policy_for(hardware(), {}))
+        for _ in range(2):  # the first run also loads code
             with unfolding(), measure_exactly(CPU) as reading:
                 run_plan(plan, plain.weights, latent, CPU, algorithm=algorithm)
         rows[f"{network}, {algorithm}"] = reading.peak_bytes / (plan.scratch_bytes + plan.output_bytes)

@@ -224,6 +224,7 @@ def test_one_frame_keeps_no_state_and_skips_the_zero_taps():
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux can reset a process's high-water mark")
 def test_the_plan_covers_the_memory_that_a_run_really_takes():
     settings = {**os.environ, "MALLOC_MMAP_THRESHOLD_": "65536"}  # so that what is freed goes back to the system
+    settings.pop("THP_MEM_ALLOC_ENABLE", None)  # huge pages round each buffer up
     output = subprocess.check_output([sys.executable, ROOT / "tests" / "support" / "real_memory.py"], env=settings)
     shares = json.loads(output)
     assert len(shares) == 4
