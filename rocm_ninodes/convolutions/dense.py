@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from ..device.halves import Peak, peak_of
+from ..device.operands import tensors_in
 from ..kernels.operation import ALIGNMENT
 
 
@@ -94,10 +95,4 @@ def _goes_on(chain: _Chain, tensors: Sequence[Tensor]) -> bool:
 
 
 def _storages(values: Iterable[object]) -> set[int]:
-    found = set()
-    for value in values:
-        if isinstance(value, Tensor) and value.layout == torch.strided:
-            found.add(id(value.untyped_storage()))
-        elif isinstance(value, list | tuple):
-            found |= _storages(value)
-    return found
+    return {id(tensor.untyped_storage()) for tensor in tensors_in(values) if tensor.layout == torch.strided}

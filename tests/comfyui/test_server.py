@@ -98,7 +98,7 @@ def test_cancel_ends_a_long_decode_within_it(server):
     *heard, end = messages(server, saving(workflow), cancel_in="decode")
     bars = [message["data"] for message in heard if message["type"] == "progress"]
     assert (end["type"], end["data"]["node_id"]) == ("execution_interrupted", "decode")
-    assert max(bar["value"] / bar["max"] for bar in bars if bar["node"] == "decode") < 0.5
+    assert max(bar["value"] / bar["max"] for bar in bars if bar["node"] == "decode") < 0.25
 
 
 @on_one_host

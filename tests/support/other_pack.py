@@ -118,12 +118,10 @@ def Writer():
     """A text encoder in fp8, which goes on through the alphabet."""
     clip, model, cpu = comfy.sd.CLIP(no_init=True), _Writer(), torch.device("cpu")
     vars(clip).update(cond_stage_model=model, patcher=comfy.model_patcher.ModelPatcher(model, cpu, cpu))
-    clip.tokenizer_options, clip.tokenizer = (
-        {},
-        SimpleNamespace(
-            tokenize_with_weights=lambda text, *given, **options: list(text.encode()),
-            decode=lambda tokens, **options: bytes(tokens).decode(),
-        ),
+    clip.tokenizer_options = {}
+    clip.tokenizer = SimpleNamespace(
+        tokenize_with_weights=lambda text, *given, **options: list(text.encode()),
+        decode=lambda tokens, **options: bytes(tokens).decode(),
     )
     return (clip,)
 
