@@ -30,7 +30,7 @@ def timed(rig: Rig, work: Callable[[], _Result]) -> tuple[_Result, float]:
 def warm_runs(rig: Rig, work: Callable[[], _Result]) -> tuple[_Result, list[float]]:
     """The last result, and the times of the runs after one to warm up."""
     result, seconds = work(), []
-    for _ in range(RUNS if rig.full else 1):
+    for _ in range(RUNS):
         result, time_taken = timed(rig, work)
         seconds.append(time_taken)
     return result, seconds
