@@ -10,7 +10,7 @@ from torch import nn
 
 from ..rocm_ninodes.convolutions.routing import Convolutions
 from ..rocm_ninodes.kernels.launch import are_wanted, kernels_for
-from ..rocm_ninodes.records.outcome import Aside, Gain, RunOutcome, set_precision
+from ..rocm_ninodes.records.outcome import Aside, RunOutcome, set_precision
 from ..rocm_ninodes.sampling.attention import FUSED
 from ..rocm_ninodes.sampling.fused import LEAST_SCORES, SCRATCH_BYTES, FusedAttention
 from ..rocm_ninodes.sampling.prompt import PromptMemo
@@ -70,8 +70,8 @@ def convolutions_for(run: Run, mixed: bool = False) -> Convolutions:
 
 
 def note_convolutions(outcome: RunOutcome, service: Convolutions) -> None:
-    """What they saved, and by which algorithms."""
-    note_gains(outcome, service.tuner.counts, service.tuner.saved)
+    """Record how often they ran, and by which algorithms."""
+    note_uses(outcome, service.tuner.counts)
     for ws in service.workspaces.values() if service.uses else ():
         outcome.choices.update(ws.algorithms)
 
@@ -95,7 +95,7 @@ def note_attention(outcome: RunOutcome, router: Router) -> None:
         outcome.aside.append(Aside(f"{FUSED} is not used{where}", reason, lost, remedy))
 
 
-def note_gains(outcome: RunOutcome, counts: Mapping[str, int], saved: Mapping[str, float]) -> None:
-    """How often each saving was used, and the seconds that the winners of races have saved."""
+def note_uses(outcome: RunOutcome, counts: Mapping[str, int]) -> None:
+    """Record what ran on our code, and how often."""
     outcome.choices.update(counts)
-    outcome.gains += [Gain(name, saved.get(name, 0.0)) for name in counts]
+    outcome.used += counts

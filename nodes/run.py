@@ -15,6 +15,7 @@ from torch import Tensor
 from ..rocm_ninodes.capture.sources import without_text
 from ..rocm_ninodes.capture.writer import is_capturing, write_capture
 from ..rocm_ninodes.device.meter import Reading, measure
+from ..rocm_ninodes.device.tuning_time import tuning_seconds
 from ..rocm_ninodes.hardware import Hardware, describe
 from ..rocm_ninodes.log import logger
 from ..rocm_ninodes.policy import Policy, policy_for
@@ -41,6 +42,7 @@ class Run:
     def __init__(self, node: str, role: Role, device: torch.device) -> None:
         self.node, self.device = node, device
         self.outcome = RunOutcome(node, role, parent.node if (parent := current_run()) else "")
+        self.tuning_before = tuning_seconds()
         self.plan: object = None
         self.computation: Computation | None = None
 
@@ -119,7 +121,9 @@ def _size_of(inputs: Mapping[str, Any], result: Any) -> list[int]:
 
 
 def _conclude(run: Run, reading: Reading, decisions: list[dict[str, Any]] | None, **fields: Any) -> None:
-    run.outcome.seconds, run.outcome.peak_bytes = reading.seconds, reading.peak_bytes
+    run.outcome.seconds = reading.seconds
+    run.outcome.tuning_seconds = tuning_seconds() - run.tuning_before
+    run.outcome.peak_bytes = reading.peak_bytes
 
     def collect() -> tuple[dict[str, Any], Mapping[str, Tensor] | None]:
         computation, weights = (run.computation and run.computation()) or (None, None)

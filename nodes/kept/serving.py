@@ -1,7 +1,6 @@
 """One run of one model, in which its layers multiply by their kept weights."""
 
 import math
-import time
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -15,12 +14,12 @@ from torch._C import DisableTorchFunction
 from torch.compiler import is_compiling
 from torch.nn import functional
 
-from ...rocm_ninodes.hardware import describe, synchronize
+from ...rocm_ninodes.hardware import describe
 from ...rocm_ninodes.log import size_text
 from ...rocm_ninodes.records.outcome import Aside, RunOutcome
 from ...rocm_ninodes.sampling.weight_cache import VARIABLE, Entry, cap, most_saving, spare
 from .. import host
-from ..layers import note_gains
+from ..layers import note_uses
 from ..run import Run
 from . import memory
 from .layers import METHOD, Operands, merges_as_it_pages_in, remade_layers, state_of
@@ -92,7 +91,7 @@ class Serving:
         """After the run, while the model is still loaded."""
         outcome.kept_bytes += self._cache.held(id(self._model))
         if self._hits:
-            note_gains(outcome, {GAIN: self._hits.total()}, {GAIN: self._seconds_saved()})
+            note_uses(outcome, {GAIN: self._hits.total()})
         if self._left_out:
             cause = f"{VARIABLE} allows no more" if self._is_capped else "there is no more spare memory"
             what = f"{size_text(self._left_out)} of {ABSENCE}"
@@ -138,29 +137,6 @@ class Serving:
                 bias = None if bias is None else bias.clone()  # it may lie in one of ComfyUI's buffers
                 self._cache.entries[key] = Entry(weight, bias, found, size, state, call)
         return result
-
-    def _seconds_saved(self) -> float:
-        """By the time that stock takes for the largest layer of each format, which flatters no smaller one."""
-        entries = {name: entry for name in self._hits if (entry := self._entry(name))}
-        rates, seconds = self._cache.seconds_per_weight, 0.0
-        for name, entry in sorted(entries.items(), key=lambda item: -item[1].nbytes):
-            if (kind := (entry.format, entry.weight.dtype)) not in rates:
-                rates[kind] = self._seconds_to_make(name, entry) / entry.weight.numel()
-            seconds += self._hits[name] * entry.weight.numel() * rates[kind]
-        return seconds
-
-    def _seconds_to_make(self, name: str, entry: Entry) -> float:
-        def timed(action: Callable[[], object]) -> float:
-            synchronize(self._device)
-            started = time.perf_counter()
-            action()
-            synchronize(self._device)
-            return time.perf_counter() - started
-
-        row, call = entry.weight.new_zeros(1, entry.weight.shape[1]), entry.call
-        stock = partial(getattr(self._layers[name][0], METHOD), row, *call[2], **call[3])
-        kept = partial(functional.linear, row, entry.weight, entry.bias)
-        return max(0.0, min(timed(stock), timed(stock)) - timed(kept))
 
 
 def weights_to_come(run: Run, patchers: Sequence[Any]) -> int:

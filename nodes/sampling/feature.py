@@ -10,7 +10,7 @@ from comfy.model_patcher import ModelPatcher
 
 from ...rocm_ninodes.records.outcome import Aside
 from ..foreign import Survey
-from ..layers import note_gains
+from ..layers import note_uses
 from ..run import Run
 
 
@@ -23,9 +23,7 @@ class Feature(ABC):
     def __init__(self, run: Run, guider: Any, survey: Survey) -> None:
         self.run, self.guider, self.survey = run, guider, survey
         self.counts: Counter[str] = Counter()
-        """What it has saved, by name."""
-        self.saved: dict[str, float] = {}
-        """The seconds that each of those has saved, by the times of its races."""
+        """How often it has been of use, by name."""
 
     @property
     def denoiser(self) -> Any:
@@ -61,7 +59,6 @@ class Feature(ABC):
     def reset(self) -> None:
         """Forget an attempt that failed."""
         self.counts.clear()
-        self.saved = {}
 
     def conclude(self) -> None:  # noqa: B027
         """Add to the run's outcome, after an attempt that has ended well."""
@@ -80,7 +77,7 @@ def attached(run: Run, features: Sequence[Feature]) -> Iterator[None]:
         if objection is not None:
             run.outcome.aside.append(feature.aside(objection))
         else:
-            note_gains(run.outcome, feature.counts, feature.saved)
+            note_uses(run.outcome, feature.counts)
             feature.conclude()
 
 

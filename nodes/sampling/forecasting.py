@@ -10,7 +10,7 @@ from typing import Any
 from comfy.patcher_extension import WrappersMP
 from torch import Tensor
 
-from ...rocm_ninodes.records.outcome import STOCK, Advice, Aside, Gain
+from ...rocm_ninodes.records.outcome import STOCK, Advice, Aside
 from ...rocm_ninodes.sampling import advice
 from ...rocm_ninodes.sampling.forecast import Forecaster
 from ...rocm_ninodes.sampling.schedule import allowed_calls
@@ -148,7 +148,7 @@ def _sample(executor: Any, guider: Any, sigmas: Tensor, *args: Any, **kwargs: An
                 result: Tensor = executor(guider, sigmas, *args, **kwargs)
         if feature.forecaster and (remainder := feature.forecaster.remainder()) is not None:
             result = result + guider.inner_model.model_sampling.inverse_noise_scaling(sigmas[-1], remainder)
-        _record(run, feature, bool(placed))
+        _record(run, feature)
         if placed:
             run.tell(run.outcome.summary)
         return result
@@ -157,7 +157,7 @@ def _sample(executor: Any, guider: Any, sigmas: Tensor, *args: Any, **kwargs: An
     return perform("NinodesForecastSteps.sample", "forecast", device, work, sigmas=sigmas, speed=speed)
 
 
-def _record(run: Run, feature: Forecast, placed: bool) -> None:
+def _record(run: Run, feature: Forecast) -> None:
     outcome, rules, forecaster, calls = run.outcome, feature.rules, feature.forecaster, feature.skips.calls
     steps = outcome.steps = feature.skips.steps(rules.schedule.steps, feature.survey)
     steps.forecast = feature.skips.forecasts
@@ -170,7 +170,7 @@ def _record(run: Run, feature: Forecast, placed: bool) -> None:
         outcome.route, outcome.reason = STOCK, outcome.aside.pop().cause
         if not steps.skipped:
             outcome.work = "nothing was forecast" if steps.unseen else f"all {steps.total} steps ran"
-        if placed and rules.speed > 1:
+        if rules.speed > 1:
             outcome.advice.append(Advice(f"It did nothing, because {outcome.reason}.", "speed"))
         return
     if forecaster.repeats:
@@ -189,7 +189,7 @@ def _record(run: Run, feature: Forecast, placed: bool) -> None:
         steps.miss = forecaster.miss()
         off = "" if steps.miss is None else f"forecasts were {steps.miss:.0%} off the real steps that followed: "
         outcome.details.append(f"and {off}{advice.likeness(steps.miss)}")
-        outcome.gains.append(Gain("forecast steps", counted=True))
+        outcome.used.append("forecast steps")
         outcome.advice += filter(
             None, [advice.speed_advice(steps.miss, rules.speed, calls, rules.needs, feature.extra)]
         )

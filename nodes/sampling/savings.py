@@ -137,7 +137,6 @@ class AttentionRewrites(Intercepting):
                 else nullcontext()
             ):
                 yield
-            self.saved = router.tuner.saved
         finally:
             options.pop(_OVERRIDE, None)
             if previous is not None:
@@ -173,7 +172,6 @@ class LinearLayers(Intercepting):
         try:
             with self.intercepting(forms, self.counts.total, forms.scratch.buffers.clear):
                 yield
-            self.saved = forms.tuner.saved
         finally:
             forms.scratch.buffers.clear()
 

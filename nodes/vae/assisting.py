@@ -20,7 +20,7 @@ from ..layers import (
     linear_shapes,
     note_attention,
     note_convolutions,
-    note_gains,
+    note_uses,
     races_layers,
     router_for,
     tuner_for,
@@ -49,10 +49,11 @@ def assisted(run: Run, vae: Any, latent: Tensor | None) -> Iterator[None]:
         if latent is not None and latent.ndim == 5 and is_h3(model):
             stack.enter_context(_showing_progress(run, model, latent))
         yield
-    run.outcome.choices, run.outcome.gains = {}, []
+    run.outcome.choices.clear()
+    run.outcome.used.clear()
     if direct.calls:
         note_attention(run.outcome, router)
-    note_gains(run.outcome, counts, router.tuner.saved | forms.tuner.saved)
+    note_uses(run.outcome, counts)
     note_convolutions(run.outcome, convolutions)
 
 

@@ -15,7 +15,7 @@ from ...rocm_ninodes.kernels.launch import Kernels, kernels_for
 from ...rocm_ninodes.kernels.ops import VAE_OPERATIONS
 from ...rocm_ninodes.log import size_text
 from ...rocm_ninodes.policy import MEMORY_SHARE, Policy, dtype_name
-from ...rocm_ninodes.records.outcome import BLENDED, Gain, set_precision
+from ...rocm_ninodes.records.outcome import BLENDED, set_precision
 from ...rocm_ninodes.store import store_for
 from ...rocm_ninodes.vae.engine import Outcome, run_plan
 from ...rocm_ninodes.vae.networks import family_of
@@ -31,7 +31,6 @@ from .weights import BorrowedWeights, stocks_dtype
 
 SMALL_EDGE = 256
 """On less than this squared, preparing weights and racing cost a picture more than the engine saves."""
-_CLEAR_LEAD = 1.1
 _MIXED_SHARE = 0.25
 """With less of the work on fp16 operands, what `mixed` saves is lost in the noise."""
 
@@ -118,8 +117,6 @@ class EngineRun:
                 raise SlowerError(f"it is {lead:.2g}x as fast as our engine on this device")
             purpose = f" for stock's speed and rounding. In {job.precision} it takes about {lead:.2g}x as long here"
             run.outcome.advice.append(set_precision(dtype_name(dtype), purpose))
-        elif timing and timing.stock > _CLEAR_LEAD * timing.engine:
-            run.outcome.gains.append(Gain("ROCm's own decoder", timing.stock - timing.engine))
         if raced:
             load()
 
@@ -190,8 +187,6 @@ class EngineRun:
         job, outcome, (batch, frames, height, width, _) = self._job, self._run.outcome, output.shape
         outcome.work = f"{job.network} to {batch * frames} x {width}x{height}"
         outcome.precision, outcome.details = job.precision, [detail]
-        if outcome.route == BLENDED or (isinstance(self._run.plan, Plan) and self._run.plan.tiling.lean):
-            outcome.gains = []  # it was timed on the best plan
         if job.mixed and self._coarse_share < _MIXED_SHARE:
             why = "fp32 won most races, or the picture is too small to gain"
             if job.device_kind == "cpu":

@@ -8,6 +8,7 @@ import torch
 
 from ...rocm_ninodes.accuracy import STRUCTURE, error_of
 from ...rocm_ninodes.device.flags import strict_math
+from ...rocm_ninodes.device.tuning_time import as_tuning
 from ...rocm_ninodes.errors import NinodesError, NonFiniteError, UnsupportedError, is_out_of_memory
 from ...rocm_ninodes.latents import is_finite
 from ...rocm_ninodes.vae.engine import run_plan
@@ -30,7 +31,8 @@ def verify(run: Run, vae: Any, network: str) -> None:
     key = (network, vae.device, fingerprint(vae, network))
     if key not in _verdicts:
         try:
-            _verdicts[key] = _difference(run, vae, network)
+            with as_tuning():
+                _verdicts[key] = _difference(run, vae, network)
         except NonFiniteError:
             return  # says nothing about the structure; the real run reports it
         except (RuntimeError, TypeError) as error:

@@ -14,8 +14,8 @@ from ..log import size_text
 from ..records.outcome import RunOutcome
 from .values import from_plain
 
-FORMAT = 2
-"""It differs from 1 only in the fields of "outcome"."""
+FORMAT = 3
+"""It differs from 1 and 2 only in the fields of "outcome"."""
 MAGIC = "rocm-ninodes capture"
 MAX_BYTES = 32 << 30
 _SMALL, _COPIES = 16 << 20, 3

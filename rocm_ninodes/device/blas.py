@@ -16,6 +16,7 @@ from ..store import cache_dir, store_for
 from . import halves
 from .subprocess import PASSED, run_each, work_through
 from .trials import WrongError, is_alive, on_trial, remember, verdict_of
+from .tuning_time import as_tuning
 
 LIBRARIES = {"rocblas": "cublas", "hipblaslt": "cublaslt"}
 """Torch calls them by the names of NVIDIA's."""
@@ -98,7 +99,8 @@ def _trial(library: str, device: torch.device, checkpoint: Callable[[], None]) -
     store = store_for(describe(device))
     if (stored := store.get(trial_key(library))) is not None:
         return None if stored is True else f"its trial failed: {stored}"
-    verdict = run_each("device.blas", [library], [str(device)], checkpoint=checkpoint)[library]
+    with as_tuning():
+        verdict = run_each("device.blas", [library], [str(device)], checkpoint=checkpoint)[library]
     remember(store, trial_key(library), verdict)
     if verdict["status"] == PASSED:
         return None

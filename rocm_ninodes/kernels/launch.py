@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import torch
 
+from ..device.tuning_time import as_tuning
 from ..errors import KernelError, NinodesError, is_out_of_memory
 from ..hardware import Hardware
 from ..log import logger
@@ -117,7 +118,8 @@ def prepared(
     kernels = _devices.setdefault(_key(hardware, device), Kernels(forced=kernel_mode() == "force"))
     if new := [variant for variant in variants if variant not in kernels.launches and variant not in kernels.off]:
         try:
-            kernels.turn_off(_add(kernels, new, hardware, device, checkpoint))
+            with as_tuning():
+                kernels.turn_off(_add(kernels, new, hardware, device, checkpoint))
         except InterruptedError as error:
             logger.warning("ROCm Ninodes will try its fused kernels again in the next run, because %s.", error)
     return kernels if any(variant in kernels.launches for variant in variants) else None

@@ -35,17 +35,6 @@ class Advice:
 
 
 @dataclass(frozen=True)
-class Gain:
-    """A way to save time that was used."""
-
-    name: str
-    seconds: float = 0.0
-    """Saved, by times that were taken on this device."""
-    counted: bool = False
-    """Whether it is known to have spared most of some work, although that was not timed."""
-
-
-@dataclass(frozen=True)
 class Aside:
     """A way to save time that was not used."""
 
@@ -100,7 +89,8 @@ class RunOutcome:
     size: list[int] = field(default_factory=list)
     """Of pixels: how many pictures or clips, the frames of each, and their width and height."""
     steps: Steps | None = None
-    gains: list[Gain] = field(default_factory=list)
+    used: list[str] = field(default_factory=list)
+    """What ran on our code, such as "fused attention"."""
     aside: list[Aside] = field(default_factory=list)
     choices: dict[str, int] = field(default_factory=dict)
     """How often each algorithm or saving was used."""
@@ -110,6 +100,8 @@ class RunOutcome:
     advice: list[Advice] = field(default_factory=list)
     profile: str = ""
     seconds: float = 0.0
+    tuning_seconds: float = 0.0
+    """The part of `seconds` that went into trials and races."""
     peak_bytes: int = 0
     kept_bytes: int = 0
     """Of its models' dequantized weights, which stay for the next run."""
@@ -133,9 +125,8 @@ class RunOutcome:
         work = f"{self.work} in {self.precision}" if self.precision else self.work
         if self.role in ("decode", "encode", "upscale") and self.route == OURS and self.fidelity == Fidelity.EXACT:
             work = f"exact {work}"
-        saved = [f"about {gain.seconds:.3g} s saved by {gain.name}" for gain in self.gains if gain.seconds]
         kept = [f"{size_text(self.kept_bytes)} of weights kept"] if self.kept_bytes else []
-        text = ", ".join([work, *self.details, *kept, *saved, *([f"because {self.reason}"] if self.reason else [])])
+        text = ", ".join([work, *self.details, *kept, *([f"because {self.reason}"] if self.reason else [])])
         notes = [f"{unused.what}, because {unused.cause}" for unused in self.aside]
         notes += [f"{name} x{count}" for name, count in sorted(self.choices.items())]
         return f"{text} ({', '.join(notes)})" if notes else text
@@ -143,7 +134,8 @@ class RunOutcome:
     @property
     def line(self) -> str:
         """For the log."""
-        costs = f"{self.seconds:.2f} s; peak memory +{size_text(self.peak_bytes)}"
+        once = f", of which {self.tuning_seconds:.2f} s for trials and races" if self.tuning_seconds else ""
+        costs = f"{self.seconds:.2f} s{once}; peak memory +{size_text(self.peak_bytes)}"
         return f"{self.node}: {self.summary}; {self.profile} policy; {costs}"
 
 

@@ -137,8 +137,7 @@ def _gain(stages: Sequence[Stage]) -> Iterator[str]:
 
 def _measured(outcome: RunOutcome) -> dict[str, float]:
     """The seconds that each gain has saved, of those that are known to have helped."""
-    least = max(_LEAST_SECONDS, _LEAST_SHARE * outcome.seconds)
-    return {gain.name: gain.seconds for gain in outcome.gains if gain.counted or gain.seconds >= least}
+    return dict.fromkeys(outcome.used, 0.0)
 
 
 def _lines(stage: Stage) -> list[str]:
@@ -163,8 +162,6 @@ def _sentences(stage: Stage, outcome: RunOutcome) -> Iterator[str]:
     if measured and outcome.role != "forecast":
         names = (f"{name} (about {duration(time)})" if time else name for name, time in measured.items())
         yield f"What helped: {_listed(names)}."
-    if untimed := _listed(gain.name for gain in outcome.gains if gain.name not in measured):
-        yield f"Used, with no gain measured: {untimed}."
     if outcome.kept_bytes:
         yield (
             f"{size_text(outcome.kept_bytes)} of spare memory holds the dequantized weights for the next run, "

@@ -198,6 +198,6 @@ def _race(rig: Rig, ways: Sequence[Way], samples: float = 1) -> dict[str, Any]:
         "milliseconds": {name: 1000 * time for name, time in seconds.items()},
         "paper milliseconds": {way.name: 1000 * samples * on_paper(rig, way.run(), kernels) for way in ways},
         "winner": (winner if winner in ways else ways[0]).label,
-        "share saved": tuner.seconds_saved / max(seconds[ways[0].name], 1e-9) if winner in ways else 0.0,
+        "share saved": 1 - seconds[winner.name] / seconds[ways[0].name] if winner in ways[1:] else 0.0,
         "kernels": kernels,
     }

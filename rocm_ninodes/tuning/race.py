@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ..accuracy import is_close
+from ..device.tuning_time import as_tuning
 from ..errors import KernelError, is_out_of_memory
 from ..hardware import synchronize
 from ..latents import is_finite
@@ -50,7 +51,8 @@ def times_for(
     """
     if _is_complete(stored := store.get(key), entrants):
         return dict(stored)
-    times = _race(key, entrants, samples, device, checkpoint, coarse, thorough, is_right)
+    with as_tuning():
+        times = _race(key, entrants, samples, device, checkpoint, coarse, thorough, is_right)
     if _is_complete(theirs := store.get(key), entrants):  # another ComfyUI has raced meanwhile
         return dict(theirs)
     if times is not None:
@@ -64,9 +66,9 @@ def quickest(times: Times, samples: float) -> str:
     return min(totals, key=totals.__getitem__)
 
 
-@decision("race", lambda result: result[0], outward=True)
-def clear_winner(key: str, names: Sequence[str], times: Mapping[str, Any], samples: float) -> tuple[str, float]:
-    """The first of `names`, unless another beats it by more than their runs' noise. Also the seconds that that saves.
+@decision("race", outward=True)
+def clear_winner(key: str, names: Sequence[str], times: Mapping[str, Any], samples: float) -> str:
+    """The first of `names`, unless another beats it by more than their runs' noise.
 
     `times` is what the store holds under `key`. A capture keeps both, so that a replay makes the same choice.
     """
@@ -74,8 +76,7 @@ def clear_winner(key: str, names: Sequence[str], times: Mapping[str, Any], sampl
     usual = totals[names[0]]
     margins = {name: LEAST_GAIN + noise.get(names[0], 0) + noise.get(name, 0) for name in totals}
     clear = [name for name in totals if totals[name] < usual * (1 - margins[name])]
-    winner = min(clear, key=totals.__getitem__, default=names[0])
-    return winner, usual - totals[winner]
+    return min(clear, key=totals.__getitem__, default=names[0])
 
 
 def _race(

@@ -38,8 +38,6 @@ class Choice(Generic[_Candidate]):
     candidate: _Candidate
     label: str = ""
     """Under which its uses are counted. The reference has none."""
-    saving: float = 0.0
-    """The seconds that one use saves, by the times of a cautious race."""
     seconds: Mapping[str, float] = field(default_factory=dict)
     """What one use takes with each candidate that has finished the race."""
 
@@ -56,23 +54,14 @@ class Tuner:
     """Whether the reference is stock's own way, which stays unless it loses by more than the noise."""
     counts: Counter[str] = field(default_factory=Counter)
     """How often each winner other than the reference ran."""
-    saved: dict[str, float] = field(default_factory=dict)
-    """The seconds that each of those has saved, by the times of cautious races."""
     aside: dict[str, Mapping[str, str]] = field(default_factory=dict)
     """By the kind of work: why each other candidate did not do it."""
-    _decided: dict[tuple[object, ...], tuple[str, float, Times]] = field(default_factory=dict)
-
-    @property
-    def seconds_saved(self) -> float:
-        """By all winners."""
-        return sum(self.saved.values())
+    _decided: dict[tuple[object, ...], tuple[str, Times]] = field(default_factory=dict)
 
     def count(self, choice: Choice[Any]) -> None:
         """Note one use of a choice."""
         if choice.label:
             self.counts[choice.label] += 1
-            if choice.saving:
-                self.saved[choice.label] = self.saved.get(choice.label, 0) + choice.saving
 
     def choose(
         self,
@@ -100,22 +89,21 @@ class Tuner:
         field = {candidate.name: candidate for candidate in candidates if candidate.name not in aside}
         (reference,) = {candidate.reference for candidate in field.values()}
         times: Times = {}
-        saved = 0.0
         if wanted is not None:
             name, reason = wanted if wanted in field else reference, f"{wanted} was asked for"
         elif race is None or self.store is None or len(field) == 1:
             name, reason = reference, "the work is too small to race"
         else:
-            name, saved, times = self._run_race(self.store, {reference: field[reference], **field}, race)
+            name, times = self._run_race(self.store, {reference: field[reference], **field}, race)
             reason = "it lost the race"
         for other in field.keys() - {name}:
             aside[other] = "it failed its check" if other in times and times[other] is None else reason
         self.aside[work] = aside
         seconds = {other: times[other][1] * race.samples for other in field if race and times.get(other)}
-        return Choice(field[name], "" if name == reference else field[name].label, saved, seconds)
+        return Choice(field[name], "" if name == reference else field[name].label, seconds)
 
-    def _run_race(self, store: Store, field: Mapping[str, Candidate[Any]], race: Race) -> tuple[str, float, Times]:
-        """The winner, the seconds that it saves on one call, and the times."""
+    def _run_race(self, store: Store, field: Mapping[str, Candidate[Any]], race: Race) -> tuple[str, Times]:
+        """The winner, and the times."""
         names, size = list(field), race.samples * race.calls
         if (key := (race.key, size, *names)) not in self._decided:
             entrants = {name: partial(race.prepare, candidate.run) for name, candidate in field.items()}
@@ -124,12 +112,11 @@ class Tuner:
                 store, race.key, entrants, size, self.device, self.checkpoint, coarse, self.cautious, race.is_right
             )
             if times is None:
-                self._decided[key] = names[0], 0.0, {}
+                self._decided[key] = names[0], {}
             elif self.cautious:
-                winner, saved = clear_winner(race.key, names, times, size)
-                self._decided[key] = winner, saved / race.calls, times
+                self._decided[key] = clear_winner(race.key, names, times, size), times
             else:
-                self._decided[key] = quickest({name: times[name] for name in names}, size), 0.0, times
+                self._decided[key] = quickest({name: times[name] for name in names}, size), times
         return self._decided[key]
 
 

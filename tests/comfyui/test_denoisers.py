@@ -107,7 +107,7 @@ def test_padded_linear_layers_give_stocks_latent_under_a_lora_and_a_cast(flux, s
     for model, bound in ((flux, 1e-5), (patched, 1e-2)):
         ours, stock = (call(node, **flux_inputs(model)) for node in ("NinodesKSampler", "KSampler"))
         assert error_between(ours, stock) < bound
-        assert sum(gain.seconds for gain in last().gains) == last().choices[form] / 2
+        assert form in last().used
         assert f"s saved by {form}" in last().summary
     assert torch._C._len_torch_function_stack() == 0
 

@@ -103,7 +103,7 @@ def test_where_it_wins_its_race_the_log_and_the_report_give_the_time_saved(flux,
     monkeypatch.setattr(fused, "LEAST_SCORES", 1)
     call("NinodesReport")
     outcome = assert_as_stock(inputs_for(flux, latent_image=latent(1, 16, 96, 96), steps=1), torch.bfloat16)
-    assert any(gain.name == FUSED and gain.seconds > 0 for gain in outcome.gains)
+    assert FUSED in outcome.used
     assert f"s saved by {FUSED}" in outcome.line
     assert FUSED in call("NinodesReport")
 

@@ -6,10 +6,6 @@ def prefer(monkeypatch, tuner, *wanted):
 
     def winner(key, names, times, samples):
         assert all(times[name] for name in names), f"an entrant failed its check: {times}"
-        return (
-            next(((name, 0.5) for name in wanted if name in names), (names[0], 0.0))
-            if names[0] not in wanted
-            else (names[0], 0.0)
-        )
+        return names[0] if names[0] in wanted else next((name for name in wanted if name in names), names[0])
 
     monkeypatch.setattr(tuner, "clear_winner", winner)

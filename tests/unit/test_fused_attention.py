@@ -84,9 +84,7 @@ def test_where_stock_is_the_inexact_one_fp32_decides(router, monkeypatch, option
     if broken:
         own = fused.FusedAttention.__call__
         monkeypatch.setattr(fused.FusedAttention, "__call__", lambda *arguments: own(*arguments).mul_(1.01))
-        monkeypatch.setattr(
-            tuner, "clear_winner", lambda key, names, times, size: (FUSED if times[FUSED] else "stock", 0)
-        )
+        monkeypatch.setattr(tuner, "clear_winner", lambda key, names, times, size: FUSED if times[FUSED] else "stock")
     result = router.override()(with_rounded_scores, *given, **options)
     assert is_close(result, stock if broken else right, torch.float16)
     assert router.tuner.counts == ({} if broken else {FUSED: 1})
@@ -137,7 +135,7 @@ def joined(dtype=torch.float16, size=64, keys=20):
 def test_it_races_on_the_models_own_tensors_and_readies_only_what_it_needs(router, options):
     result = router.override()(plain, *joined(), 4, **options)
     assert is_close(result, plain(*joined(), 4, **options), torch.float16)
-    assert (router.tuner.counts, router.tuner.saved) == ({FUSED: 1}, {FUSED: 0.5 / 1000})
+    assert router.tuner.counts == {FUSED: 1}
     assert {(each.dtype, each.constants["HEAD"]) for each in router.asked} == {("fp16", 64)}
     ((_, times),) = router.tuner.store.items()
     assert (f"{FUSED}+tiles2" in times) == ("mask" not in options)
@@ -200,7 +198,7 @@ def test_a_launch_that_fails_gives_the_right_result_and_one_warning(router, capl
     (record,) = caplog.records
     assert "failed to launch" in record.getMessage()
     assert "failed to launch" in router.declined[1]
-    assert (router.tuner.counts[FUSED], router.tuner.seconds_saved) == (raced, pytest.approx(raced * 0.5 / 1000))
+    assert router.tuner.counts[FUSED] == raced
 
 
 def test_off_turns_it_off(router, monkeypatch):

@@ -60,7 +60,6 @@ def test_each_form_gives_the_plain_result_with_its_strides(
     expected = F.linear(x, weight, bias).float().cpu()
     assert (result.float().cpu() - expected).abs().max() <= 4 * torch.finfo(dtype).eps * expected.abs().max()
     assert (seen.strides, result.is_contiguous()) == (strides, True)
-    assert mode.tuner.seconds_saved == (0 if name == "plain linear" else 1)
     used = sum(map(len, mode.scratch.buffers.values()))
     assert 0 < used <= linear.scratch_bytes({(6, width): 1}, dtype.itemsize)
 

@@ -90,7 +90,7 @@ def test_an_unwritable_store_warns_once_and_still_remembers(tmp_path, caplog):
 def test_a_winner_must_beat_the_noise(copy, seconds, spread, winner):
     times = {"old": [0, 1], "new": seconds and [copy, seconds], NOISE: {"new": spread}}
     with journal() as outer, journal() as inner:
-        assert clear_winner("key", ["old", "new"], times, 2) == (winner, pytest.approx(0.2 * (winner == "new")))
+        assert clear_winner("key", ["old", "new"], times, 2) == winner
     assert outer == inner
     assert inner[0]["result"] == winner
 
@@ -137,7 +137,7 @@ def test_tile_settings_race_and_count_under_one_name(tmp_path):
     store.put("key", {"plain": [0, 9], "fused": [0, 3], "fused+tiles2": [0, 4], "fused+tiles3": [0, 1]})
     tuner = Tuner(store, CPU, cautious=True)
     assert tuner.choose("work", field, [], Race("key", print, 2)).run == 2
-    assert (tuner.counts, tuner.seconds_saved) == ({"fused": 1}, 16)
+    assert tuner.counts == {"fused": 1}
 
 
 @pytest.mark.parametrize("noise_entry", [None, [], {"a": None}, {"a": "0"}, {"a": -1}])
