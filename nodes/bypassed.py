@@ -13,14 +13,12 @@ _READING = ("comfy.utils:load_torch_file", "safetensors:safe_open")
 _BUILDING_A_VAE = ("comfy.sd:VAE", "comfy.sd:VAE.__init__", "comfy.sd:VAE.throw_exception_if_invalid")
 """We build it from other arguments, and perhaps twice."""
 _TEXT_ENCODER = (*_READING, "comfy.sd:load_clip", "comfy.sd:load_text_encoder_state_dicts")
+_CHECKPOINT = ("comfy.sd:load_checkpoint_guess_config", "comfy.sd:load_state_dict_guess_config")
+_DENOISER = ("comfy.sd:load_diffusion_model", "comfy.sd:load_diffusion_model_state_dict")
+_BUILDING_A_MODEL = (*_CHECKPOINT, *_DENOISER)
 BYPASSED = {
-    "CheckpointLoaderSimple": (
-        *_READING,
-        *_BUILDING_A_VAE,
-        "comfy.sd:load_checkpoint_guess_config",
-        "comfy.sd:load_state_dict_guess_config",
-    ),
-    "UNETLoader": (*_READING, "comfy.sd:load_diffusion_model", "comfy.sd:load_diffusion_model_state_dict"),
+    "CheckpointLoaderSimple": (*_READING, *_BUILDING_A_VAE, *_CHECKPOINT),
+    "UNETLoader": (*_READING, *_DENOISER),
     "CLIPLoader": _TEXT_ENCODER,
     "DualCLIPLoader": _TEXT_ENCODER,
     "VAELoader": (*_READING, *_BUILDING_A_VAE),
@@ -33,10 +31,18 @@ The samplers call stock's node. For the inside of a VAE, see `vae/structure.py`.
 
 def change_to(name: str) -> str | None:
     """What another pack has changed of the way that stock's node `name` takes."""
+    return _change_to_node(name) or replaced(BYPASSED.get(name, ()))
+
+
+def may_be_shared(name: str) -> str | None:
+    """Why the model from stock's loader `name` may not be a new one. A pack that builds it may also keep it."""
+    return _change_to_node(name) or replaced(_BUILDING_A_MODEL)
+
+
+def _change_to_node(name: str) -> str | None:
     node = stock.NODE_CLASS_MAPPINGS[name]
-    if any(map(is_foreign, (node, getattr(node, node.FUNCTION), getattr(node, "execute", None)))):
-        return f"another pack has changed stock's {name} node"
-    return replaced(BYPASSED.get(name, ()))
+    is_changed = any(map(is_foreign, (node, getattr(node, node.FUNCTION), getattr(node, "execute", None))))
+    return f"another pack has changed stock's {name} node" if is_changed else None
 
 
 def changed_tiling(direction: str) -> str | None:

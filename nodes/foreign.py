@@ -1,7 +1,7 @@
 """Whether code is another pack's, whether it is compiled, and whether it may skip steps or keep state."""
 
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial, reduce
@@ -10,10 +10,12 @@ from types import BuiltinFunctionType, FunctionType, MethodType
 from typing import Any
 
 import torch
+from comfy.patcher_extension import WrappersMP
 from torch import nn
 from torch.nn import functional
 from torch.nn.modules import module as modules
 from torch.overrides import _get_current_function_mode_stack
+from torch.utils._pytree import tree_leaves
 
 from ..rocm_ninodes.workflows.kinds import OTHER_PACK, OUR_PACK, STOCK_PACK
 
@@ -23,6 +25,14 @@ _LIBRARIES = {"torch", "einops", "numpy", "safetensors", "spandrel", *sys.stdlib
 _GUIDANCE = [f"sampler_{name}_function" for name in ("cfg", "pre_cfg", "post_cfg", "calc_cond_batch")]
 _STATEFUL = ("nodes_apg",)
 """Stock's modules whose patches carry something from step to step, as Adaptive Projected Guidance does."""
+_UNRANGED = tuple(
+    f"nodes_{name}"
+    for name in "apg cfg easycache eps flux freelunch fresca hypernetwork hypertile latent mahiro model_advanced nag "
+    "pag perpneg sag tcfg tomesd video_model".split()
+)
+"""Stock's modules whose patches have no range of steps."""
+_AROUND_THE_MODEL = (WrappersMP.CALC_COND_BATCH, WrappersMP.APPLY_MODEL, WrappersMP.DIFFUSION_MODEL)
+_WITHIN_THE_MODEL = ("patches", "patches_replace", "optimized_attention_override")
 COMPILED = "the model is compiled"
 _MODEL_METHODS = ("forward", "forward_orig", "_forward", "apply_model", "_apply_model")
 
@@ -59,6 +69,8 @@ class Survey:
     """Another pack's code: on the model, the prompts, the guider or the sampler."""
     steers: bool
     """Such code, in a place where it may change the guidance from some step on."""
+    ranged: bool
+    """A patch of stock's that is not known to act alike on every step."""
     stateful: bool
     """Any that may have kept something of a failed attempt."""
     stock_cache: bool
@@ -87,7 +99,33 @@ def survey(guider: Any, sampler: Any) -> Survey:
     foreign = any(map(is_foreign, found))
     stateful = foreign or any(home_of(value).endswith(_STATEFUL) for value in found)
     steers = any(map(is_foreign, reachable(guidance)))
-    return Survey(foreign, steers, stateful, "easycache" in options["transformer_options"], opaque)
+    return Survey(
+        foreign, steers, _may_have_a_range(options), stateful, "easycache" in options["transformer_options"], opaque
+    )
+
+
+def _may_have_a_range(options: Any) -> bool:
+    """A patch keeps its range to itself. Wrappers of the guider's own call do not count: they run on every step."""
+    inner = options["transformer_options"]
+    places = [*map(options.get, (*_GUIDANCE, "model_function_wrapper")), *map(inner.get, _WITHIN_THE_MODEL)]
+    places += map(inner.get("wrappers", {}).get, _AROUND_THE_MODEL)
+    patches = (patch.func if type(patch) is partial else patch for patch in filter(callable, tree_leaves(places)))
+    return any(pack_of(patch) == STOCK_PACK and not home_of(patch).endswith(_UNRANGED) for patch in patches)
+
+
+def runs_within(patcher: Any, options: Any, trusted: Callable[[type], bool]) -> bool:
+    """Whether another pack's code runs inside a model's layers, besides that of layers of `trusted` classes."""
+    inner = options.get("transformer_options", {})
+    places = [*map(inner.get, _WITHIN_THE_MODEL), inner.get("wrappers", {}).get(WrappersMP.DIFFUSION_MODEL)]
+    places += (value for name, value in patcher.object_patches.items() if name.startswith("diffusion_model"))
+    places += _on_layers(patcher)
+    kinds = {type(layer) for layer in _own_layers(patcher)}
+    return (
+        any(map(is_foreign, reachable(places)))
+        or any(is_foreign(kind) and not trusted(kind) for kind in kinds)
+        or any(swapped_in_class(kind, _MODEL_METHODS) for kind in kinds)
+        or swapped_in_torch(["linear"]) is not None
+    )
 
 
 def replaced(paths: Iterable[str]) -> str | None:
@@ -150,6 +188,10 @@ def _is_compiled(value: object) -> bool:
 def attached_to(patcher: Any) -> Iterator[object]:
     """The patches, wrappers and hooks that a patcher's model will run with."""
     yield from (patcher.model_options, patcher.object_patches, patcher.callbacks, patcher.wrappers)
+    yield from _on_layers(patcher)
+
+
+def _on_layers(patcher: Any) -> Iterator[object]:
     yield patcher.weight_wrapper_patches
     yield from ([getattr(entry, "inject", entry) for entry in listed] for listed in patcher.injections.values())
     for name, module in patcher.model.named_modules() if isinstance(patcher.model, nn.Module) else ():

@@ -1,7 +1,6 @@
 """The services of ComfyUI that differ between its versions, or that several nodes use."""
 
 import sys
-import uuid
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -83,17 +82,6 @@ def end_attempt() -> None:
     sys.modules["comfy_aimdo.model_vbar"].vbars_reset_watermark_limits()
 
 
-def lasting_allocations() -> AbstractContextManager[object]:
-    """For tensors that outlive a model's pass. The newest hosts record a pass's allocations, and reuse their memory."""
-    return getattr(sys.modules.get("comfy.model_prefetch"), "pause_malloc_graph", nullcontext)()
-
-
-def yet_to_pin(patcher: Any) -> int:
-    """Of the copy that DynamicVRAM makes of a model in the system's memory. The oldest hosts do not say what it has."""
-    pins = patcher.is_dynamic() and management.MAX_PINNED_MEMORY > 0
-    return int(patcher.model_size() - getattr(patcher, "loaded_ram_size", int)()) if pins else 0
-
-
 def on_device(device: torch.device) -> AbstractContextManager[object]:
     """Make a CUDA or ROCm device the current one."""
     return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
@@ -103,14 +91,3 @@ def compute_dtype(model: Any) -> torch.dtype:
     """The dtype that this patcher's denoiser computes in, whichever clone of it is loaded now."""
     dtype: torch.dtype = model.get_model_object("manual_cast_dtype") or model.model.get_dtype()
     return dtype
-
-
-def cast_clone(patcher: Any, dtype: torch.dtype | None) -> Any:
-    """A clone of a model patcher whose layers cast their weights as they run, so the stored weights stay as they are.
-
-    Its id follows from the original's, because ComfyUI reloads the weights whenever that id changes.
-    """
-    clone = patcher.clone()
-    clone.force_cast_weights = True
-    clone.patches_uuid = uuid.uuid5(patcher.patches_uuid, str(dtype))
-    return clone

@@ -18,6 +18,7 @@ from . import selftest, watching
 from .catalog import kind_of, title_of
 from .compare import session
 from .host import EDITORS, prompt_server, running_job
+from .kept.memory import expire
 from .reporting import account_of, written
 from .switch import overrides, setting
 from .switch.queued import setting_of
@@ -69,7 +70,10 @@ async def _switch(request: web.Request) -> Any:
 
 
 async def _set_switch(request: web.Request) -> Any:
+    was_on = setting.current().on
     setting.change(await _body(request))
+    if was_on and not setting.current().on:
+        expire()
     overrides.release()
     return await _switch(request)
 

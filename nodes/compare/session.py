@@ -23,6 +23,7 @@ from ...rocm_ninodes.latents import is_finite
 from ...rocm_ninodes.records.outcome import BLENDED, RunOutcome
 from ...rocm_ninodes.workflows.comparing import OURS, SIDES, STOCK, Plan, stage_nodes, tag_of
 from .. import host
+from ..kept.memory import expire
 from ..recording import host_version
 
 MOST_TIMED = 3
@@ -194,12 +195,13 @@ def find(comparison_id: str) -> Comparison:
 
 
 def end(comparison_id: str) -> None:
-    """Stop its runs and nobody else's, and let go of its pictures."""
+    """Stop its runs and nobody else's, and let go of its pictures and of kept weights."""
     if (comparison := _open.pop(comparison_id, None)) is not None:
         for job in comparison.jobs():
             host.prompt_server().prompt_queue.delete_queue_item(lambda queued, own=job[1]: queued[1] == own)
             if host.running_job(job[1]):
                 management.interrupt_current_processing()
+        expire()
 
 
 def _is_black(picture: Tensor) -> bool:

@@ -36,9 +36,8 @@ def _stock_format(layer: Any) -> Format | None:
     if isinstance(layer.weight, comfy.quant_ops.QuantizedTensor):
         emulated = layer._full_precision_mm or getattr(layer, "comfy_force_cast_weights", False)
         name = _EMULATED.get(layer.quant_format) if emulated else None
-    else:  # DynamicVRAM converts a file's weight as it pages it in
-        paged_as = getattr(layer, "weight_comfy_model_dtype", None) if hasattr(layer, "_v") else None
-        name = "fp8" if (paged_as or layer.weight.dtype) in _FP8 else None
+    else:
+        name = "fp8" if layer.weight.dtype in _FP8 else None
     if name is None or is_foreign(type(layer)) or vars(layer).keys() & _STOCK_METHODS:
         return None
     changed = swapped_in_class(type(layer), _STOCK_METHODS) or replaced(["comfy.ops:cast_bias_weight"])
@@ -54,7 +53,7 @@ def _gguf_format(layer: Any) -> Format | None:
         home_of(getattr(kind, method, None)) != kind.__module__ for method in _GGUF_METHODS
     ):
         return None
-    loras = [lora for listed, _ in getattr(layer.weight, "patches", ()) for lora in listed]
+    loras = _loras_of(layer)
     # Another pack's patch may give something else each time that it is merged.
     if loras and (any(map(is_foreign, reachable(loras))) or replaced(["comfy.lora:calculate_weight"])):
         return None
@@ -62,16 +61,34 @@ def _gguf_format(layer: Any) -> Format | None:
 
 
 def state_of(model: Any, layer: Any) -> Hashable:
-    """None while a function changes the weight on each call. Hooks write into the weight, and are not seen here."""
+    """None while a function changes the weight on each call."""
     if layer.weight_function or layer.bias_function:
         return None
     gguf_settings = getattr(layer, "dequant_dtype", None), getattr(layer, "patch_dtype", None)
     return model.current_weight_patches_uuid, id(layer.weight), id(layer.bias), gguf_settings
 
 
-def merges_as_it_pages_in(layer: Any) -> bool:
-    """Under DynamicVRAM, the call that pages a weight in uses it as merged, and later calls as rounded again."""
-    return any(getattr(layer, f"{part}_lowvram_function", None) for part in ("weight", "bias"))
+def sources_of(layer: Any) -> list[Tensor]:
+    """The stored tensors that a layer's weight and bias are made from. The numbers of GGUF's LoRAs come as one more."""
+    loras = [vars(part) if hasattr(part, "weights") else part for part in reachable(_loras_of(layer))]
+    tensors, numbers = [], []
+    for part in reachable([layer.weight, layer.bias, loras]):
+        if isinstance(part, comfy.quant_ops.QuantizedTensor):
+            tensors += part.state_dict("weight").values()
+        elif isinstance(part, Tensor):
+            tensors.append(part.as_subclass(Tensor))
+        elif isinstance(part, int | float):
+            numbers.append(part)
+    return [*tensors, torch.tensor(numbers, dtype=torch.float64, device="cpu")] if numbers else tensors
+
+
+def is_ggufs(kind: type) -> bool:
+    """Whether it is one of ComfyUI-GGUF's layers, which write into no weight."""
+    return kind.__qualname__.startswith("GGMLOps.")
+
+
+def _loras_of(layer: Any) -> list[Any]:
+    return [lora for listed, _ in getattr(layer.weight, "patches", ()) for lora in listed]
 
 
 class Operands(TorchFunctionMode):

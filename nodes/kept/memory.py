@@ -1,4 +1,4 @@
-"""Giving the memory of kept weights back: when ComfyUI asks, and when anything else fills the machine."""
+"""Giving the memory of kept weights back: when ComfyUI asks, when the machine fills, and when it is idle."""
 
 import math
 import threading
@@ -14,7 +14,10 @@ from torch import nn
 
 from ...rocm_ninodes.hardware import describe
 from ...rocm_ninodes.sampling.weight_cache import WeightCache, headroom
+from .. import host
 
+IDLE_SECONDS = 120.0
+"""With an empty queue, after which kept weights are freed."""
 _POLL_SECONDS = 0.2
 
 
@@ -25,7 +28,9 @@ class KeptWeights(nn.Module):
         super().__init__()
         self.cache = WeightCache()
         self.in_use = threading.Event()
-        """Of the latest run."""
+        """Set while a run uses the weights. Each run has an event of its own."""
+        self.has_expired = False
+        """Whether they are to go as soon as that run has ended."""
 
 
 class _Patcher(ModelPatcher):
@@ -83,6 +88,14 @@ def relieve(device: torch.device, coming: float = 0) -> int:
     return give_back(device, coming - headroom(describe(device))) if holds else 0
 
 
+def expire() -> None:
+    """Free all kept weights: now, or at the end of the run that uses them."""
+    for device, patcher in list(_patchers.items()):
+        patcher.model.has_expired = True
+        if not patcher.model.in_use.is_set():
+            give_back(device, math.inf)
+
+
 @contextmanager
 def accounted(device: torch.device) -> Iterator[None]:
     """For a block in which weights are kept. From its start, ComfyUI lists them, and the free memory is watched."""
@@ -90,12 +103,15 @@ def accounted(device: torch.device) -> Iterator[None]:
     patcher, in_use = _patchers[device], threading.Event()
     patcher.model.in_use = in_use
     in_use.set()
+    patcher.model.has_expired = False
     _list(patcher)
     threading.Thread(target=_watch, args=(patcher, in_use), name="rocm-ninodes-kept", daemon=True).start()
     try:
         yield
     finally:
         in_use.clear()
+        if patcher.model.has_expired:
+            give_back(device, math.inf)
         if patcher.model.cache.entries:
             _list(patcher)  # it may have been unloaded meanwhile, and filled again
 
@@ -110,6 +126,11 @@ def _list(patcher: _Patcher) -> None:
 
 def _watch(patcher: _Patcher, in_use: threading.Event) -> None:
     """Loaders, other packs' nodes and other programs take memory without asking ComfyUI."""
+    busy_at = time.monotonic()
     while patcher.model.in_use is in_use and (in_use.is_set() or patcher.model.cache.entries):
+        if in_use.is_set() or host.waiting_jobs():
+            busy_at = time.monotonic()
+        elif time.monotonic() - busy_at >= IDLE_SECONDS:
+            give_back(patcher.load_device, math.inf)
         relieve(patcher.load_device)
         time.sleep(_POLL_SECONDS)

@@ -12,16 +12,14 @@ from ...rocm_ninodes.records.outcome import Aside
 from ...rocm_ninodes.sampling.weight_cache import cap
 from .. import host
 from ..foreign import COMPILED, is_compiled
+from ..given import stand_in
 from ..run import Run, perform
 from .layers import remade_layers
 from .serving import ABSENCE, Serving, make_way, objection_to, weights_to_come
 
 
 class TunedCLIP(comfy.sd.CLIP):
-    """It shares everything with the plain one. Encoding a prompt is a single pass, and stays stock's."""
-
-    def __init__(self, clip: Any) -> None:
-        self.__dict__.update(vars(clip))
+    """It stands in for a plain one. Encoding a prompt is a single pass, and stays stock's."""
 
     def clone(self, *args: Any, **options: Any) -> Any:
         """As stock's, such as for a LoRA."""
@@ -40,7 +38,7 @@ class TunedCLIP(comfy.sd.CLIP):
 
     def _write(self, run: Run, tokens: Any, write: Any) -> Any:
         patcher, device = self.patcher, self.patcher.load_device
-        if objection := COMPILED if is_compiled(patcher) else objection_to(patcher):
+        if objection := COMPILED if is_compiled(patcher) else objection_to(patcher, patcher.model_options):
             run.outcome.aside.append(Aside(ABSENCE, objection, lost=True))
             return write()
         self.load_model(tokens)
@@ -48,7 +46,7 @@ class TunedCLIP(comfy.sd.CLIP):
         reserve = estimate(tokens, device=device) + management.minimum_inference_memory()
         dtype = torch.bfloat16 if management.should_use_bf16(device) else torch.float32
         # A layer that runs only once, as a picture's encoder does, is not worth its memory.
-        serving = Serving(run, patcher, dtype, reserve + weights_to_come(run, [patcher]), patience=1)
+        serving = Serving(patcher, dtype, reserve + weights_to_come([patcher]), patience=1)
         try:
             with serving.attached():
                 result = write()
@@ -66,4 +64,5 @@ def tune_clip(clip: Any) -> Any:
     """Anything but a plain CLIP that can write, and has such weights, is handed on as it is."""
     suits = type(clip) is comfy.sd.CLIP and not vars(clip).keys() & {"generate", "clone"}
     writes = suits and any(hasattr(module, "sample_token") for module in clip.cond_stage_model.modules())
-    return TunedCLIP(clip) if writes and cap() and remade_layers(clip.cond_stage_model) else clip
+    gains = writes and cap() and not clip.patcher.is_dynamic() and remade_layers(clip.cond_stage_model)
+    return stand_in(clip, TunedCLIP) if gains else clip

@@ -7,10 +7,10 @@ import nodes as stock
 from comfy_api.latest import io
 
 from ...rocm_ninodes.workflows.twins import PREFIX
-from ..bypassed import unless_changed
+from ..bypassed import may_be_shared, unless_changed
 from ..kept.text import tune_clip
 from ..run import perform
-from ..sampling.forecasting import with_set_forecast
+from ..sampling.forecasting import set_forecasting
 from ..schema import Node, node_schema, vae_precision_input
 from ..switch.queued import in_force
 from . import building
@@ -41,10 +41,10 @@ def _clip_output() -> io.Clip.Output:
 
 
 def _load(name: str, work: Callable[..., tuple[Any, ...]], **inputs: Any) -> io.NodeOutput:
-    first, *others = map(tune_clip, perform(PREFIX + name, "load", None, unless_changed(name, work), **inputs))
-    return io.NodeOutput(
-        with_set_forecast(first) if name in ("CheckpointLoaderSimple", "UNETLoader") else first, *others
-    )
+    outputs = perform(PREFIX + name, "load", None, unless_changed(name, work), **inputs)
+    if name in ("CheckpointLoaderSimple", "UNETLoader") and may_be_shared(name) is None:
+        vars(outputs[0]).update(set_forecasting(outputs[0]))
+    return io.NodeOutput(*map(tune_clip, outputs))
 
 
 class NinodesCheckpointLoaderSimple(Node):

@@ -1,20 +1,13 @@
 """Where the conditioning or the guidance of a run changes, so that earlier steps say little about later ones."""
 
-import inspect
-import re
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from types import FunctionType
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from ...rocm_ninodes.workflows.kinds import STOCK_PACK
-from ..foreign import pack_of, reachable
-
 Edge = tuple[float, bool]
 """A sigma, and whether something ends there: it holds down to and at that sigma. Otherwise it starts at it."""
-_SIGMA_NAME = re.compile(r"sigma_(start|end|hi|lo)|(start|end)_sigma")
 
 
 class State(NamedTuple):
@@ -30,7 +23,7 @@ class Changes:
 
     def __init__(self, guider: Any) -> None:
         self._guider = guider
-        self._edges = sorted({*_in_conditions(guider.conds), *_in_patches(guider.model_options)})
+        self._edges = sorted(set(_in_conditions(guider.conds)))
 
     def scheduled(self, sigma: float) -> Hashable:
         """Equal for two sigmas unless something starts or ends between them."""
@@ -76,21 +69,6 @@ def _in_conditions(conds: Mapping[str, Any]) -> Iterator[Edge]:
         for hook in (hook for group in groups for hook in getattr(group, "hooks", ())):
             frames = getattr(getattr(hook, "hook_keyframe", None), "keyframes", ())
             yield from _edges((getattr(frame, "start_t", None), False) for frame in frames)
-
-
-def _in_patches(options: Mapping[str, Any]) -> Iterator[Edge]:
-    """ComfyUI's own patches keep the ends of their range under such names as `sigma_start` and `sigma_end`."""
-    for patch in reachable([options]):
-        if callable(patch) and not isinstance(patch, type) and pack_of(patch) == STOCK_PACK:
-            ranged = ((name, value) for name, value in _kept_by(patch).items() if _SIGMA_NAME.fullmatch(name))
-            yield from _edges((value, name.endswith(("end", "lo")) or name.startswith("end")) for name, value in ranged)
-
-
-def _kept_by(patch: Any) -> Mapping[str, object]:
-    """A function's closure, or an object's attributes."""
-    if type(patch) is FunctionType:
-        return inspect.getclosurevars(patch).nonlocals
-    return getattr(getattr(patch, "__self__", patch), "__dict__", {})
 
 
 def _edges(found: Iterable[tuple[object, bool]]) -> Iterator[Edge]:

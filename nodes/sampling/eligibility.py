@@ -66,6 +66,8 @@ class Eligibility:
             return "the guider comes from another pack, and may change its guidance unseen"
         if self._survey.steers:
             return f"another pack's patch may change the guidance at any step, or skip steps itself. {ONE_OF_TWO}"
+        if self._survey.ranged:
+            return f"another node may act on only some of the steps, and does not say on which. {ONE_OF_TWO}"
         euler = needs_of("euler", self.run_info)
         if self.schedule.steps < euler.steps:
             least = f"at least {euler.calls} real steps, in a run of {euler.steps} or more"

@@ -13,6 +13,9 @@ from ..foreign import Survey
 from ..layers import note_uses
 from ..run import Run
 
+WITHIN = "NinodesTuneModel.sample"
+"""Names a run within a sampler that is not ours."""
+
 
 class Feature(ABC):
     """It is asked whether it applies before any of our features has attached, so it never meets their patches."""

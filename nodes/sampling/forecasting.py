@@ -15,33 +15,34 @@ from ...rocm_ninodes.sampling import advice
 from ...rocm_ninodes.sampling.forecast import Forecaster
 from ...rocm_ninodes.sampling.schedule import allowed_calls
 from ..foreign import Survey, survey
+from ..given import Attributes
 from ..run import Run, perform
-from ..switch.queued import in_force
+from ..switch.queued import for_current_node, in_force
 from .changes import State
 from .eligibility import ONE_OF_TWO, Eligibility
 from .feature import Feature, attached
 from .skips import Skips, watching_skips
 
 KEY = "rocm_ninodes_forecast"
-"""In a model's options: its speed, or None for that of the running prompt's setting."""
 _ARGUMENTS = ("extra_args", "callback", "noise", "latent_image", "denoise_mask")
 _SKIPPED_TOO = f"another node skips steps too. {ONE_OF_TWO}"
 
 
-def with_forecast(model: Any, speed: float | None) -> Any:
-    """A clone that forecasts at this speed, in place of any that it had."""
+def forecasting(model: Any, speed: float | None) -> Attributes:
+    """What makes a patcher forecast at this speed, in place of any that it had. None is the running prompt's."""
     if speed is not None:
         advice.check_speed(speed)
-    clone = model.clone()
-    clone.model_options[KEY] = speed
-    clone.remove_wrappers_with_key(WrappersMP.SAMPLER_SAMPLE, KEY)
-    clone.add_wrapper_with_key(WrappersMP.SAMPLER_SAMPLE, KEY, _sample)
-    return clone
+    others = {key: listed for key, listed in model.wrappers.get(WrappersMP.SAMPLER_SAMPLE, {}).items() if key != KEY}
+    return {"wrappers": {**model.wrappers, WrappersMP.SAMPLER_SAMPLE: {**others, KEY: [partial(_sample, speed)]}}}
 
 
-def with_set_forecast(model: Any) -> Any:
-    """One that forecasts if the running prompt's setting says so. That yields to a node which the user has placed."""
-    return with_forecast(model, None) if in_force().forecast and KEY not in model.model_options else model
+def set_forecasting(model: Any) -> Attributes:
+    """The same if the setting asks for it. That yields to a node which the user has placed."""
+    return forecasting(model, None) if for_current_node().forecast and not _forecasts(model) else {}
+
+
+def _forecasts(model: Any) -> bool:
+    return KEY in model.wrappers.get(WrappersMP.SAMPLER_SAMPLE, {})
 
 
 class Forecast(Feature):
@@ -118,7 +119,7 @@ class ForecastCheck(Feature):
     forecastable = False
 
     def concerns_model(self) -> bool:
-        return KEY not in self.guider.model_options
+        return not _forecasts(self.guider.model_patcher)
 
     def attached(self) -> AbstractContextManager[object]:
         def sample(executor: Any, guider: Any, sigmas: Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -133,9 +134,9 @@ class ForecastCheck(Feature):
         return self.wrapping(WrappersMP.SAMPLER_SAMPLE, sample)
 
 
-def _sample(executor: Any, guider: Any, sigmas: Tensor, *args: Any, **kwargs: Any) -> Any:
+def _sample(placed: float | None, executor: Any, guider: Any, sigmas: Tensor, *args: Any, **kwargs: Any) -> Any:
     """Each attempt at a run comes through here, and gets a feature of its own."""
-    given, placed = dict(zip(_ARGUMENTS, args, strict=False)) | kwargs, guider.model_options[KEY]
+    given = dict(zip(_ARGUMENTS, args, strict=False)) | kwargs
     if (speed := placed or in_force().forecast_speed) is None:
         return executor(guider, sigmas, *args, **kwargs)
 

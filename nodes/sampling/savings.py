@@ -24,10 +24,10 @@ from ...rocm_ninodes.sampling.weight_cache import cap
 from .. import host
 from ..foreign import COMPILED, Survey, is_foreign, swapped_in_class, swapped_in_torch
 from ..kept.layers import remade_layers
-from ..kept.serving import ABSENCE, Serving, objection_to, weights_to_come
+from ..kept.serving import ABSENCE, PAGED, Serving, objection_to, weights_to_come
 from ..layers import attention_scratch, linear_shapes, note_attention, races_layers, router_for, tuner_for
 from ..run import Run
-from .feature import Feature, models_of
+from .feature import WITHIN, Feature, models_of
 
 _OVERRIDE = "optimized_attention_override"
 _MEMO_SHARE = 0.05
@@ -190,8 +190,12 @@ class KeptWeights(Feature):
         return cap() > 0 and any(remade_layers(patcher.model) for patcher in models_of(self.guider).values())
 
     def objection(self) -> str | None:
-        objections = (objection_to(patcher, math.prod(self._shape)) for patcher in models_of(self.guider).values())
+        options, size = self.guider.model_options, math.prod(self._shape)
+        objections = (objection_to(patcher, options, size) for patcher in models_of(self.guider).values())
         return self.survey.opaque or next(filter(None, objections), None)
+
+    def aside(self, objection: str) -> Aside:
+        return Aside(self.absence, objection, lost=objection != PAGED)
 
     @contextmanager
     def attached(self) -> Iterator[None]:
@@ -201,13 +205,18 @@ class KeptWeights(Feature):
         # With less than this free, ComfyUI would stop batching the positive and the negative pass.
         reserve = ATTENTION_MARGIN * estimate + their_memory + management.minimum_inference_memory()
 
+        wary = self.survey.foreign or self.run.node == WITHIN
+
         def apply(executor: Any, *args: Any, **kwargs: Any) -> Any:
-            if not is_compiling() and (model := executor.class_obj) not in self._servings:
-                patcher = next((patcher for patcher in patchers if patcher.model is model), None)
-                if patcher is not None:
-                    coming = weights_to_come(self.run, [*patchers, *extras]) + scratch_for(self.run, patcher)
-                    self._servings[model] = Serving(self.run, patcher, host.compute_dtype(patcher), reserve + coming)
-                    undo.enter_context(self._servings[model].attached())
+            model = executor.class_obj
+            if is_compiling():
+                pass
+            elif model in self._servings:
+                self._servings[model].before_next_pass()
+            elif patcher := next((patcher for patcher in patchers if patcher.model is model), None):
+                coming = weights_to_come([*patchers, *extras]) + scratch_for(self.run, patcher)
+                self._servings[model] = Serving(patcher, host.compute_dtype(patcher), reserve + coming, wary=wary)
+                undo.enter_context(self._servings[model].attached())
             return executor(*args, **kwargs)
 
         with ExitStack() as undo, self.wrapping(WrappersMP.APPLY_MODEL, apply):

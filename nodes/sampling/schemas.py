@@ -15,8 +15,10 @@ from ..host import compute_dtype
 from ..run import Run, perform
 from ..schema import Node, node_schema, precision_input
 from ..switch.queued import in_force
-from .forecasting import with_forecast, with_set_forecast
-from .tuning import check_start, tune_model, with_models
+from .feature import models_of
+from .forecasting import forecasting
+from .models import changed_clone, tuned_for_a_run
+from .tuning import check_start, tuning
 
 _PRECISION = (
     "How finely the model calculates. auto keeps ComfyUI's choice, and samples again in fp32 if the picture would be "
@@ -86,18 +88,15 @@ def _latent_output() -> io.Latent.Output:
     return io.Latent.Output(tooltip="The finished latent, for a VAE to decode.")
 
 
-def _tuned(model: Any, precision: str) -> Any:
-    return with_set_forecast(tune_model(model, precision))
-
-
 def _sample(name: str, run: Run, precision: str, **inputs: Any) -> Any:
-    """Stock's node `name`, on a tuned clone of its model or of its guider's. As in a capture, one output is bare."""
+    """Stock's node `name`, with its model or its guider's tuned meanwhile. As in a capture, one output is bare."""
     check_start(inputs["latent_image"]["samples"])
     run.outcome.work = _IDLE
     if "guider" not in inputs:
-        result = call_stock(name, **inputs | {"model": _tuned(inputs["model"], precision)})
+        with tuned_for_a_run([inputs["model"]], precision):
+            result = call_stock(name, **inputs)
         return result if len(result) > 1 else result[0]
-    with with_models(inputs["guider"], partial(_tuned, precision=precision)):
+    with tuned_for_a_run(models_of(inputs["guider"]).values(), precision):
         result = call_stock(name, **inputs)
     if run.outcome.steps is None and len(inputs["sigmas"]):
         run.outcome.route, run.outcome.work = STOCK, "sampled as stock does"
@@ -106,14 +105,15 @@ def _sample(name: str, run: Run, precision: str, **inputs: Any) -> Any:
 
 
 def _tune(run: Run, model: Any, precision: str) -> Any:
-    tuned = tune_model(model, precision)
-    run.outcome.work = f"{type(model.model).__name__} set to sample in {dtype_name(compute_dtype(tuned))}"
+    tuned = changed_clone(run, model, partial(tuning, precision=precision))
+    if tuned is not model:
+        run.outcome.work = f"{type(model.model).__name__} set to sample in {dtype_name(compute_dtype(tuned))}"
     return tuned
 
 
 def _forecast(run: Run, model: Any, speed: float) -> Any:
     run.outcome.work = f"{type(model.model).__name__} set to forecast at speed {speed:g}"
-    return with_forecast(model, speed)
+    return changed_clone(run, model, partial(forecasting, speed=speed))
 
 
 class _Sampler(Node):

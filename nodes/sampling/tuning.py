@@ -1,9 +1,9 @@
 """The wrappers that bring the policy to any sampler: precision, math flags, memory headroom and the guards."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import comfy.model_management as management
 import comfy.sampler_helpers as helpers
@@ -21,34 +21,40 @@ from ...rocm_ninodes.sampling.headroom import batch_factor
 from ...rocm_ninodes.sampling.watch import StepWatch
 from .. import host
 from ..foreign import survey
+from ..given import Attributes, casting, holding
 from ..host import compute_dtype
 from ..kept.serving import make_way
 from ..run import Run, current_run, perform
 from .causes import Inputs, cause_of, certain_fault, likely_fault
-from .feature import attached, models_of
+from .feature import WITHIN, attached, models_of
 from .forecasting import ForecastCheck
 from .pacing import Pacing
 from .savings import OwnInput, savings, scratch_for
 from .skips import watching_skips
 
 KEY = "rocm_ninodes"
-_WITHIN = "NinodesTuneModel.sample"
-"""Names a run within a sampler that is not ours."""
-_PRECISION, _STOCK_PRECISION = "rocm_ninodes_precision", "rocm_ninodes_stock_precision"
 
 
-def tune_model(model: Any, precision: str) -> Any:
-    """A clone that samples under the policy. With "auto" it keeps a precision that it was given earlier."""
-    dtype = requested_dtype(precision)
-    tuned = model.clone() if dtype in (None, compute_dtype(model)) else _computing_in(model, dtype)
-    if dtype is not None:
-        tuned.model_options.setdefault(_STOCK_PRECISION, dtype_name(compute_dtype(model)))
-        tuned.model_options[_PRECISION] = precision
+class Precision(NamedTuple):
+    """A precision that a user has set for a model. It is attached to the patcher, and so reaches its clones."""
+
+    asked: str = "auto"
+    stocks: str = ""
+    """What the model would have computed in without it."""
+
+
+def tuning(model: Any, precision: str) -> Attributes:
+    """What makes a patcher sample under the policy. With "auto" it keeps a precision that it was given earlier."""
+    wrappers = dict(model.wrappers)
     for kind, wrapper in ((WrappersMP.OUTER_SAMPLE, _sample), (WrappersMP.PREPARE_SAMPLING, _prepare)):
         # Ours goes outermost, so that a second attempt also starts other wrappers, such as EasyCache, afresh.
-        others = {key: wrappers for key, wrappers in tuned.wrappers.get(kind, {}).items() if key != KEY}
-        tuned.wrappers[kind] = {KEY: [wrapper], **others}
-    return tuned
+        others = {key: listed for key, listed in wrappers.get(kind, {}).items() if key != KEY}
+        wrappers[kind] = {KEY: [wrapper], **others}
+    if (dtype := requested_dtype(precision)) is None:
+        return {"wrappers": wrappers}
+    stocks = model.attachments.get(KEY, Precision()).stocks or dtype_name(compute_dtype(model))
+    attachments = {**model.attachments, KEY: Precision(precision, stocks)}
+    return {"wrappers": wrappers, "attachments": attachments, **_computing_in(model, dtype)}
 
 
 def check_start(latent: Tensor) -> None:
@@ -57,10 +63,10 @@ def check_start(latent: Tensor) -> None:
         check_values(part, "starting latent", "Rerun the sampler or encoder that made it with precision fp32.")
 
 
-def _computing_in(model: Any, dtype: torch.dtype | None) -> Any:
-    clone = host.cast_clone(model, dtype)
-    clone.add_object_patch("manual_cast_dtype", dtype)
-    return clone
+def _computing_in(model: Any, dtype: torch.dtype) -> Attributes:
+    if dtype == compute_dtype(model):
+        return {}
+    return {**casting(model, dtype), "object_patches": {**model.object_patches, "manual_cast_dtype": dtype}}
 
 
 def _prepare(executor: Any, model: Any, noise_shape: Any, conds: Any, *args: Any, **kwargs: Any) -> Any:
@@ -109,7 +115,7 @@ def _sample(
         run.outcome.work = f"{len(sigmas) - 1} steps on {_described(shapes) if packed else list(latent.shape)}"
         return result
 
-    if (run := current_run()) is not None and run.outcome.role == "sample" and run.node != _WITHIN:
+    if (run := current_run()) is not None and run.outcome.role == "sample" and run.node != WITHIN:
         return work(run)
     recorded = {
         "model": guider.model_patcher,
@@ -118,7 +124,7 @@ def _sample(
         "sigmas": sigmas,
         "seed": order[3],
     }
-    return perform(_WITHIN, "sample", guider.model_patcher.load_device, work, **recorded)
+    return perform(WITHIN, "sample", guider.model_patcher.load_device, work, **recorded)
 
 
 def _described(shapes: Sequence[Sequence[int]]) -> str:
@@ -143,7 +149,8 @@ def _guarded(
     """Sample, with one more attempt in fp32 after a non-finite step, and one unbatched after running out of memory."""
     guider, conds, steps = given.guider, given.conds, len(given.sigmas) - 1
     model, found = guider.model_patcher, survey(guider, sampler)
-    precision, dtype = model.model_options.get(_PRECISION, "auto"), compute_dtype(model)
+    precision = model.attachments.get(KEY, Precision())
+    dtype = compute_dtype(model)
     devices = [run.device] if run.device.type == "cuda" else []
     random_states = torch.get_rng_state(), [torch.cuda.get_rng_state(device) for device in devices]
     features, check, unbatched = savings(run, guider, found, latent.shape), ForecastCheck(run, guider, found), False
@@ -170,7 +177,7 @@ def _guarded(
         pacing = Pacing(run, guider, found, partial(getattr, watch, "steps"))
         try:
             with (
-                with_models(guider, partial(_variant, None if dtype == compute_dtype(model) else dtype, unbatched)),
+                _for_attempt(guider, dtype, unbatched),
                 strict_math() if run.policy.tuned else nullcontext(),
                 attached(run, [*always, pacing, *([] if unbatched else features)]),
                 watching_skips(guider, found) if found.may_skip else nullcontext() as skips,
@@ -178,7 +185,7 @@ def _guarded(
                 result = _watched(watch, attempt, callback, steps)
             break
         except NonFiniteError as error:
-            if advice := _non_finite_advice(given, dtype, precision, found.stateful):
+            if advice := _non_finite_advice(given, dtype, precision.asked, found.stateful):
                 where = f"Sampling gave NaN or infinity at {error} in {dtype_name(dtype)}"
                 raise NonFiniteError(f"{where}, which would decode to a black picture. {advice}") from None
             run.warn(
@@ -211,7 +218,8 @@ def _guarded(
             feature.reset()
 
     outcome = run.outcome
-    outcome.precision, outcome.stock_precision = dtype_name(dtype), model.model_options.get(_STOCK_PRECISION, "")
+    outcome.precision = dtype_name(dtype)
+    outcome.stock_precision = precision.stocks
     outcome.steps = skips.steps(steps, found) if skips else Steps(steps, steps)
     outcome.steps.forecastable = check.forecastable
     if outcome.steps.skipped:
@@ -222,25 +230,16 @@ def _guarded(
 
 
 @contextmanager
-def with_models(guider: Any, change: Callable[[Any], Any]) -> Iterator[None]:
-    """Let a guider use clones of its models. It is not copied, because another pack may have bound methods to it."""
-    models = models_of(guider)
-    try:
-        vars(guider).update({name: change(model) for name, model in models.items()})
+def _for_attempt(guider: Any, dtype: torch.dtype, unbatched: bool) -> Iterator[None]:
+    """Put a guider's models in the dtype and the batching that a second attempt needs."""
+    changes_dtype = dtype != compute_dtype(guider.model_patcher)
+    with ExitStack() as undo:
+        for model in models_of(guider).values():
+            if changes_dtype:
+                undo.enter_context(holding(model, _computing_in(model, dtype)))
+            if unbatched:  # ComfyUI batches as many conditions as the patcher's free memory allows
+                undo.enter_context(holding(model, {"get_free_memory": lambda device: 0}))
         yield
-    finally:
-        vars(guider).update(models)
-
-
-def _variant(dtype: torch.dtype | None, unbatched: bool, model: Any) -> Any:
-    """A model as a second attempt needs it."""
-    if dtype not in (None, compute_dtype(model)):
-        model = _computing_in(model, dtype)
-    if unbatched:
-        # ComfyUI batches as many conditions as the patcher's free memory allows. This clone is ours alone.
-        model = model.clone()
-        model.get_free_memory = lambda device: 0
-    return model
 
 
 def _watched(watch: StepWatch, attempt: Callable[..., Tensor], callback: Any, steps: int) -> Tensor:

@@ -4,11 +4,11 @@ Each answers as ours only to ComfyUI's executor, and only in a prompt that was q
 that calls, subclasses or wraps a stock node meets what was there before.
 """
 
+import asyncio
 import inspect
 import uuid
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 from types import MethodType
 from typing import Any
 
@@ -18,16 +18,23 @@ from comfy_api.latest import io
 from comfy_execution.progress import get_progress_state
 from comfy_execution.utils import get_executing_context
 
+from ...rocm_ninodes.log import logger
+from ...rocm_ninodes.policy import MIXED
 from ...rocm_ninodes.records.outcome import STOCK
 from ...rocm_ninodes.workflows.comparing import tag_of
-from ...rocm_ninodes.workflows.twins import SWITCHED
+from ...rocm_ninodes.workflows.twins import LOADERS, SWITCHED
 from .. import host, watching
+from ..kept.memory import expire
 from . import queued, setting, tuned
 
 PICTURE_KEY = "rocm_ninodes_forecast"
 """A saved picture has this text beside its prompt."""
 _ABSENT: Any = object()
+_POLL_SECONDS = 0.1
 _installed: list["_Override"] = []
+_requests: set[asyncio.Task[Any]] = set()
+"""Those whose prompt needs the overrides, and may not be in the queue yet."""
+_later: list[asyncio.TimerHandle] = []
 
 
 class _Override:
@@ -72,16 +79,26 @@ def on_prompt(request: Any) -> Any:
         now = queued.OFF if side == STOCK else replace(now, on=True)
     if now.active and request.get("prompt_id") is None:
         request["prompt_id"] = str(uuid.uuid4())
-    queued.note(str(request.get("prompt_id")), now)
-    _install() if now.active else release()
+    now = queued.note(str(request.get("prompt_id")), now)
+    if now.active:
+        _install()
+        _hold_until_answered()
+    else:
+        release()
     _note_in_pictures(request, now.forecast_speed)
     return request
 
 
 def release() -> None:
-    """Put stock's attributes back, unless a prompt may still need ours."""
-    if not _installed or setting.current().active or queued.any_waiting():
+    """Put stock's attributes back once no prompt can need ours. It runs in the server's loop."""
+    while _later:
+        _later.pop().cancel()
+    if not _installed or _requests or setting.current().active:
         return
+    if queued.any_waiting():  # ComfyUI tells nobody when a prompt ends or is deleted
+        _later.append(host.prompt_server().loop.call_later(_POLL_SECONDS, release))
+        return
+    expire()
     while _installed:
         if (override := _installed.pop()).in_place:
             delattr(override.node, override.attribute)
@@ -89,18 +106,40 @@ def release() -> None:
                 setattr(override.node, override.attribute, override.hidden)
 
 
+def _hold_until_answered() -> None:
+    """ComfyUI checks a prompt before that enters the queue, and may refuse it."""
+
+    def answered(task: asyncio.Task[Any]) -> None:
+        _requests.discard(task)
+        release()
+
+    if task := asyncio.current_task():
+        _requests.add(task)
+        task.add_done_callback(answered)
+
+
 def _install() -> None:
-    """Over whatever is there now."""
+    """Install the overrides, on top of any other pack's."""
     for name in SWITCHED & stock.NODE_CLASS_MAPPINGS.keys():
         node = stock.NODE_CLASS_MAPPINGS[name]
         own_fingerprint = issubclass(node, io.ComfyNode) and first_real_override(node, "fingerprint_inputs")
         fingerprint = "fingerprint_inputs" if own_fingerprint else "IS_CHANGED"
-        for attribute, ours in ((node.FUNCTION, tuned.run), (fingerprint, _fingerprint)):
+        for attribute, ours in ((node.FUNCTION, _run), (fingerprint, _fingerprint)):
             if not isinstance(vars(node).get(attribute), _Override) and not inspect.iscoroutinefunction(
                 getattr(node, attribute, None)
             ):
                 _installed.append(_Override(name, node, attribute, ours))
                 setattr(node, attribute, _installed[-1])
+
+
+def _run(name: str, now: setting.Setting, theirs: Callable[..., Any], inputs: dict[str, Any]) -> Any:
+    """Run a node under the part of the setting that holds for it."""
+    if not queued.is_fingerprinted():
+        if name in LOADERS:  # its model would stay tuned in the cache, after the switch has gone off
+            return theirs(**inputs)
+        if now.forecast or now.precision == MIXED:
+            logger.info("%s runs inside another pack's node, so it gets no forecast steps and no mixed.", name)
+    return tuned.run(name, queued.for_current_node(), theirs, inputs)
 
 
 def _fingerprint(name: str, now: setting.Setting, theirs: Callable[..., Any] | None, inputs: dict[str, Any]) -> Any:
@@ -114,7 +153,6 @@ def _begin(now: setting.Setting) -> None:
     if (watch := watching.current()) is None or watch.is_switched:
         return
     watch.is_switched = True
-    watch.on_end.callback(partial(host.prompt_server().loop.call_soon_threadsafe, release))
     plain = {override.name for override in _installed if override.is_new and override.in_place}
     fingerprints = {name: now.fingerprint(name) for name in plain}
     for node in get_progress_state().dynprompt.get_original_prompt().values() if not watch.states else ():

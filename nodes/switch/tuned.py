@@ -2,25 +2,26 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from functools import partial
 from typing import Any
 
 import comfy.model_base
 import comfy.model_management as management
-import comfy.sd
+import comfy.samplers
 import nodes as stock
-import torch
 
 from ...rocm_ninodes.log import logger
 from ...rocm_ninodes.policy import MIXED
 from ...rocm_ninodes.workflows.twins import CHECKPOINTS, LATENT_UPSCALERS, LOADERS, PREFIX, WIDGETS, WITH_A_VAE
-from ..bypassed import change_to
+from ..bypassed import change_to, may_be_shared
+from ..given import holding, stand_in
 from ..kept.text import tune_clip
-from ..sampling.forecasting import with_set_forecast
-from ..sampling.tuning import tune_model, with_models
+from ..sampling.feature import models_of
+from ..sampling.forecasting import set_forecasting
+from ..sampling.models import tuned_for_a_run
+from ..sampling.tuning import tuning
 from ..upscaling.tuned import tune_upscaler, upscale_latent
 from ..vae.structure import is_customised
-from ..vae.tuned import TunedVAE, tune, untune
+from ..vae.tuned import TunedVAE, tune, tuned_kind
 from .setting import Setting
 
 
@@ -35,15 +36,11 @@ def run(name: str, setting: Setting, method: Callable[..., Any], inputs: dict[st
         if objection:
             logger.info("The switch runs stock's %s on a tuned model or VAE, because %s.", name, objection)
         with ExitStack() as undo:
-            if "guider" in inputs:
-                undo.enter_context(with_models(inputs["guider"], partial(_tuned, setting)))
-            result = method(**{key: _tuned(setting, value) for key, value in inputs.items()})
+            result = method(**{key: _for_a_run(undo, setting, value) for key, value in inputs.items()})
     outputs = getattr(result, "args", result)
-    return (
-        tuple(_tuned(setting, value) for value in outputs)
-        if name in LOADERS and isinstance(outputs, Sequence)
-        else result
-    )
+    if name in LOADERS and isinstance(outputs, Sequence):
+        return tuple(_to_hand_on(name, setting, value) for value in outputs)
+    return result
 
 
 def _twin_objection(name: str) -> str | None:
@@ -62,26 +59,43 @@ def _as_twin(name: str, setting: Setting, inputs: dict[str, Any]) -> tuple[Any, 
     if name in CHECKPOINTS and precision != "auto":
         precision = MIXED  # fp32 would apply to the model too
     own = {} if precision == "auto" else {"precision": precision}
-    outputs = stock.NODE_CLASS_MAPPINGS[PREFIX + name].execute(**inputs, **own).args
-    return tuple(_as_loaded(value, setting) if isinstance(value, comfy.sd.VAE) else value for value in outputs)
+    outputs: tuple[Any, ...] = stock.NODE_CLASS_MAPPINGS[PREFIX + name].execute(**inputs, **own).args
+    for vae in (value for value in outputs if isinstance(value, TunedVAE) and value.first_stage_model is not None):
+        vae.ninodes_settings = (setting.precision, 0)
+        vae.ninodes_saved_dtype = management.vae_dtype(vae.device, vae.working_dtypes)
+    return outputs
 
 
-def _as_loaded(vae: Any, setting: Setting) -> Any:
-    """Our loaders may keep a VAE more finely than stock's do. It is saved as stock would save it."""
-    if vae.first_stage_model is not None:
-        dtype = management.vae_dtype(vae.device, vae.working_dtypes)
-        if dtype != vae.vae_dtype:
-            vae.get_sd = partial(_state_in, vae.first_stage_model, dtype)
-    return untune(vae)[0] if setting.precision != "auto" else vae
-
-
-def _state_in(model: torch.nn.Module, dtype: torch.dtype) -> dict[str, torch.Tensor]:
-    return {name: value.to(dtype) if value.is_floating_point() else value for name, value in model.state_dict().items()}
-
-
-def _tuned(setting: Setting, value: Any) -> Any:
-    if isinstance(getattr(value, "model", None), comfy.model_base.BaseModel) and hasattr(value, "wrappers"):
-        return with_set_forecast(tune_model(value, "auto") if setting.on else value)
-    if setting.on and not is_customised(value) and value.first_stage_model is not None:
-        return tune(value, setting.precision)
+def _for_a_run(undo: ExitStack, setting: Setting, value: Any) -> Any:
+    """An input, tuned until `undo` closes. Whatever the node does to it happens to the object that it was given."""
+    if _is_model(value) or isinstance(value, comfy.samplers.CFGGuider):
+        models = [value] if _is_model(value) else models_of(value).values()
+        undo.enter_context(tuned_for_a_run(models, "auto" if setting.on else None))
+        return value
+    if setting.on and _is_plain_vae(value):
+        undo.enter_context(holding(value, {"ninodes_settings": (setting.precision, 0)}))
+        return stand_in(value, tuned_kind(value))
     return tune_upscaler(tune_clip(value)) if setting.on else value
+
+
+def _to_hand_on(name: str, setting: Setting, value: Any) -> Any:
+    """A loader's output, tuned for good. A new model is tuned where it is, so that no second patcher holds it."""
+    if not _is_model(value):
+        if setting.on and _is_plain_vae(value):
+            return tune(value, setting.precision)
+        return tune_upscaler(tune_clip(value)) if setting.on else value
+    if reason := may_be_shared(name):
+        logger.info("The switch hands on the model of %s untuned, because %s. Stock's samplers tune it.", name, reason)
+        return value
+    if setting.on:
+        vars(value).update(tuning(value, "auto"))
+    vars(value).update(set_forecasting(value))
+    return value
+
+
+def _is_model(value: Any) -> bool:
+    return isinstance(getattr(value, "model", None), comfy.model_base.BaseModel) and hasattr(value, "wrappers")
+
+
+def _is_plain_vae(value: Any) -> bool:
+    return not is_customised(value) and value.first_stage_model is not None

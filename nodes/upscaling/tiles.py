@@ -15,9 +15,10 @@ from ...rocm_ninodes.device.flags import strict_math
 from ...rocm_ninodes.errors import RAW_ERRORS, NinodesError, NonFiniteError, is_out_of_memory
 from ...rocm_ninodes.latents import check_values, is_finite
 from ...rocm_ninodes.policy import MEMORY_SHARE, MIXED, dtype_name
-from ...rocm_ninodes.records.outcome import BLENDED, Advice, Aside, set_precision
+from ...rocm_ninodes.records.outcome import BLENDED, STOCK, Advice, Aside, set_precision
 from .. import host, memory
-from ..foreign import COMPILED, has_compiled_parts
+from ..bypassed import call_stock
+from ..foreign import COMPILED, has_compiled_parts, home_of
 from ..layers import CONVOLUTION_SCRATCH, convolutions_for, note_convolutions
 from ..run import Run
 
@@ -60,9 +61,25 @@ class Tiles:
                 self._run.outcome.precision = MIXED
 
 
+def is_spandrels(kind: type) -> bool:
+    """Whether it is the class of the image models that Load Upscale Model gives."""
+    return kind.__name__ == "ImageModelDescriptor" and home_of(kind).startswith("spandrel.")
+
+
 def upscale(run: Run, upscale_model: Any, image: Tensor, precision: str) -> Tensor:
     """`[B, H, W, C] -> [B, H * scale, W * scale, 3 or 4]`, a frame at a time into an output that is allocated once."""
     check_values(image, "picture", "Check the node that made it.")
+    if not any(map(is_spandrels, type(upscale_model).__mro__)):
+        run.outcome.route = STOCK
+        run.outcome.work = "stock's node ran"
+        run.outcome.reason = "the upscale model is another pack's own kind"
+        pictures: Tensor = call_stock("ImageUpscaleWithModel", upscale_model=upscale_model, image=image)[0]
+        return pictures
+    if upscale_model.output_channels not in (1, 3):
+        raise NinodesError(
+            f"This upscale model makes pictures of {upscale_model.output_channels} channels, and ComfyUI's node takes "
+            "only colour or grey ones from it. Use another upscale model."
+        )
     (count, height, width, channels), scale = image.shape, upscale_model.scale
     has_alpha = channels == 4 != upscale_model.input_channels
     if channels - has_alpha != upscale_model.input_channels:

@@ -7,20 +7,17 @@ from typing import Any
 from torch import Tensor
 
 from ...rocm_ninodes.device.flags import strict_math
-from ..foreign import home_of
+from ..given import stand_in
 from ..layers import convolutions_for, note_convolutions, races_layers
 from ..run import Run, current_run, perform
-from .tiles import Tiles
+from .tiles import Tiles, is_spandrels
 
 
 def tune_upscaler(value: Any) -> Any:
-    """One of spandrel's image models that shares its network with the plain one. Anything else is left as it is."""
-    kind: Any = type(value)
-    if kind.__name__ != "ImageModelDescriptor" or not home_of(kind).startswith("spandrel."):
+    """One of spandrel's image models that stands in for the plain one. Anything else is left as it is."""
+    if not is_spandrels(type(value)):
         return value
-    tuned: Any = object.__new__(_tuned_kind(kind))
-    vars(tuned).update(vars(value))
-    return tuned
+    return stand_in(value, _tuned_kind(type(value)))
 
 
 @cache

@@ -44,7 +44,7 @@ def benchmark_against_stock(
 ) -> Timing | None:
     """None if the job is too small to race, or stock's decode would not fit.
 
-    `engine` decodes a clip, and `kernels` names those that it uses. It may leave another clone of the VAE loaded.
+    `engine` decodes a clip, and `kernels` names those that it uses. It may leave the VAE loaded in stock's dtype.
     """
     scales = family_of(job.network).scales(dict(job.weights))
     edge = SAMPLE_EDGES["clip" if scales.frames and clip.shape[1] > 1 else "picture"] // scales.pixels
@@ -63,9 +63,14 @@ def benchmark_against_stock(
         """Each has been checked by other means, and they round differently, so no result is compared."""
         return lambda: decode().new_ones(1, device="cpu", dtype=torch.float32)
 
+    def by_stock() -> Tensor:
+        with in_dtype(run, vae, dtype):
+            pixels: Tensor = vae.decode(from_clip(vae, sample))
+        return pixels
+
     field = [
         Candidate(_ENGINE, lambda: engine(sample), _ENGINE),
-        Candidate(_STOCK, lambda: in_dtype(run, vae, dtype).decode(from_clip(vae, sample)), _ENGINE),
+        Candidate(_STOCK, by_stock, _ENGINE),
     ]
     layers = hashlib.sha256(repr(job.weights).encode()).hexdigest()[:8]
     key = (

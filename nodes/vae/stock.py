@@ -4,12 +4,12 @@ ComfyUI's estimates can be several times too high. So where one is above the bud
 and only a run that really reaches it gives way: to tiles of the picture, then to tiles in time too, then to a refusal.
 """
 
-import copy
 import gc
 import math
-from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -23,6 +23,7 @@ from ...rocm_ninodes.policy import MEMORY_SHARE, dtype_name
 from ...rocm_ninodes.records.outcome import BLENDED, STOCK, Advice
 from ...rocm_ninodes.vae.blending import blend_arguments
 from .. import host, memory
+from ..given import casting, holding
 from ..run import Run
 from .assisting import assisted, is_h3
 from .structure import is_customised
@@ -53,7 +54,11 @@ class Tiles:
 
 def run_stock(run: Run, vae: Any, direction: str, tensor: Tensor, dtype: torch.dtype | None, tiles: Tiles) -> Tensor:
     """What `vae.decode` or `vae.encode` returns, or its tiled form if that was asked for or nothing else fits."""
-    vae = in_dtype(run, vae, dtype or (None if is_customised(vae) else getattr(vae, "ninodes_host_dtype", None)))
+    with in_dtype(run, vae, dtype or (None if is_customised(vae) else getattr(vae, "ninodes_host_dtype", None))):
+        return _within_budget(run, vae, direction, tensor, tiles)
+
+
+def _within_budget(run: Run, vae: Any, direction: str, tensor: Tensor, tiles: Tiles) -> Tensor:
     if tiles.arguments is not None:
         return _call(run, vae, direction, tensor, tiles.arguments, tiles.size)
     sizes = _sizes(vae, direction, tensor)
@@ -130,24 +135,30 @@ def _arguments(vae: Any, direction: str, tiles: Tiles) -> Mapping[str, int | Non
     return {**space, "tile_t": tiles.frames, "overlap_t": tiles.frame_overlap}
 
 
-def in_dtype(run: Run, vae: Any, dtype: torch.dtype | None) -> Any:
-    """A VAE that computes in `dtype`, on the same stored weights."""
-    if dtype is None or dtype == getattr(vae, "vae_dtype", dtype):
-        return vae
-    if is_customised(vae):
-        run.warn(f"this VAE comes from another pack, so it keeps its own dtype in place of {dtype_name(dtype)}.")
-        return vae
-    other = copy.copy(vae)
-    other.vae_dtype, other.patcher = dtype, host.cast_clone(vae.patcher, dtype)
-    return other
+@contextmanager
+def in_dtype(run: Run, vae: Any, dtype: torch.dtype | None) -> Iterator[None]:
+    """Within this block a VAE computes in `dtype`, on the same stored weights."""
+    with ExitStack() as undo:
+        if dtype is not None and dtype != getattr(vae, "vae_dtype", dtype):
+            if is_customised(vae):
+                run.warn(
+                    f"this VAE comes from another pack, so it keeps its own dtype in place of {dtype_name(dtype)}."
+                )
+            else:
+                undo.enter_context(holding(vae, {"vae_dtype": dtype}))
+                undo.enter_context(holding(vae.patcher, casting(vae.patcher, dtype)))
+        yield
 
 
-def _watched(vae: Any, used: list[str]) -> Any:
-    """A copy that notes when ComfyUI, out of memory, turns to tiles by itself."""
-    other = copy.copy(vae)
-    for name in _OWN_FALLBACKS if is_h3(vae.first_stage_model) else _OWN_FALLBACKS + _MODELS_OWN:
-        setattr(other, name, lambda *a, _name=name, **k: used.append(_name) or getattr(vae, _name)(*a, **k))  # type: ignore[func-returns-value]
-    return other
+def _noting_tiles(vae: Any, used: list[str]) -> AbstractContextManager[None]:
+    """Within this block `used` gets an entry when ComfyUI, out of memory, turns to tiles by itself."""
+
+    def noted(name: str, method: Callable[..., Tensor], *args: Any, **options: Any) -> Tensor:
+        used.append(name)
+        return method(*args, **options)
+
+    names = _OWN_FALLBACKS if is_h3(vae.first_stage_model) else _OWN_FALLBACKS + _MODELS_OWN
+    return holding(vae, {name: partial(noted, name, getattr(vae, name)) for name in names if hasattr(vae, name)})
 
 
 def _call(
@@ -167,7 +178,7 @@ def _call(
         if run.policy.tuned:
             stack.enter_context(strict_math())
         if not is_customised(vae):
-            vae = _watched(vae, tiled)
+            stack.enter_context(_noting_tiles(vae, tiled))
             stack.enter_context(assisted(run, vae, tensor if direction == "decode" else None))
         with limit or nullcontext():
             result: Tensor = getattr(vae, direction if arguments is None else f"{direction}_tiled")(

@@ -5,10 +5,12 @@ from dataclasses import replace
 from typing import Any
 
 import comfy.sd
+import torch
 from torch import Tensor
 
 from ...rocm_ninodes.records.outcome import Role
 from ...rocm_ninodes.vae.plan import MIN_TILE
+from ..given import stand_in
 from ..run import perform
 from . import route
 from .stock import Tiles
@@ -20,6 +22,15 @@ class TunedVAE(comfy.sd.VAE):
 
     ninodes_settings = ("auto", 0)
     """The precision and the tile size."""
+    ninodes_saved_dtype: torch.dtype | None = None
+    """Under the switch, the dtype in which stock's loader would have kept it."""
+
+    def get_sd(self) -> dict[str, Tensor]:
+        """The weights as stock would save them."""
+        weights: dict[str, Tensor] = super().get_sd()
+        if (dtype := self.ninodes_saved_dtype) in (None, self.vae_dtype):
+            return weights
+        return {name: value.to(dtype) if value.is_floating_point() else value for name, value in weights.items()}
 
     def decode(self, samples_in: Tensor, vae_options: dict[str, Any] | None = None) -> Tensor:
         """As stock's. `vae_options` belong to models that the engine does not compute, so stock gets those calls."""
@@ -51,12 +62,17 @@ class TunedVAE(comfy.sd.VAE):
 
 def tune(vae: Any, precision: str = "auto", tile_size: int = 0) -> Any:
     """A VAE that shares the model and the patcher of a plain one, which stays as it is."""
-    kind: Any = type(vae)
-    ours = {name: getattr(TunedVAE, name) for name in METHODS}
-    bases = (kind,) if isinstance(vae, TunedVAE) else (TunedVAE, kind)
-    tuned: Any = object.__new__(TunedVAE if kind is comfy.sd.VAE else type(kind.__name__, bases, ours))
+    tuned: Any = object.__new__(tuned_kind(vae))
     vars(tuned).update(_attributes(vae), ninodes_settings=(precision, tile_size))
     return tuned
+
+
+def tuned_kind(vae: Any) -> type:
+    """The class of a VAE, with our four methods."""
+    if (kind := type(vae)) is comfy.sd.VAE:
+        return TunedVAE
+    bases = (kind,) if isinstance(vae, TunedVAE) else (TunedVAE, kind)
+    return type(kind.__name__, bases, {name: getattr(TunedVAE, name) for name in METHODS})
 
 
 def untune(vae: Any, precision: str = "auto", tile_size: int = 0) -> tuple[Any, str, int]:
@@ -76,6 +92,8 @@ def _plain(vae: TunedVAE) -> Any:
     if type(vae) is not TunedVAE:
         below = super(TunedVAE, type(vae))
         kind = type(type(vae).__name__, (type(vae),), {name: getattr(below, name) for name in METHODS})
+    if vars(vae).keys().isdisjoint(METHODS):
+        return stand_in(vae, kind)
     plain = object.__new__(kind)
     vars(plain).update(_attributes(vae))
     return plain

@@ -9,10 +9,13 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from ..device.rates import Rates
 from ..hardware import Hardware
 from ..policy import MEMORY_SHARE, parse_gigabytes, policy_for
 
 VARIABLE = "ROCM_NINODES_KEPT_WEIGHTS_GB"
+LEAST_SAVING = 0.05
+"""Of a pass."""
 _TRAFFIC = {"fp8": 3, "mxfp8": 3, "nvfp4": 2.5, "Q8_0": 7, "Q5_K": 23, "Q6_K": 23}
 _OTHER_TRAFFIC, _LORA_TRAFFIC = 15, 25
 """The bytes that stock moves to make one weight of a format, and to merge one LoRA into it."""
@@ -41,7 +44,39 @@ class Entry(NamedTuple):
     nbytes: int
     state: Hashable
     call: tuple[Any, ...]
-    """These two are all that the operands depend on: the layer's state, and how it was called."""
+    checksum: list[Tensor]
+    """These three are all that the operands depend on: the layer's state, how it was called, and its stored bytes."""
+
+
+class Payoff:
+    """What keeping weights saves of a pass, by the paper clock's rates for the calls that have been seen."""
+
+    def __init__(self, coverage: float, checked_each_pass: bool) -> None:
+        """`coverage` is the share of the model's linear weights whose calls will be seen."""
+        self._coverage = coverage
+        self._check_traffic = int(checked_each_pass)
+        self._saved = self._possible = self._whole = 0.0
+
+    def note(self, found: Format, outputs: int, inputs: int, rows: int, tokens: int, fits: bool) -> None:
+        """Add one layer's call on `rows` rows, in sequences of `tokens`. Only a weight that `fits` can be kept."""
+        weights = outputs * inputs
+        # A block has 24 N d^2 operations in linear layers, and 4 N^2 d in attention.
+        attention = tokens / (6 * min(outputs, inputs)) / Rates.fused_attention
+        product = max(2 * weights * rows * (1 / Rates.linear + attention), 2 * weights / Rates.bandwidth)
+        self._whole += (product + weights * found.traffic / Rates.bandwidth) / self._coverage
+        saving = weights * (found.traffic - self._check_traffic) / Rates.bandwidth
+        self._possible += saving
+        self._saved += saving if fits else 0
+
+    @property
+    def is_enough(self) -> bool:
+        """Whether it is worth the memory."""
+        return self._saved >= LEAST_SAVING * self._whole
+
+    @property
+    def could_be_enough(self) -> bool:
+        """The same, if every weight were to fit."""
+        return self._possible >= LEAST_SAVING * self._whole
 
 
 class WeightCache:
@@ -50,8 +85,6 @@ class WeightCache:
     def __init__(self) -> None:
         self.entries: dict[tuple[int, str], Entry] = {}
         self.latest_model = 0
-        self.seconds_per_weight: dict[Hashable, float] = {}
-        """What stock takes to make one, as timed on this device."""
         self._lock = threading.RLock()
 
     def held(self, model: int | None = None) -> int:

@@ -290,7 +290,8 @@ def test_a_retry_starts_the_features_afresh_and_they_do_not_object_to_each_other
         narrow = guider.inner_model.manual_cast_dtype == torch.bfloat16
         return own(guider, x, sigma, *arguments, **options) * (torch.nan if narrow and sigma[0] < 0.9 else 1)
 
-    model = pack("nodes.host").cast_clone(wan, torch.bfloat16)
+    model = wan.clone()
+    vars(model).update(pack("nodes.given").casting(wan, torch.bfloat16))
     model.add_object_patch("manual_cast_dtype", torch.bfloat16)
     monkeypatch.setattr(CFGGuider, "predict_noise", poison)
     call("NinodesKSampler", **video_inputs(model))

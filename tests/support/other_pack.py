@@ -11,7 +11,7 @@ import comfy.sd
 import folder_paths
 import nodes
 import torch
-from comfy_execution.graph_utils import ExecutionBlocker
+from comfy_execution.graph_utils import ExecutionBlocker, GraphBuilder
 
 gc.freeze()  # ComfyUI collects after prompts
 NODE_CLASS_MAPPINGS = {}
@@ -99,7 +99,27 @@ def Guidance(model):
     return (clone,)
 
 
+@their("LATENT", **SAMPLING, steps="INT")
+def Expander(model, positive, latent_image, steps):
+    graph, settings = GraphBuilder(), {"seed": 7, "cfg": 2.0, "sampler_name": "euler", "scheduler": "simple"}
+    given = {"model": model, "positive": positive, "negative": positive, "latent_image": latent_image}
+    sampler = graph.node("KSampler", **given, **settings, steps=steps, denoise=1.0)
+    return {"result": (sampler.out(0),), "expand": graph.finalize()}
+
+
+@their(serial="STRING")
+def Kept(serial):
+    return {"ui": {"bytes": [ours("nodes.kept.memory").cache_on(torch.device("cpu")).held()]}}
+
+
+@their("MODEL")
+def Fp8Loader():
+    path = folder_paths.get_full_path("diffusion_models", "seeded_wan.safetensors")
+    return (comfy.sd.load_diffusion_model(path, {"dtype": torch.float8_e4m3fn}),)
+
+
 class _Writer(torch.nn.Module):
+    __module__ = "comfy.text_encoders"  # it stands for one of stock's
     sample_token = set_clip_options = reset_clip_options = lambda *given: None
 
     def __init__(self):

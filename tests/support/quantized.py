@@ -81,6 +81,8 @@ def with_lora(patcher, strength=1.0, **drawn):
 
 
 class _Writer(comfy.text_encoders.llama.BaseLlama, comfy.text_encoders.llama.BaseGenerate, nn.Module):
+    __module__ = "comfy.text_encoders"  # it stands for one of stock's
+
     def __init__(self, sizes, dtype, device, operations):
         super().__init__()
         self.model = comfy.text_encoders.llama.Llama2_(

@@ -152,7 +152,7 @@ def with_tensor(**fields):
         (pickle.dumps({1}), "instruction"),
         (pickle.dumps({(1,): 2}), "dict key"),
         (b"\x80\x04\x8e" + (2**62).to_bytes(8, "little") + b".", "cut short"),
-        (pickle.dumps({**pickle.loads(SMALL), "format": 3}), "format 3.*update"),
+        (pickle.dumps({**pickle.loads(SMALL), "format": 4}), "format 4.*update"),
         (pickle.dumps({**pickle.loads(SMALL), "inputs": 2}), "inputs field"),
         (with_tensor(shape=[10**6, 10**6]), "declares the shape"),
         (with_tensor(shape=[0, 2**70], data=b""), "absurd"),
