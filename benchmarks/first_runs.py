@@ -5,7 +5,18 @@
 
 import argparse
 
+from rocm_ninodes.host.server import Host
+from tools import environment
+
 from .support import run_support
+
+_FILES = [
+    "vae/seeded_flux_vae.safetensors",
+    "vae/seeded_wan_vae.safetensors",
+    "vae/seeded_ltx23_vae.safetensors",
+    "vae/seeded_hunyuan15_vae.safetensors",
+    "upscale_models/seeded_esrgan.safetensors",
+]
 
 
 def main() -> None:
@@ -14,6 +25,7 @@ def main() -> None:
     parser.add_argument("works", nargs="*", help="the first words of the works to run; by default all")
     parser.add_argument("--cpu", action="store_true", help="time decodes and upscales on this CPU")
     arguments = parser.parse_args()
+    Host(environment.host()).write_seeded(environment.MODELS, _FILES)
     run_support("first_runs", *arguments.works, simulated=not arguments.cpu)
 
 

@@ -55,7 +55,7 @@ def races_layers(run: Run) -> bool:
     return run.policy.tuned or bool(torch.version.hip and run.device.type == "cuda")
 
 
-def convolutions_for(run: Run, mixed: bool = False) -> Convolutions:
+def convolutions_for(run: Run, model: object = None, mixed: bool = False) -> Convolutions:
     """For the convolutions of one run. With `mixed`, fp32 operands may be rounded to fp16."""
     tuner = tuner_for(run, Counter())
 
@@ -66,7 +66,7 @@ def convolutions_for(run: Run, mixed: bool = False) -> Convolutions:
         ws.mixed, ws.on_work = rounds, lambda done: tuner.checkpoint()
         return ws
 
-    return Convolutions(tuner, workspace)
+    return Convolutions(tuner, workspace, model)
 
 
 def note_convolutions(outcome: RunOutcome, service: Convolutions) -> None:

@@ -56,6 +56,10 @@ class PromptReuse(Feature):
         return isinstance(self.denoiser, wan.WanModel)
 
     def objection(self) -> str | None:
+        patcher = self.guider.model_patcher
+        if patcher.is_dynamic() and patcher.patches:
+            # The call that pages a weight in uses it as merged, and later calls use it as rounded again.
+            return "DynamicVRAM merges the LoRA as it pages weights in, so they differ from step to step"
         return _untouchable(self.survey) or _changes_prompt_work(self.guider)
 
     def attached(self) -> AbstractContextManager[object]:

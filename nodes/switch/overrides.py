@@ -99,6 +99,7 @@ def release() -> None:
         _later.append(host.prompt_server().loop.call_later(_POLL_SECONDS, release))
         return
     expire()
+    logger.info("The switch has put stock's nodes back.")
     while _installed:
         if (override := _installed.pop()).in_place:
             delattr(override.node, override.attribute)

@@ -36,7 +36,8 @@ class Tiles:
         if precision not in UPSCALE_PRECISIONS:
             raise NinodesError(f"precision is {precision!r}. Choose one of {', '.join(UPSCALE_PRECISIONS)}.")
         self._run, self._model, self._mixed = run, model, precision == MIXED
-        self._service = None if has_compiled_parts(network) else convolutions_for(run, self._mixed)
+        self._network = network
+        self._service = None if has_compiled_parts(network) else convolutions_for(run, network, self._mixed)
         self._services = [self._service] if self._service else []
         if self._service is None:
             run.outcome.aside.append(Aside("convolutions are left as they are", COMPILED, lost=True))
@@ -49,7 +50,7 @@ class Tiles:
         if not self._mixed or is_finite(result):
             return result
         self._run.warn("a tile had NaN or infinity in mixed, so it is redone in fp32.", set_precision("auto"))
-        self._service, self._mixed = convolutions_for(self._run), False
+        self._service, self._mixed = convolutions_for(self._run, self._network), False
         self._services.append(self._service)
         return self(tile)
 

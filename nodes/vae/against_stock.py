@@ -23,8 +23,8 @@ from .weights import stocks_dtype
 
 SAMPLE_EDGES = {"picture": 512, "clip": 256}
 """In pixels. A clip's sample has two latent frames."""
-_LEAST_SAMPLES = 2
-"""A smaller job is not worth a race."""
+LEAST_SAMPLES = {"picture": 2, "clip": 5, "on a CPU": 40}
+"""A race decodes four samples. A smaller job cannot pay for that."""
 _RUNS = 1000
 """So that what only a first run pays, such as the engine's own races, does not count."""
 _ENGINE, _STOCK = "engine", "stock"
@@ -47,12 +47,13 @@ def benchmark_against_stock(
     `engine` decodes a clip, and `kernels` names those that it uses. It may leave the VAE loaded in stock's dtype.
     """
     scales = family_of(job.network).scales(dict(job.weights))
-    edge = SAMPLE_EDGES["clip" if scales.frames and clip.shape[1] > 1 else "picture"] // scales.pixels
+    kind = "clip" if scales.frames and clip.shape[1] > 1 else "picture"
+    edge = SAMPLE_EDGES[kind] // scales.pixels
     sample, dtype = clip[:1, :2, :edge, :edge], stocks_dtype(vae)
     samples = clip.numel() / sample.numel()
     if (
         (run.device.type == "cpu" and dtype == torch.float32)
-        or samples < _LEAST_SAMPLES
+        or samples < LEAST_SAMPLES["on a CPU" if run.device.type == "cpu" else kind]
         or sample.shape[2:4] != (edge, edge)
     ):
         return None
@@ -78,7 +79,7 @@ def benchmark_against_stock(
         f"{dtype_name(dtype)} from {dtype_name(vae.vae_dtype)}, on {'x'.join(map(str, sample.shape[1:4]))}"
     )
     try:
-        choice = tuner_for(run, Counter()).decide(key, field, [], Race(key, prepare, samples, _RUNS))
+        choice = tuner_for(run, Counter()).decide(key, field, [], Race(key, prepare, samples, _RUNS, brief=True))
     except RuntimeError as error:
         if isinstance(error, KernelError) or is_out_of_memory(error):
             return None  # the real run meets these too, and knows what to do

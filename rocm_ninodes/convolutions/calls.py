@@ -10,14 +10,17 @@ from torch import Tensor
 from ..device.halves import FindPeak
 from ..kernels.operation import ALIGNMENT
 from ..policy import DTYPES, dtype_name
+from ..tuning.budget import can_pay
 from ..vae.conv.blocks import convolve
 from ..vae.conv.choice import choose_convolution
 from ..vae.conv.description import NARROW, Conv, Convolution, Layer
 from ..vae.workspace import Workspace
 
 LEAST_PIXELS = 48 * 48
-_SAMPLE_PIXELS, _SAMPLE_FLOPS = 192 * 192, 1e11
-"""A race's sample outgrows the caches, and takes a few milliseconds on a GPU."""
+_DOUBLINGS = (4, 3, 2, 1, 0)
+"""Of LEAST_PIXELS, in a race's sample, so that layers of like sizes share one race. The first outgrows the caches."""
+_RUNS = 20
+"""Of the sample: ten in the race against torch, and as many among our own algorithms before that."""
 
 
 @dataclass(frozen=True)
@@ -73,10 +76,16 @@ class Call:
         is_large = weight.shape[1] > NARROW and min(self.result_size) > 0 and self.pixels >= LEAST_PIXELS
         return None if is_large else "it is small"
 
-    def sample(self) -> "Call":
-        """A corner of the real input, in its layout, of a size that suits a race."""
-        pixels = max(LEAST_PIXELS, min(_SAMPLE_PIXELS, _SAMPLE_FLOPS / (2 * self.weight.numel())))
-        edge, x = math.isqrt(int(pixels)), self.x
+    def sample_pixels(self, layers: int) -> int:
+        """The largest sample whose race this many such calls can pay for, or 0."""
+        flops = 2 * self.weight.numel()
+        work = layers * flops * self.pixels
+        sizes = (LEAST_PIXELS << count for count in _DOUBLINGS if LEAST_PIXELS << count <= self.pixels)
+        return next((size for size in sizes if can_pay(_RUNS * flops * size, work, self.x.device)), 0)
+
+    def sample(self, pixels: int) -> "Call":
+        """A corner of the real input, in its layout, of about this size."""
+        edge, x = math.isqrt(pixels), self.x
         x = x[..., :edge, : max(edge, int(pixels / min(edge, x.shape[-2])))]
         frames = math.ceil(pixels / math.prod(x.shape[-2:]))
         x = x[:frames] if x.ndim == 4 else x[:1, :, : frames + 2]

@@ -1,5 +1,6 @@
 """Which way each convolution of a model takes. Calls of one signature are decided once."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -12,11 +13,10 @@ from torch.overrides import TorchFunctionMode
 
 from ..errors import KernelError
 from ..kernels.ops import VAE_OPERATIONS
-from ..sampling.attention import bucket
 from ..tuning.candidates import Candidate
 from ..tuning.tuner import Choice, Race, Tuner
 from ..vae.workspace import Workspace
-from .calls import Call, algorithm_for, by_engine, by_torch
+from .calls import LEAST_PIXELS, Call, algorithm_for, by_engine, by_torch
 from .dense import DenseBlocks
 
 TORCH, OURS = "torch's convolution", "ROCm's convolutions"
@@ -29,9 +29,14 @@ _VIEWS = (Tensor.view, Tensor.view_as)
 class Convolutions(TorchFunctionMode):
     """Within this block, a large 3x3 or 3x3x3 convolution takes the way that has won against torch's."""
 
-    def __init__(self, tuner: Tuner, workspace_for: Callable[[torch.dtype], Workspace]) -> None:
-        """`workspace_for` is asked once for each dtype, when a layer first needs it."""
+    def __init__(self, tuner: Tuner, workspace_for: Callable[[torch.dtype], Workspace], model: object = None) -> None:
+        """`workspace_for` is asked once for each dtype, when a layer first needs it.
+
+        In a `model` that works at one size, as an upscale model does, like layers pay for their race together.
+        """
         super().__init__()
+        weights = model.parameters() if isinstance(model, torch.nn.Module) else ()
+        self._layers = Counter(weight.shape[:2] for weight in weights if weight.shape[-2:] == (3, 3))
         self.tuner, self._workspace_for = tuner, workspace_for
         self.workspaces: dict[torch.dtype, Workspace] = {}
         self._types = {type(torch.empty(0, device=tuner.device)), torch.nn.Parameter, type(None)}
@@ -108,17 +113,21 @@ class Convolutions(TorchFunctionMode):
             return _STOCK
         if call.x.dtype not in self.workspaces:
             self.workspaces[call.x.dtype] = self._workspace_for(call.x.dtype)
-        ws, sample = self.workspaces[call.x.dtype], call.sample()
+        ws = self.workspaces[call.x.dtype]
+        is_asked_for = ws.rounds or (ws.kernels is not None and ws.kernels.forced)
+        pixels = call.sample_pixels(max(1, self._layers[call.weight.shape[:2]]))
+        if not (pixels or is_asked_for):
+            return _STOCK
+        sample = call.sample(pixels or LEAST_PIXELS)
         algorithm = algorithm_for(ws, call)
         ours = Way(OURS, partial(by_engine, ws, algorithm), TORCH, coarse=ws.mixed)
         kernels = f" with kernels {ws.kernels.identity(VAE_OPERATIONS)}" if ws.kernels and algorithm.kernel else ""
-        key = f"{call.name()}, {algorithm.name}{kernels} in {ws.precision} against torch on {bucket(sample.pixels)} px"
+        key = f"{call.name()}, {algorithm.name}{kernels} in {ws.precision} against torch on {pixels} px"
 
         def prepare(run: Callable[[Call], Tensor]) -> Callable[[], Tensor]:
             # A model whose channels are first will want them back there.
             return lambda: run(sample) if call.is_channels_last else run(sample).contiguous()
 
-        is_asked_for = ws.rounds or (ws.kernels is not None and ws.kernels.forced)
         race = Race(key, prepare, call.pixels / sample.pixels, _CALLS_PER_RUN)
         return self.tuner.decide(call.name(), [_STOCK.candidate, ours], [call], race, OURS if is_asked_for else None)
 

@@ -4,7 +4,7 @@ import math
 import time
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from statistics import median
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import torch
 from torch import Tensor
@@ -24,6 +24,9 @@ Entrant = Callable[[], Callable[[], Tensor]]
 Times = dict[str, Any]
 """By entrant: the seconds to prepare and for one sample, or None if it failed."""
 
+Finals = Literal["none", "contenders", "with the reference"]
+"""Who runs again after the first heat."""
+
 NOISE = "noise"
 """In stored times, the key under which each entrant has the spread of its runs, as a share of its time."""
 LEAST_GAIN = 0.03
@@ -39,20 +42,20 @@ def times_for(
     device: torch.device,
     checkpoint: Callable[[], None],
     coarse: Collection[str],
-    thorough: bool,
+    finals: Finals,
     is_right: Callable[[Tensor], bool] | None = None,
 ) -> Times | None:
     """The stored times, after a race if there are none. None if the sample is not finite, and so can judge nothing.
 
     The first entrant is the reference: another that fails or disagrees with it is never chosen. Times are
     stored, not winners, so one race serves every size. `checkpoint` may raise to cancel. The entrants in
-    `coarse` round their operands to fp16. A `thorough` race times the reference again even if it is far behind.
+    `coarse` round their operands to fp16.
     Where the reference may itself be the inexact one, `is_right` has the last word on a result that disagrees.
     """
     if _is_complete(stored := store.get(key), entrants):
         return dict(stored)
     with as_tuning():
-        times = _race(key, entrants, samples, device, checkpoint, coarse, thorough, is_right)
+        times = _race(key, entrants, samples, device, checkpoint, coarse, finals, is_right)
     if _is_complete(theirs := store.get(key), entrants):  # another ComfyUI has raced meanwhile
         return dict(theirs)
     if times is not None:
@@ -86,7 +89,7 @@ def _race(
     device: torch.device,
     checkpoint: Callable[[], None],
     coarse: Collection[str],
-    thorough: bool,
+    finals: Finals,
     is_right: Callable[[Tensor], bool] | None,
 ) -> Times | None:
     def timed(action: Callable[[], _Result]) -> tuple[_Result, float]:
@@ -127,7 +130,8 @@ def _race(
     finishers = {name: pair for name, pair in times.items() if pair is not None}
     best = min(seconds for _, seconds in finishers.values())
     for name, pair in finishers.items():
-        if pair[1] <= _CONTENDING * best or name == quickest(times, samples) or (thorough and name == first):
+        contends = pair[1] <= _CONTENDING * best or name == quickest(times, samples)
+        if (contends and finals != "none") or (name == first and finals == "with the reference"):
             times[name] = list(map(min, pair, heat(name, 2)[1]))
     return {**times, NOISE: {name: median(laps[name]) / max(min(laps[name]), 1e-9) - 1 for name in finishers}}
 

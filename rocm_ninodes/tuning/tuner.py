@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..store import Store
 from .candidates import Candidate
-from .race import Times, clear_winner, quickest, times_for
+from .race import Finals, Times, clear_winner, quickest, times_for
 
 _Candidate = TypeVar("_Candidate", bound=Candidate[Any])
 
@@ -29,6 +29,8 @@ class Race(NamedTuple):
     """How many such pieces of work one preparation serves."""
     is_right: Callable[[Tensor], bool] | None = None
     """Judges a sample's result that differs from the reference's, where that may be the less exact."""
+    brief: bool = False
+    """Whether one timed run of each candidate must do, because a sample is long."""
 
 
 @dataclass(frozen=True)
@@ -108,8 +110,9 @@ class Tuner:
         if (key := (race.key, size, *names)) not in self._decided:
             entrants = {name: partial(race.prepare, candidate.run) for name, candidate in field.items()}
             coarse = [name for name, candidate in field.items() if candidate.coarse]
+            finals: Finals = "none" if race.brief else "with the reference" if self.cautious else "contenders"
             times = times_for(
-                store, race.key, entrants, size, self.device, self.checkpoint, coarse, self.cautious, race.is_right
+                store, race.key, entrants, size, self.device, self.checkpoint, coarse, finals, race.is_right
             )
             if times is None:
                 self._decided[key] = names[0], {}

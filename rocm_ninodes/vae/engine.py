@@ -62,7 +62,9 @@ def run_plan(
 
     while True:
         ws = Workspace(weights, device, job.dtype, plan.tiling, store, algorithm, kernels, prepare=prepare)
-        ws.mixed, ws.product = job.mixed, product
+        ws.mixed = job.mixed
+        ws.product = product
+        ws.whole_work = plan.work
         ws.on_work = lambda done: on_progress(min(1.0, done / plan.work))
         try:
             with strict_math(), torch.autocast(device.type, enabled=False):

@@ -1,5 +1,6 @@
 """The candidates for a large matrix product. `products.py` gives the signature that they share."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
@@ -17,7 +18,7 @@ from .cpu.onednn import has_onednn, onednn
 from .cpu.rounding import rounding
 from .objections import no_kernels, no_matrix_units, other_precision
 from .products import Backend, Product
-from .workspace import Workspace
+from .workspace import NARROW_CHANNELS, NARROW_EDGE, Sample, Workspace
 
 _LARGEST_SAMPLE = 2048
 
@@ -110,24 +111,31 @@ def choose_backend(ws: Workspace, pixels: int, shape: Shape | None = None, pixel
     Grouped weights are Winograd's, which magnifies rounding, so their operands are never rounded to fp16.
     """
     shape, exact = shape or Shape(), bool(shape and shape.groups > 1)
-    sample, key = Shape(), "matmul"  # one race serves a CPU
-    if ws.device.type != "cpu":
-        sample = shape._replace(outputs=min(shape.outputs, _LARGEST_SAMPLE), inputs=min(shape.inputs, _LARGEST_SAMPLE))
-        key = f"matmul {'x'.join(map(str, sample))}"
-    edge = ws.sample_edge(max(sample.inputs, sample.outputs))
-
-    def prepare(run: Maker) -> Callable[[], Tensor]:
-        rows = edge**2 // pixels_per_row
-        product = run(ws, ws.noise((*sample[:2], sample.taps, sample.inputs)).transpose(2, 3))
-        values = ws.noise((sample.taps, rows, sample.groups, sample.inputs))
-        return lambda: product(values, ws.buffer("ping", (1, rows, sample.groups, sample.outputs)))
-
+    own = _sample(ws, shape, _LARGEST_SAMPLE, pixels_per_row)
+    narrow = _sample(ws, shape, NARROW_CHANNELS, pixels_per_row, NARROW_EDGE) if ws.on_gpu else None
     field = [candidate for candidate in CANDIDATES if not (exact and candidate.coarse)]
     wanted = ws.product or (None if ws.algorithm is None or ws.kernels else "blas")
-    winner = ws.choose(key, field, (ws, shape), prepare, edge, pixels, wanted)
+    winner = ws.choose(field, (ws, shape), pixels, own, narrow, wanted)
     ws.products[winner.label] += 1
     backend = partial(winner.run, ws)
     return partial(rounding, backend) if ws.rounds and not exact else backend
+
+
+def _sample(ws: Workspace, whole: Shape, channels: int, pixels_per_row: int, most_edge: int = 192) -> Sample:
+    """Of a product with at most `channels` inputs and outputs. One race serves a CPU."""
+    shape, layer = Shape(), "matmul"
+    if ws.device.type != "cpu":
+        shape = whole._replace(outputs=min(whole.outputs, channels), inputs=min(whole.inputs, channels))
+        layer = f"matmul {'x'.join(map(str, shape))}"
+    edge = ws.sample_edge(max(shape.inputs, shape.outputs), most_edge)
+    rows = edge**2 // pixels_per_row
+
+    def prepare(run: Maker) -> Callable[[], Tensor]:
+        product = run(ws, ws.noise((*shape[:2], shape.taps, shape.inputs)).transpose(2, 3))
+        values = ws.noise((shape.taps, rows, shape.groups, shape.inputs))
+        return lambda: product(values, ws.buffer("ping", (1, rows, shape.groups, shape.outputs)))
+
+    return Sample(layer, prepare, edge, 2 * rows * math.prod(shape))
 
 
 def bound(value: float, like: Tensor) -> Peak:

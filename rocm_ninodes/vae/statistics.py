@@ -11,7 +11,7 @@ from ..policy import dtype_name
 from ..tuning.candidates import Candidate
 from .conv.description import Activation
 from .objections import no_kernels
-from .workspace import Workspace
+from .workspace import Sample, Workspace
 
 GROUPS = 32
 Statistics = Callable[[Workspace, Tensor, Tensor, Tensor, float], Activation]
@@ -70,4 +70,4 @@ def choose_statistics(ws: Workspace, pixels: int, channels: int) -> Statistics:
 
         return sample
 
-    return ws.choose(f"statistics {channels}", CANDIDATES, (ws,), prepare, edge, pixels).run
+    return ws.choose(CANDIDATES, (ws,), pixels, Sample(f"statistics {channels}", prepare, edge)).run

@@ -18,6 +18,7 @@ from ..kernels.launch import Kernels
 from ..kernels.ops import VAE_OPERATIONS
 from ..policy import MIXED, dtype_name
 from ..store import Store
+from ..tuning.budget import can_pay
 from ..tuning.candidates import Candidate, applicable
 from ..tuning.tuner import Race, Tuner, forced_kernel
 
@@ -28,6 +29,10 @@ _MOST_VALUES = 1 << 29
 """In one block, so that offsets within it fit 32 bits."""
 _LEAST_EDGE = 48
 """A layer with fewer pixels than this squared is not worth a race."""
+NARROW_CHANNELS, NARROW_EDGE = 128, 96
+"""The most that a narrow sample has."""
+_RUNS = 100
+"""A race costs as much as this many samples do at stock's speed, counting the slow candidates in fp32."""
 _GPU_SAMPLE_VALUES = 128 * 192**2
 _SAMPLE_STEP = 12
 """Two of Winograd's tiles, so that the source of an upsampled sample holds whole ones."""
@@ -46,6 +51,16 @@ class Cost(NamedTuple):
 
 
 _FREE = Cost()
+
+
+class Sample(NamedTuple):
+    """A square piece of a layer, on which its candidates race."""
+
+    layer: str
+    """The kind and shape of the layer."""
+    prepare: Callable[[Any], Callable[[], Tensor]]
+    edge: int
+    flops: float = 0
 
 
 @dataclass(frozen=True)
@@ -99,6 +114,8 @@ class Workspace:
     prepare: Callable[[Tensor], Tensor] | None = None
     """Applied to the input a few frames at a time, so that a clip is never copied whole."""
 
+    whole_work: float = 0.0
+    """The floating-point operations of the whole run, if they are known. They pay for its races."""
     work: float = 0.0
     """Floating-point operations so far, counted as direct convolutions."""
     algorithms: Counter[str] = field(default_factory=Counter)
@@ -156,28 +173,36 @@ class Workspace:
 
     def choose(
         self,
-        layer: str,
         candidates: Sequence[_Candidate],
         case: Sequence[object],
-        prepare: Callable[[Any], Callable[[], Tensor]],
-        edge: int,
         pixels: int,
+        sample: Sample,
+        narrow: Sample | None = None,
         wanted: str | None = None,
     ) -> _Candidate:
-        """The candidate for `pixels` of work in a kind of layer, raced on a sample `edge` pixels wide."""
-        key, race = layer, None
+        """The candidate for `pixels` of work in a kind of layer, raced on a sample of that layer.
+
+        Where this run cannot pay for that race, a `narrow` sample stands for all layers that are alike.
+        """
+        layer = sample.layer
+        kernels = ""
         if self.kernels and applicable([candidate for candidate in candidates if candidate.kernel], *case):
-            key += f" with kernels {self.kernels.identity(VAE_OPERATIONS)}"
+            kernels = f" with kernels {self.kernels.identity(VAE_OPERATIONS)}"
             if wanted is None and self.kernels.forced:
                 wanted = forced_kernel(candidates, *case)
-        if pixels >= min(edge, _LEAST_EDGE) ** 2:
-            precision = self.precision if self.on_gpu else dtype_name(self.dtype)  # a CPU has the same field
-            race = Race(f"{key} {precision} on {edge} px", prepare, pixels / edge**2)
-        return self.tuner.choose(layer, candidates, case, race, wanted)
+        if self.store is None or pixels < min(sample.edge, _LEAST_EDGE) ** 2:
+            return self.tuner.choose(layer, candidates, case, None, wanted)
+        precision = self.precision if self.on_gpu else dtype_name(self.dtype)  # a CPU has the same field
+        key = f"{layer}{kernels} {precision} on {sample.edge} px"
+        if narrow and not (self.store.get(key) or can_pay(_RUNS * sample.flops, self.whole_work, self.device)):
+            names = ", ".join(candidate.name for candidate in applicable(candidates, *case))
+            key = f"{narrow.layer}{kernels} {precision} on {narrow.edge} px, among {names}"
+            sample = narrow
+        return self.tuner.choose(layer, candidates, case, Race(key, sample.prepare, pixels / sample.edge**2), wanted)
 
-    def sample_edge(self, channels: int) -> int:
+    def sample_edge(self, channels: int, most: int = 192) -> int:
         """For a race: large enough to keep the device busy and to outgrow a GPU's cache, and otherwise small."""
-        edge = max(_LEAST_EDGE, min(192, math.isqrt(_GPU_SAMPLE_VALUES // channels))) if self.on_gpu else _LEAST_EDGE
+        edge = max(_LEAST_EDGE, min(most, math.isqrt(_GPU_SAMPLE_VALUES // channels))) if self.on_gpu else _LEAST_EDGE
         return max(1, min(edge, self.tiling.tile) // _SAMPLE_STEP) * _SAMPLE_STEP
 
     def noise(self, shape: Sequence[int]) -> Tensor:

@@ -397,7 +397,6 @@ def test_a_change_of_prompt_control_or_guidance_forces_a_real_step(sd15):
         call("ConditioningSetTimestepRange", conditioning=text, start=a, end=b) for a, b in ((0, 0.3), (0.3, 1))
     )
     controlled = [[text[0][0], {"control": Control().set_cond_hint(torch.zeros(1, 3, 8, 8), 1.0, (0.0, 0.3))}]]
-    ranged = call("PatchModelAddDownscale", model=model, block_number=9, end_percent=0.3)
     rescaled = model.clone()
 
     def set_cfg(run, x, sigma, *others):
@@ -409,13 +408,25 @@ def test_a_change_of_prompt_control_or_guidance_forces_a_real_step(sd15):
     for each, change in (
         (model, {"positive": early + late}),
         (model, {"positive": controlled}),
-        (ranged, {}),
         (rescaled, {}),
     ):
         _, calls = sample(each, 3, **inputs | change)
         assert sigmas[4] in calls
         assert 4 < len(calls) <= 8
         assert "each change of prompt or guidance" in outcome().summary
+
+
+def with_an_unknown_patch_of_stocks(model):
+    """As a later ComfyUI may add, whatever it calls its range."""
+    scope = {"__name__": "comfy_extras.nodes_of_tomorrow"}
+    (model := model.clone()).add_wrapper("apply_model", eval("lambda run, *a, **k: run(*a, **k)", scope))
+    return model
+
+
+def test_stocks_patches_that_have_no_range_are_forecast():
+    for name in ("RescaleCFG", "APG"):
+        sample(call(name, model=MODELS[False]), 2, cfg=2.0)
+        assert outcome().steps.forecast > 0
 
 
 @pytest.mark.parametrize(
@@ -435,6 +446,8 @@ def test_a_change_of_prompt_control_or_guidance_forces_a_real_step(sd15):
         ({"sampler_name": "uni_pc"}, unshifted, "shift under 2, "),
         ({"sampler_name": "dpmpp_2m", "cfg": 6.0}, unshifted, "shift under 2 at cfg 6"),
         ({"sampler_name": "dpmpp_2m", "cfg": 5.0, "positive": TWO_PROMPTS}, None, "changes in a run at cfg 5"),
+        ({}, lambda model: call("PatchModelAddDownscale", model=model), "only some of the steps"),
+        ({}, with_an_unknown_patch_of_stocks, "only some of the steps"),
         ({}, lambda model: call("EasyCache", model=model), "skips steps already"),
         ({}, lambda model: call("LazyCache", model=model), "skips steps already"),
     ],

@@ -3,6 +3,7 @@
 import gc
 import time
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import quantized
@@ -10,7 +11,7 @@ import stand_in_gguf
 import torch
 from comfy_host import IS_OLDEST, NinodesError, call, comfy, latent, management, pack, prompt
 from quantized import denoiser, large, lora_for, with_lora
-from switch_server import run
+from switch_server import CLIP, OFF, SWITCH, changed, run, wait_until
 
 from rocm_ninodes.workflows.building import node
 
@@ -58,13 +59,13 @@ def test_each_format_is_dequantized_once_and_lasts_from_run_to_run(name):
     assert not any("forward_comfy_cast_weights" in vars(layer) for layer in layers.values())
 
 
-def test_a_warm_run_makes_no_weight_and_says_what_that_saved():
+def test_a_warm_run_makes_no_weight_and_says_so():
     model = with_lora(denoiser("Q4_K"))
     call("NinodesKSampler", model=model, **INPUTS)
     before = stand_in_gguf.GGMLOps.Linear.made
     call("KSampler", model=call("NinodesTuneModel", model=model), **INPUTS)
     assert stand_in_gguf.GGMLOps.Linear.made == before
-    assert [gain.seconds > 0 for gain in last().gains if gain.name == serving.GAIN] == [True]
+    assert serving.GAIN in last().used
     assert "of weights kept" in last().line
 
 
@@ -89,6 +90,84 @@ def test_precision_fp32_and_ggufs_own_dtype_setting_make_the_weights_again(monke
     matches_stock(model)
     monkeypatch.setattr(stand_in_gguf.GGMLOps.Linear, "dequant_dtype", torch.bfloat16)
     assert not torch.equal(matches_stock(model), before)
+
+
+def stored_bytes(layer):
+    """A view of them, through which a write leaves no mark."""
+    is_wrapped = isinstance(layer.weight, comfy.quant_ops.QuantizedTensor)
+    stored = layer.weight.state_dict("weight")["weight"] if is_wrapped else layer.weight.as_subclass(torch.Tensor)
+    return stored.view(torch.uint8)
+
+
+def swap_rows(layer):
+    stored_bytes(layer).copy_(stored_bytes(layer).flip(0))
+
+
+def scale_weight(layer):
+    layer.weight.state_dict("weight")["weight_scale"].mul_(2)
+
+
+def scale_lora(layer):
+    layer.weight.patches[0][0][0][1].weights[0].mul_(2)
+
+
+def weaken_lora(layer):
+    loras = layer.weight.patches[0][0]
+    loras[0] = (0.5, *loras[0][1:])
+
+
+@pytest.mark.parametrize(
+    ("name", "write"),
+    [
+        *((name, swap_rows) for name in ("fp8", "scaled fp8", "nvfp4", "Q8_0")),
+        ("scaled fp8", scale_weight),
+        ("fp8", lambda layer: layer.bias.add_(1)),
+        ("Q8_0", scale_lora),
+        ("Q8_0", weaken_lora),
+    ],
+)
+def test_no_weight_is_stale_after_a_pack_has_written_into_what_it_is_made_of(name, write):
+    model = with_lora(denoiser(name))
+    before = matches_stock(model)
+    write(model.model.diffusion_model.transformer_blocks[0].attn.to_v)
+    assert not torch.equal(matches_stock(model), before)
+    assert uses() > 0
+
+
+@pytest.mark.parametrize("place", ["between passes", "hook", "block patch", "layer's class"])
+def test_no_weight_is_stale_while_a_pack_writes_during_the_run(place):
+    model = denoiser("fp8")
+    block = model.model.diffusion_model.transformer_blocks[0]
+
+    def writing(function, *given, **options):
+        swap_rows(block.attn.to_v)
+        return function(*given, **options)
+
+    if place == "between passes":
+        model.add_wrapper("predict_noise", writing)
+    elif place == "hook":
+        block.register_forward_pre_hook(lambda *given: swap_rows(block.attn.to_v))
+    elif place == "block patch":
+        model.set_model_patch_replace(
+            lambda given, own: writing(own["original_block"], given), "dit", "double_block", 0
+        )
+    else:
+        own = type(block).forward
+        block.__class__ = type("Theirs", (type(block),), {"forward": lambda *a, **k: writing(own, *a, **k)})
+    matches_stock(model, steps=4)  # an even number of swaps leaves stock the same start
+    assert (uses() > 0) == (place == "between passes")
+    assert any("runs inside the model" in unused.cause for unused in last().aside) == (place != "between passes")
+
+
+def test_a_large_latent_keeps_nothing_and_frees_what_a_small_one_has_kept():
+    model = denoiser("fp8", dtype=torch.float32)
+    matches_stock(model)
+    assert CACHE.held() > 0
+    matches_stock(model, latent_image=latent(1, 16, 1, 144, 144), cfg=1.0, steps=1)
+    assert CACHE.held() == 0
+    assert [(unused.cause, unused.lost) for unused in last().aside] == [
+        ("keeping them would save under 5% of this work", False)
+    ]
 
 
 def test_a_hooked_lora_runs_as_in_stock_and_leaves_nothing_stale():
@@ -179,10 +258,58 @@ def test_memory_that_is_taken_without_asking_comfyui_is_given_back(monkeypatch):
     assert CACHE.held(id(model.model)) > 0
     full = replace(memory.describe(CPU), host_available=1 << 30)
     monkeypatch.setattr(memory, "describe", lambda device: full)
-    deadline = time.monotonic() + 30
-    while CACHE.held() and time.monotonic() < deadline:
-        time.sleep(0.02)
-    assert CACHE.held() == 0
+    wait_until(lambda: CACHE.held() == 0)
+
+
+def test_they_go_after_two_minutes_in_which_the_queue_was_empty(monkeypatch):
+    clock, queue, polls = SimpleNamespace(now=0), ["a prompt"], []
+    fake_time = SimpleNamespace(monotonic=lambda: clock.now, sleep=lambda seconds: polls.append(time.sleep(0.002)))
+    monkeypatch.setattr(memory, "time", fake_time)
+    monkeypatch.setattr(memory.host, "waiting_jobs", lambda: queue)
+
+    def held_at(seconds):
+        clock.now, seen = seconds, len(polls)
+        wait_until(lambda: len(polls) > seen + 2 or not CACHE.held())
+        return CACHE.held() > 0
+
+    model = denoiser("fp8")
+    call("NinodesKSampler", model=model, **INPUTS)
+    assert held_at(1000)
+    queue.clear()
+    assert (held_at(1119), held_at(1121)) == (True, False)
+
+
+def test_they_outlast_their_expiry_only_until_the_run_ends():
+    model, held = denoiser("fp8"), []
+
+    def expiring(predict, *given):
+        memory.expire()
+        held.append(CACHE.held())
+        return predict(*given)
+
+    model.add_wrapper("predict_noise", expiring)
+    call("NinodesKSampler", model=model, **INPUTS)
+    assert (held[-1] > 0, CACHE.held()) == (True, 0)
+
+
+@pytest.mark.parametrize("end", ["the switch", "the switch beside forecast steps", "Compare"])
+def test_they_go_with_the_switch_and_after_compare(server, end):
+    def held():
+        look = {"0": node("TheirKept", serial=str(time.monotonic_ns())), "1": workflow["1"]}  # the model stays cached
+        return server.run(look)["outputs"]["0"]["bytes"][0]
+
+    workflow = changed(CLIP, "5", seed=50 + len(end)) | {"1": node("TheirFp8Loader")}
+    if end == "Compare":
+        plan = server.call("/rocm-ninodes/compare", {"prompt": workflow, "timed": 1})
+        for entry in plan["runs"]:
+            server.run(entry["prompt"])
+        assert held() > 0
+        server.call(f"/rocm-ninodes/compare/{plan['id']}/end", {})
+    else:
+        server.run(workflow)
+        assert held() > 0
+        server.call(SWITCH, {**OFF, "forecast": "forecast" in end})
+    assert held() == 0
 
 
 def test_out_of_memory_beside_kept_weights_redoes_the_run_without_them_and_unloads_nothing(monkeypatch):
@@ -225,7 +352,8 @@ def test_a_text_encoder_writes_the_same_text_from_kept_weights(name):
         assert (last().role, uses()) == ("write", passes * layers)
 
 
-def test_a_text_that_runs_out_of_memory_beside_kept_weights_is_written_without_them():
+def test_a_text_that_runs_out_of_memory_beside_kept_weights_is_written_without_them(monkeypatch):
+    monkeypatch.setattr(pack("nodes.foreign"), "is_foreign", lambda value: False)
     clip = writer("fp8")
     expected = clip.generate([1], max_length=4)
 

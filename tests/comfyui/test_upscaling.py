@@ -171,6 +171,25 @@ def test_bad_input_gets_a_sentence(esrgan, changes, words, monkeypatch):
         call(NAME, **{"upscale_model": esrgan, "image": picture(1, 4, 4, 3)} | changes)
 
 
+def test_another_packs_kind_of_model_gives_stocks_picture(esrgan):
+    class Theirs:
+        model, scale, patcher, to = esrgan.model, esrgan.scale, getattr(esrgan, "patcher", None), esrgan.to
+
+        def __call__(self, tile):
+            return 1 - esrgan(tile)
+
+    ours, stock = both(Theirs(), picture(1, 4, 4, 3))
+    assert (torch.equal(ours, stock), last().route) == (True, "stock")
+
+
+@pytest.mark.parametrize("channels", [3, 4])
+def test_a_model_that_makes_four_channels_gets_a_sentence(esrgan, monkeypatch, channels):
+    for name in ("input_channels", "output_channels"):
+        monkeypatch.setattr(esrgan, name, 4)
+    with pytest.raises(NinodesError, match="makes pictures of 4 channels"):
+        call(NAME, upscale_model=esrgan, image=picture(1, 4, 4, channels))
+
+
 def test_out_of_memory_halves_the_tiles_as_stock_does_and_says_so(esrgan):
     def allocate(layer, given, most):
         if given[0].shape[3] > most:

@@ -59,6 +59,7 @@ def test_with_the_switch_on_after_a_stock_run_it_takes_the_shipped_kernels_and_i
         expected = results(server)
         server.call("/rocm-ninodes/switch", {"on": True})
         picture, latent = (error_of(*pair).largest for pair in zip(results(server), expected, strict=True))
+        print(f"From stock's, the photograph differs by {picture:.2g} and the latent by {latent:.2g}.")
         assert (picture < EXACT, 0 < latent < 4e-3, "fused attention x" in server.log()) == (True, True, True)
     files = sorted(tmp_path.glob("*code.pkl"))
     for outcome in (load_capture(path)["outcome"] for path in files):

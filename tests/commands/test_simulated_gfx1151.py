@@ -9,12 +9,15 @@ import numpy as np
 import pytest
 import torch
 from places import COMFYUI, MODELS, ROOT, SEEDED_MIXED, SIMULATION, lacks
+from safetensors.torch import load_file, save_file
+from switch_server import SWITCH, changed
 
 from rocm_ninodes.accuracy import EXACT
 from rocm_ninodes.bench.case import Case, Variant
 from rocm_ninodes.bench.runner import run_once
 from rocm_ninodes.bench.workflows import video_workflow, with_ours
 from rocm_ninodes.host.server import Host, serve
+from rocm_ninodes.workflows.building import node
 
 pytestmark = pytest.mark.skipif(lacks("torch's CUDA build", bool(torch.version.cuda)), reason="the simulation needs it")
 
@@ -22,27 +25,52 @@ pytestmark = pytest.mark.skipif(lacks("torch's CUDA build", bool(torch.version.c
 BARE = {**SIMULATION, "SIMULATED_HIP": "1", "PATH": ""}
 
 
-def test_load_sample_and_decode_match_stock_through_the_shipped_kernels(tmp_path):
-    flags = ["--fp16-unet", "--fp32-vae", "--disable-async-offload", "--disable-pinned-memory"]
-    settings = {**BARE, "ROCM_NINODES_KERNELS": "force", "ROCM_NINODES_CACHE_DIR": str(tmp_path)}
-    stock = video_workflow("seeded_wan.safetensors", "seeded_wan_vae_tiny.safetensors", 16, 5, 2)
-    with serve(Host(COMFYUI, flags=[*flags, "--disable-dynamic-vram"], environment=settings), [MODELS]) as server:
+def write_lora(folder):
+    """For the attention and the feed-forward layers of the seeded WAN."""
+    weights, generator = {}, torch.Generator().manual_seed(0)
+    for key, weight in load_file(MODELS / "diffusion_models" / "seeded_wan.safetensors").items():
+        if key.startswith("blocks") and key.endswith(".weight") and weight.ndim == 2:
+            name = f"diffusion_model.{key.removesuffix('.weight')}"
+            weights[f"{name}.lora_up.weight"] = torch.randn(len(weight), 4, generator=generator) / 8
+            weights[f"{name}.lora_down.weight"] = torch.randn(4, weight.shape[1], generator=generator) / 8
+    (folder / "loras").mkdir(parents=True)
+    save_file(weights, folder / "loras" / "drawn.safetensors")
+
+
+def test_fp8_with_a_lora_under_dynamic_vram_matches_stock_through_the_shipped_kernels_and_replays(cli, tmp_path):
+    flags = ["--fp32-vae", "--disable-async-offload", "--enable-dynamic-vram"]
+    settings = {**BARE, "SIMULATED_DYNAMIC_VRAM": "1", "ROCM_NINODES_KERNELS": "force", "ROCM_NINODES_DEBUG": "1"}
+    settings |= {f"ROCM_NINODES_{name}_DIR": str(tmp_path / name) for name in ("CACHE", "CAPTURE")}
+    write_lora(tmp_path / "models")
+    plain = video_workflow("seeded_wan.safetensors", "seeded_wan_vae_tiny.safetensors", 16, 5, 2)
+    plain = changed(plain, "load", weight_dtype="fp8_e4m3fn")
+    lora = node("LoraLoaderModelOnly", model=["load", 0], lora_name="drawn.safetensors", strength_model=1.0)
+    stock = changed(plain, "sample", model=["lora", 0]) | {"lora": lora}
+    with serve(Host(COMFYUI, flags=flags, environment=settings), [MODELS, tmp_path / "models"]) as server:
 
         def result(workflow, key):
             kept, _ = run_once(server, Case("", "", {}, [key]), Variant(workflow), "keep")
             return np.load(kept[key].with_suffix(".npy"))
 
-        expected = result(stock, "sample")
-        assert np.abs(result(with_ours(stock), "sample") - expected).max() < 4e-3 * np.abs(expected).max()
-        assert "fused attention x" in server.log(), server.log()
+        without_lora, expected = result(plain, "sample"), result(stock, "sample")
+        server.call(SWITCH, {"on": True})
+        apart = np.abs(result(stock, "sample") - expected).max() / np.abs(expected).max()
+        print(f"The latent differs from stock's by {apart:.2g} of its largest value.")
+        assert apart < 4e-3 < np.abs(without_lora - expected).max() / np.abs(expected).max()
+        assert ("fused attention x" in server.log(), "of weights kept" in server.log()) == (True, False), server.log()
+        server.call(SWITCH, {"on": False})
         expected, ours = result(stock, "decode"), with_ours(stock, ["load vae", "decode"])
         for precision, algorithm, bound in (("auto", "fused-winograd", EXACT), ("mixed", "fused-paired", SEEDED_MIXED)):
-            decode = {**ours["decode"], "inputs": {**ours["decode"]["inputs"], "precision": precision}}
             start = len(server.log())
-            assert np.abs(result({**ours, "decode": decode}, "decode") - expected).max() < bound
+            apart = np.abs(result(changed(ours, "decode", precision=precision), "decode") - expected).max()
+            print(f"On {precision} the clip differs from stock's by {apart:.2g}.")
+            assert apart < bound
             assert f"{algorithm} x" in server.log()[start:], server.log()[start:]
-        assert "AMD arch: gfx1151" in server.log()
+        assert all(words in server.log() for words in ("AMD arch: gfx1151", "DynamicVRAM support detected"))
         assert "without its fused kernels" not in server.log()
+    status, output = cli("replay", *sorted((tmp_path / "CAPTURE").glob("*.pkl")))
+    print(output)
+    assert (status, output.count("in full, also in plain torch")) == (0, 2), output
 
 
 def test_a_cpu_runs_the_fused_attention_when_it_is_forced_and_bench_has_its_cases(cli, tmp_path, monkeypatch):

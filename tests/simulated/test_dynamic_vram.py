@@ -7,6 +7,7 @@ import dynamic_vram
 import psutil
 import pytest
 import quantized
+import simulated_gpu
 import torch
 from comfy_host import arguments, call, comfy, error_between, latent, management, pack, prompt
 from simulated_gpu import GPU
@@ -96,18 +97,45 @@ def test_before_a_redo_comes_what_comfyui_does_after_a_node(turn_on, monkeypatch
     assert events[:3] == ["ran", "tidied", "ran"]
 
 
+def paged(patcher):
+    management.archive_model_dtypes(patcher.model)
+    return comfy.model_patcher.ModelPatcherDynamic(patcher.model, GPU, patcher.offload_device)
+
+
+def kept_bytes():
+    return pack("nodes.kept.memory").cache_on(GPU).held()
+
+
 @pytest.mark.parametrize("name", ["fp8", "scaled fp8"])
-def test_kept_weights_are_what_a_paged_layer_uses_at_each_step_with_a_lora(turn_on, name):
+def test_a_paged_model_keeps_nothing_and_gives_stocks_latent_with_stocks_copies(turn_on, name):
     turn_on()
-    plain = quantized.denoiser(name)
-    management.archive_model_dtypes(plain.model)
-    model = quantized.with_lora(comfy.model_patcher.ModelPatcherDynamic(plain.model, GPU, plain.offload_device))
+    plain = paged(quantized.denoiser(name))
+    with_lora = quantized.with_lora(plain)
     inputs = {"positive": prompt(32), "negative": prompt(32), "latent_image": latent(1, 16, 1, 4, 4), "cfg": 1.0}
-    results = {}
-    for node in ("KSampler", "NinodesKSampler"):
+
+    def runs(node):
+        """With another clone loaded in between, and after an eviction."""
         management.unload_all_models()
-        results[node] = [call(node, model=model, steps=3, **inputs)["samples"] for _ in range(2)]
-    assert all(map(torch.equal, *results.values()))
-    assert (
-        last().choices[pack("nodes.kept.serving").GAIN] >= 3 * len(quantized.large(plain.model)) - 1
-    )  # one is too small to page
+        results = []
+        with simulated_gpu.counted() as count:
+            for model in (with_lora, with_lora, plain, with_lora, None, with_lora):
+                if model is None:
+                    with_lora.partially_unload(torch.device("cpu"), 1e30)
+                else:
+                    results.append(call(node, model=model, steps=2, **inputs)["samples"])
+        return results, count.waits["upload"]
+
+    (expected, copies), (results, our_copies) = runs("KSampler"), runs("NinodesKSampler")
+    assert all(map(torch.equal, results, expected))
+    assert (our_copies <= copies, kept_bytes()) == (True, 0)
+    assert [unused.lost for unused in last().aside if "pages" in unused.cause] == [False]
+
+
+def test_a_paged_text_encoder_is_stocks_own(turn_on):
+    turn_on()
+    sizes = {"vocab_size": 64, "hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 1}
+    clip = quantized.text_encoder("nvfp4", **sizes, num_attention_heads=2, num_key_value_heads=1)
+    tune_clip = pack("nodes.kept.text").tune_clip
+    assert tune_clip(clip) is not clip
+    clip.patcher = paged(clip.patcher)
+    assert tune_clip(clip) is clip

@@ -33,12 +33,12 @@ def test_the_device_holds_each_format_and_gives_stocks_latent(name):
 
 @pytest.mark.parametrize(("case", "target"), zip(quantized.CASES.values(), (0.4, 0.8, 0.85), strict=True))
 def test_on_paper_a_warm_pass_meets_its_target_and_a_first_one_is_no_slower(case, target):
-    stock, first, warm, _ = counted_weights.qwen_passes(*case, layers=3)
+    stock, first, warm, *_ = counted_weights.qwen_passes(*case, layers=3)
     assert (warm <= target * stock, first <= 1.05 * stock) == (True, True), (stock, first, warm)
 
 
 def test_on_paper_a_token_dequantizes_nothing():
-    stock, first, warm, held = counted_weights.text_tokens(layers=2, tokens=4)
+    stock, first, warm, held, _ = counted_weights.text_tokens(layers=2, tokens=4)
     assert first <= 1.05 * stock
     assert stock - warm >= 3 * (held / 2) / paper.RATES.bandwidth > 0
 
@@ -67,16 +67,22 @@ def offloaded(model):
     return comfy.model_patcher.CoreModelPatcher(model, GPU, CPU)
 
 
-@pytest.mark.parametrize("dynamic", [False, True], ids=["plain", "DynamicVRAM"])
+def test_a_long_clip_in_fp8_keeps_nothing():
+    with empty_chip():
+        model = quantized.denoiser("fp8", "WAN21_T2V", WAN | {"num_layers": 8}, device=GPU)
+        call("NinodesKSampler", model=model, steps=2, **sampling_inputs(MODELS["WAN 2.2 14B"]))
+        assert (last().kept_bytes, GAIN in last().choices) == (0, False)
+        assert any("under 5%" in unused.cause for unused in last().aside)
+
+
 @pytest.mark.parametrize("gigabytes", [32, 64, 128])
 @pytest.mark.no_cover
-def test_two_wan_14b_models_a_text_encoder_and_a_decode_load_as_without_them(gigabytes, dynamic, monkeypatch):
+def test_two_wan_14b_models_a_text_encoder_and_a_decode_load_as_without_them(gigabytes, monkeypatch):
+    """The ballast sees one token, so keeping it pays, as it would for a picture."""
+    monkeypatch.setattr(pack("nodes.kept.serving"), "runs_within", lambda *given: False)
     monkeypatch.setenv("ROCM_NINODES_KERNELS", "off")
     vae = call("VAELoader", vae_name="seeded_wan_vae_tiny.safetensors")
-    if dynamic:
-        monkeypatch.setattr(comfy.model_patcher, "CoreModelPatcher", comfy.model_patcher.ModelPatcherDynamic)
-        monkeypatch.setattr(comfy.memory_management, "aimdo_enabled", True)
-    inputs = sampling_inputs(MODELS["WAN 2.2 14B"]._replace(cfg=1))
+    inputs = sampling_inputs(MODELS["WAN 2.2 14B"]._replace(latents=[(1, 16, 1, 80, 80)]))
 
     def two_prompts(cap):
         """What is loaded after each node, what is kept, and the fullest that the memory gets."""
@@ -107,7 +113,6 @@ def test_two_wan_14b_models_a_text_encoder_and_a_decode_load_as_without_them(gig
     with empty_chip(gigabytes * GB):
         (expected, _, usual_peak), (loaded, kept, peak) = two_prompts("0"), two_prompts("")
         management.unload_all_models()
-    print(gigabytes, dynamic, loaded, kept, usual_peak / GB, peak / GB)
     assert loaded == expected
     assert peak <= max(usual_peak, 0.9 * gigabytes * GB)
     assert gigabytes == 32 or kept[0][0] > 0

@@ -17,16 +17,17 @@ QWEN = MODELS["Qwen-Image"]._replace(cfg=1)
 
 
 def qwen_passes(name, loras, layers=60):
-    """The seconds of a run of one pass: stock's, our first and our warm one. The races have been run before."""
+    """The seconds of stock's pass, of our first and of a warm one, the bytes kept, and the check at a run's start."""
     with empty_chip():
         model = quantized.denoiser(name, "QwenImage", {"num_layers": layers}, device=GPU)
         for _ in range(loras):
             model = quantized.with_lora(model, rank=64, device=GPU)
-        run = partial(seconds_of, patcher=model, model=QWEN, steps=1)
-        run("NinodesKSampler")
+        run = partial(seconds_of, patcher=model, model=QWEN)
+        run("NinodesKSampler", steps=1)  # the races
         forget()
-        stock, first, _, warm = map(run, ["KSampler", *3 * ["NinodesKSampler"]])  # the second times the saving, once
-        return stock, first, warm, kept().held()
+        stock = run("KSampler", steps=1)
+        first, one, two = (run("NinodesKSampler", steps=steps) for steps in (1, 1, 2))
+        return stock, first, two - one, kept().held(), 2 * one - two
 
 
 def text_tokens(layers=36, tokens=8):
@@ -43,7 +44,7 @@ def text_tokens(layers=36, tokens=8):
         forget()
         first = seconds(ours, tokens) / seconds(stock, tokens)
         usual, warm = ((seconds(clip, 3) - seconds(clip, 2)) for clip in (stock, ours))
-        return usual, first * usual, warm, kept().held()
+        return usual, first * usual, warm, kept().held(), seconds(ours, 1) - seconds(stock, 1) + usual - warm
 
 
 def kept():
@@ -52,7 +53,6 @@ def kept():
 
 def forget():
     kept().evict(float("inf"))
-    kept().seconds_per_weight.clear()
 
 
 def main():
@@ -60,11 +60,10 @@ def main():
     works = {f"Qwen-Image as {title}, a pass": partial(qwen_passes, *case) for title, case in quantized.CASES.items()}
     rows = []
     for title, work in (works | {"Qwen3 4B in fp8, a token": text_tokens}).items():
-        stock, first, warm, held = work()
-        rows.append(
-            [title, in_seconds(stock), in_seconds(warm), f"{warm / stock:.2f}", f"{first / stock:.2f}", size_text(held)]
-        )
-    print(table(("work", "stock", "ours, warm", "of stock's time", "in a first run", "kept"), rows))
+        stock, first, warm, held, check = work()
+        shares = f"{warm / stock:.2f}", f"{first / stock:.2f}"
+        rows.append([title, in_seconds(stock), in_seconds(warm), *shares, size_text(held), in_seconds(check)])
+    print(table(("work", "stock", "ours, warm", "of stock's time", "in a first run", "kept", "the check"), rows))
 
 
 if __name__ == "__main__":

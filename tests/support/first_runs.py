@@ -17,7 +17,7 @@ from rocm_ninodes.text import table
 
 SHARE, SECONDS = 0.1, 1.0
 """A first run may take this much longer than stock's: whichever is more."""
-EDGES = (96, 160, 256, 512, 1024) if SIMULATED else (96, 128, 160, 192, 224, 256)
+EDGES = (96, 160, 256, 448, 512, 768, 1024) if SIMULATED else (96, 128, 160, 192, 224, 256)
 
 
 def is_within_budget(stock, first):
@@ -60,14 +60,16 @@ def shapes_only(*loaded):
 def decodes(name, frames, edges):
     stock, ours = (call(loader, vae_name=name) for loader in ("VAELoader", "NinodesVAELoader"))
 
+    scale = stock.spacial_compression_decode()
+
     def sides(edge):
-        samples = latent(1, 16, *[frames] * bool(frames), edge // 8, edge // 8)
+        samples = latent(1, stock.latent_channels, *[frames] * bool(frames), *[edge // scale] * 2)
         return partial(call, "VAEDecode", samples=samples, vae=stock), partial(
             call, "NinodesVAEDecode", samples=samples, vae=ours
         )
 
     with mock.patch.dict(os.environ, ROCM_NINODES_SMALL_PICTURE="0"):
-        for side in sides(8):  # the trials
+        for side in sides(scale):  # the trials
             side()
     with shapes_only(stock.patcher, ours.patcher) if SIMULATED else nullcontext():
         return {edge: compared(*sides(edge)) for edge in edges}
@@ -110,6 +112,8 @@ WORKS = {
     "ESRGAN 4x": partial(upscales, "seeded_esrgan.safetensors", EDGES[:4] if SIMULATED else (96, 160, 256)),
 }
 if SIMULATED:
+    WORKS["LTX-2.3 decode of 17 frames"] = partial(decodes, "seeded_ltx23_vae.safetensors", 3, (256, 512, 1024))
+    WORKS["Hunyuan 1.5 decode of 5 frames"] = partial(decodes, "seeded_hunyuan15_vae.safetensors", 2, (160, 320, 640))
     WORKS |= {f"{name}, 4 steps": partial(samplings, name, (256, 512, 1024)) for name in ("Flux", "SDXL")}
     WORKS["WAN 2.2 14B, 81 frames, 1 step"] = partial(samplings, "WAN 2.2 14B", (160, 320, 640), 1)
 

@@ -1,11 +1,12 @@
 """The candidates for a 3x3 convolution. They race once for each layer shape on the user's device."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 from torch import Tensor
 
 from ..cpu import candidates as cpu
-from ..workspace import Workspace
+from ..workspace import NARROW_CHANNELS, NARROW_EDGE, Sample, Workspace
 from . import direct, fused, staged, unfolded, winograd
 from .description import Activation, Algorithm, Conv, Convolution, Layer
 
@@ -16,10 +17,19 @@ CANDIDATES: list[Convolution] = [
 
 def choose_convolution(ws: Workspace, conv: Conv, pixels: int) -> Convolution:
     """The fastest algorithm for a layer with `pixels` outputs over all its frames."""
-    edge = ws.sample_edge(max(conv.inputs, conv.outputs))
-    source = int(edge / conv.scale)
+    widest = max(conv.inputs, conv.outputs)
+    own = _sample(ws, conv, widest, ws.sample_edge(widest))
+    narrow = _sample(ws, conv, NARROW_CHANNELS, ws.sample_edge(NARROW_CHANNELS, NARROW_EDGE))
+    return ws.choose(CANDIDATES, (ws, conv), pixels, own, narrow, ws.algorithm)
+
+
+def _sample(ws: Workspace, whole: Conv, channels: int, edge: int) -> Sample:
+    """Of a layer's first `channels` inputs and outputs."""
+    inputs, outputs = min(whole.inputs, channels), min(whole.outputs, channels)
+    source = int(edge / whole.scale)
 
     def prepare(algorithm: Algorithm) -> Callable[[], Tensor]:
+        conv = replace(whole, weight=whole.weight[:outputs, :inputs], bias=whole.bias[:outputs])
         *history, x = ws.noise((conv.taps, source, source, conv.inputs))
         scale, shift = ws.noise((2, conv.inputs)).float()
         before = Activation(scale + 1, shift if conv.taps == 1 else None) if conv.scale == 1 else None
@@ -32,5 +42,5 @@ def choose_convolution(ws: Workspace, conv: Conv, pixels: int) -> Convolution:
 
         return sample
 
-    key = f"conv {conv.inputs}x{conv.outputs}x{conv.taps} scale {conv.scale}"
-    return ws.choose(key, CANDIDATES, (ws, conv), prepare, edge, pixels, ws.algorithm)
+    layer = f"conv {inputs}x{outputs}x{whole.taps} scale {whole.scale}"
+    return Sample(layer, prepare, edge, 18 * inputs * outputs * whole.taps * edge**2)
