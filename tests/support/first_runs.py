@@ -13,8 +13,6 @@ import torch
 from comfy_host import call, comfy, latent, management, pack
 from places import SIMULATED
 
-from rocm_ninodes.text import table
-
 SHARE, SECONDS = 0.1, 1.0
 """A first run may take this much longer than stock's: whichever is more."""
 EDGES = (96, 160, 256, 448, 512, 768, 1024) if SIMULATED else (96, 128, 160, 192, 224, 256)
@@ -127,6 +125,7 @@ def main(*names):
         for edge, times in WORKS[title]().items():
             verdict = "met" if is_within_budget(*times[:2]) else "MISSED"
             rows.append([title, f"{edge} px", *(f"{each:.2f} s" for each in times), verdict])
+    table = pack("rocm_ninodes.text").table
     print(table(("work", "size", "stock", "ours, first run", "second run", "budget"), rows))
 
 
