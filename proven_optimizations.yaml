@@ -10,7 +10,7 @@ optimizations:
     advice: Decode and encode with the ROCm VAE nodes, or put ROCm Tune VAE before other nodes.
     source_citation: >-
       Lavin and Gray, Fast Algorithms for Convolutional Neural Networks, arXiv:1509.09308;
-      rocm_ninodes/vae/conv/winograd.py
+      rocm_ninodes/operations/convolution/winograd.py
     preconditions:
       - {metric: vae_in_fp32, op: "==", threshold: 1}
       - {metric: convolution_share, op: ">=", threshold: 0.5}
@@ -36,7 +36,7 @@ optimizations:
       Norm, SiLU and the convolution run on one block with its halo, so torch unfolds a block and never a whole layer.
       Statistics come from the whole picture, so blocks cannot show.
     advice: Use ROCm VAE Decode in place of stock's tiled decode. It needs no overlap and shows no seams.
-    source_citation: rocm_ninodes/vae/conv/gathering.py
+    source_citation: rocm_ninodes/operations/convolution/gathering.py
     preconditions:
       - {metric: convolution_unfolds, op: "==", threshold: 1}
     failure_modes:
@@ -59,7 +59,7 @@ optimizations:
       After nearest upsampling a 3x3 filter sees only 2x2 source pixels, so the upsampled layer is never made.
     advice: >-
       In 16 bits our decode still saves work in the upsampling layers. Try both precisions with `python -m rocm_ninodes bench`.
-    source_citation: rocm_ninodes/vae/conv/direct.py
+    source_citation: rocm_ninodes/operations/convolution/direct.py
     preconditions:
       - {metric: convolution_share, op: ">=", threshold: 0.5}
     failure_modes:
@@ -82,7 +82,7 @@ optimizations:
     advice: Without MIOpen, stock's last layer unfolds gigabytes to make three channels. Ours does not.
     source_citation: >-
       Vasudevan, Anderson and Gregg, Parallel Multi Channel Convolution using General Matrix Multiplication,
-      arXiv:1704.04428; rocm_ninodes/vae/conv/direct.py
+      arXiv:1704.04428; rocm_ninodes/operations/convolution/direct.py
     preconditions:
       - {metric: convolution_unfolds, op: "==", threshold: 1}
     failure_modes:
@@ -227,7 +227,7 @@ optimizations:
     technique: Equal keys as one key with a bias
     description: n equal keys weigh as much as one whose score is raised by log(n).
     advice: WAN's cross-attention can skip the prompt's padding in fp16 and fp32, but not in bf16.
-    source_citation: rocm_ninodes/sampling/attention.py
+    source_citation: rocm_ninodes/operations/attention/rewrites.py
     preconditions:
       - {metric: repeated_row_share, op: ">=", threshold: 0.5}
     failure_modes:
@@ -285,7 +285,7 @@ optimizations:
     technique: Attention in groups of heads
     description: A few contiguous heads at a time, so that their keys and values stay in the 32 MB cache.
     advice: Our samplers race it on long sequences.
-    source_citation: rocm_ninodes/sampling/attention.py
+    source_citation: rocm_ninodes/operations/attention/rewrites.py
     preconditions:
       - {metric: is_gfx1151, op: "==", threshold: 1}
     failure_modes:
@@ -299,7 +299,7 @@ optimizations:
     technique: A gap of 128 bytes after each matrix row
     description: Rows that lie a multiple of 2,048 bytes apart collide in the caches, so they are copied apart.
     advice: Our samplers race it for each shape of linear layer, in both BLAS libraries.
-    source_citation: rocm_ninodes/sampling/linear.py
+    source_citation: rocm_ninodes/operations/linear.py
     preconditions:
       - {metric: is_gfx1151, op: "==", threshold: 1}
     failure_modes:
@@ -360,7 +360,7 @@ optimizations:
     technique: fp16 operands with fp32 sums and an fp32 residual stream
     description: Operands are scaled by a power of two from their peak, so they cannot overflow.
     advice: For a faster decode that is a little coarser, set precision to mixed.
-    source_citation: rocm_ninodes/vae/conv/staged.py; python -m benchmarks.counts
+    source_citation: rocm_ninodes/operations/convolution/staged.py; python -m benchmarks.counts
     preconditions:
       - {metric: has_kernels, op: "==", threshold: 1}
     failure_modes:

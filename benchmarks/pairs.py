@@ -26,14 +26,15 @@ from rocm_ninodes.ledger.tracer import Tracer
 from rocm_ninodes.loading.header import read_header
 from rocm_ninodes.loading.lazy import lazy_state_dict
 from rocm_ninodes.loading.reader import Reader
+from rocm_ninodes.operations.attention.rewrites import collapsed_padding
+from rocm_ninodes.operations.context import Tiling
 from rocm_ninodes.policy import policy_for
-from rocm_ninodes.sampling.attention import collapsed_padding
 from rocm_ninodes.sampling.prompt import PromptMemo, shared_pass
-from rocm_ninodes.vae.conv.blocks import conv3x3
+from rocm_ninodes.vae.conv3x3 import conv3x3
 from rocm_ninodes.vae.engine import run_plan
 from rocm_ninodes.vae.layers import group_norm
 from rocm_ninodes.vae.plan import Job, make_plan, weight_shapes
-from rocm_ninodes.vae.workspace import Tiling, Workspace
+from rocm_ninodes.vae.workspace import Workspace
 
 CPU = torch.device("cpu")
 
@@ -72,7 +73,7 @@ def layer_pair(
         return functional.conv2d(h, weights["c.weight"], weights["c.bias"], padding=1)
 
     def optimized() -> Tensor:
-        ws = Workspace(weights, CPU, torch.float32, Tiling(1024, block, 1), algorithm=algorithm)
+        ws = Workspace(CPU, torch.float32, Tiling(1024, block, 1), weights, algorithm=algorithm)
         before = None if scale == 2 else group_norm(ws, "n", channels_last)
         return conv3x3(ws, "c", channels_last, before=before, scale=scale).permute(0, 3, 1, 2)
 
@@ -176,7 +177,7 @@ def _heavy() -> Iterator[Pair]:
     yield Pair(
         "A causal 3x3x3 convolution of 1,024 channels on 3 frames of 24x24: in oneDNN, and with streamed filters.",
         lambda: functional.conv3d(padded, weights["c.weight"], weights["c.bias"])[0].movedim(0, 3),
-        lambda: conv3x3(Workspace(weights, CPU, torch.float32, Tiling(1024, 3 << 18, 1)), "c", x),
+        lambda: conv3x3(Workspace(CPU, torch.float32, Tiling(1024, 3 << 18, 1), weights), "c", x),
     )
 
 

@@ -74,12 +74,12 @@ def _editor() -> str | None:
 
 def end_attempt() -> None:
     """Before a redo, what ComfyUI does after each node. Under DynamicVRAM a failed attempt leaves graphs and pins."""
-    if not comfy.memory_management.aimdo_enabled:
-        return
-    if prefetch := sys.modules.get("comfy.model_prefetch"):  # the oldest hosts have none
-        prefetch.cleanup_prefetch_queues()
-    management.reset_cast_buffers()
-    sys.modules["comfy_aimdo.model_vbar"].vbars_reset_watermark_limits()
+    if comfy.memory_management.aimdo_enabled:
+        if prefetch := sys.modules.get("comfy.model_prefetch"):  # the oldest hosts have none
+            prefetch.cleanup_prefetch_queues()
+        management.reset_cast_buffers()
+        sys.modules["comfy_aimdo.model_vbar"].vbars_reset_watermark_limits()
+    management.soft_empty_cache()
 
 
 def on_device(device: torch.device) -> AbstractContextManager[object]:

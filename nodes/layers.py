@@ -8,17 +8,16 @@ import comfy.model_management as management
 import torch
 from torch import nn
 
-from ..rocm_ninodes.convolutions.routing import Convolutions
 from ..rocm_ninodes.kernels.launch import are_wanted, kernels_for
+from ..rocm_ninodes.operations.attention.fused import LEAST_SCORES, SCRATCH_BYTES, FusedAttention
+from ..rocm_ninodes.operations.attention.rewrites import FUSED
+from ..rocm_ninodes.operations.attention.routing import DistinctRows, Router
+from ..rocm_ninodes.operations.context import Context
+from ..rocm_ninodes.operations.convolution.routing import Convolutions
 from ..rocm_ninodes.records.outcome import Aside, RunOutcome, set_precision
-from ..rocm_ninodes.sampling.attention import FUSED
-from ..rocm_ninodes.sampling.fused import LEAST_SCORES, SCRATCH_BYTES, FusedAttention
-from ..rocm_ninodes.sampling.prompt import PromptMemo
-from ..rocm_ninodes.sampling.routing import Router
 from ..rocm_ninodes.store import store_for
 from ..rocm_ninodes.tuning.tuner import Tuner
 from ..rocm_ninodes.vae.plan import tilings
-from ..rocm_ninodes.vae.workspace import Workspace
 from .foreign import home_of, swapped_in_torch
 from .recording import host_identity
 from .run import Run
@@ -34,7 +33,7 @@ def tuner_for(run: Run, counts: Counter[str]) -> Tuner:
     return Tuner(store_for(run.hardware), run.device, checkpoint, cautious=True, counts=counts)
 
 
-def router_for(run: Run, counts: Counter[str], memo: PromptMemo | None = None) -> Router:
+def router_for(run: Run, counts: Counter[str], distinct_rows: DistinctRows | None = None) -> Router:
     """For the attention calls of one run."""
     tuner, replaced = tuner_for(run, counts), swapped_in_torch(["scaled_dot_product_attention"], alone=True)
 
@@ -42,7 +41,9 @@ def router_for(run: Run, counts: Counter[str], memo: PromptMemo | None = None) -
         own = home_of(attention) == "comfy.ldm.modules.attention" and attention.__name__ in _DENSE
         return own and not replaced
 
-    return Router(tuner, FusedAttention(run.hardware, run.device, tuner.checkpoint), is_dense, memo, host_identity())
+    return Router(
+        tuner, FusedAttention(run.hardware, run.device, tuner.checkpoint), is_dense, distinct_rows, host_identity()
+    )
 
 
 def attention_scratch(run: Run, dtype: torch.dtype) -> int:
@@ -59,21 +60,26 @@ def convolutions_for(run: Run, model: object = None, mixed: bool = False) -> Con
     """For the convolutions of one run. With `mixed`, fp32 operands may be rounded to fp16."""
     tuner = tuner_for(run, Counter())
 
-    def workspace(dtype: torch.dtype) -> Workspace:
+    def context(dtype: torch.dtype) -> Context:
         rounds = mixed and dtype == torch.float32
-        kernels = kernels_for(run.hardware, run.device, dtype, tuner.checkpoint, rounds)
-        ws = Workspace({}, run.device, dtype, next(tilings(run.device.type, run.policy)), tuner.store, None, kernels)
-        ws.mixed, ws.on_work = rounds, lambda done: tuner.checkpoint()
-        return ws
+        return Context(
+            run.device,
+            dtype,
+            next(tilings(run.device.type, run.policy)),
+            store=tuner.store,
+            kernels=kernels_for(run.hardware, run.device, dtype, tuner.checkpoint, rounds),
+            mixed=rounds,
+            on_work=lambda done: tuner.checkpoint(),
+        )
 
-    return Convolutions(tuner, workspace, model)
+    return Convolutions(tuner, context, model)
 
 
 def note_convolutions(outcome: RunOutcome, service: Convolutions) -> None:
     """Record how often they ran, and by which algorithms."""
     note_uses(outcome, service.tuner.counts)
-    for ws in service.workspaces.values() if service.uses else ():
-        outcome.choices.update(ws.algorithms)
+    for context in service.contexts.values() if service.uses else ():
+        outcome.choices.update(context.tally.algorithms)
 
 
 def linear_shapes(model: object) -> Counter[tuple[int, int]]:

@@ -168,7 +168,7 @@ class Serving:
             result = stock()
         allowed = self._awaited.pop(name)
         state = state_of(self._model, layer)
-        if state is None or len(seen.products) != 1 or seen.products[0][2] is not result:
+        if state is None or len(seen.products) != 1 or id(seen.products[0][2]) != id(result):
             return result
         weight, bias, _ = seen.products[0]
         size = weight.nbytes + (0 if bias is None else bias.nbytes)

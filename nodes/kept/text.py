@@ -7,10 +7,10 @@ import comfy.model_management as management
 import comfy.sd
 import torch
 
-from ...rocm_ninodes.errors import RAW_ERRORS, is_out_of_memory
+from ...rocm_ninodes.device.retries import Retry, with_retries
+from ...rocm_ninodes.errors import is_out_of_memory
 from ...rocm_ninodes.records.outcome import Aside
 from ...rocm_ninodes.sampling.weight_cache import cap
-from .. import host
 from ..foreign import COMPILED, is_compiled
 from ..given import stand_in
 from ..run import Run, perform
@@ -31,7 +31,8 @@ class TunedCLIP(comfy.sd.CLIP):
 
         def work(run: Run) -> None:  # it returns nothing, because a capture holds no text
             run.outcome.work = "text written"
-            written.append(self._write(run, tokens, write))
+            without_them = Retry[Any](lambda error: is_out_of_memory(error) and make_way([self.patcher]))
+            written.append(with_retries(partial(self._write, run, tokens), write, [without_them]))
 
         perform("NinodesCLIPLoader.generate", "write", self.patcher.load_device, work)
         return written[0]
@@ -47,17 +48,10 @@ class TunedCLIP(comfy.sd.CLIP):
         dtype = torch.bfloat16 if management.should_use_bf16(device) else torch.float32
         # A layer that runs only once, as a picture's encoder does, is not worth its memory.
         serving = Serving(patcher, dtype, reserve + weights_to_come([patcher]), patience=1)
-        try:
-            with serving.attached():
-                result = write()
-        except RAW_ERRORS as error:
-            if not (is_out_of_memory(error) and make_way([patcher])):
-                raise
-        else:
-            serving.conclude(run.outcome)
-            return result
-        host.end_attempt()
-        return self._write(run, tokens, write)
+        with serving.attached():
+            result = write()
+        serving.conclude(run.outcome)
+        return result
 
 
 def tune_clip(clip: Any) -> Any:

@@ -27,11 +27,12 @@ from ...rocm_ninodes.bench.gauges import TodaysAttention, flop_counter, measure_
 from ...rocm_ninodes.capture.reader import load_capture
 from ...rocm_ninodes.hardware import describe
 from ...rocm_ninodes.ledger.tracer import Tracer
+from ...rocm_ninodes.operations import linear
+from ...rocm_ninodes.operations.attention import rewrites
+from ...rocm_ninodes.operations.convolution import choice
 from ...rocm_ninodes.policy import dtype_name, policy_for
 from ...rocm_ninodes.records.outcome import BLENDED, OURS, STOCK, Fidelity, RunOutcome
-from ...rocm_ninodes.sampling import attention, linear
 from ...rocm_ninodes.store import store_for
-from ...rocm_ninodes.vae.conv import choice
 from ..host import compute_dtype
 from ..layers import router_for
 from ..recording import host_version, weight_sample
@@ -40,7 +41,7 @@ from .seeded import h3_vae
 from .trained import trained_model
 
 _LINKS = 12
-_RACED = {candidate.name for field in (choice.CANDIDATES, linear.CANDIDATES, attention.REWRITES) for candidate in field}
+_RACED = {candidate.name for field in (choice.CANDIDATES, linear.CANDIDATES, rewrites.REWRITES) for candidate in field}
 _FILE_INPUTS = {"ckpt_name": "checkpoints", "unet_name": "diffusion_models", "vae_name": "vae"}
 
 

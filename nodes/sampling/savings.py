@@ -15,11 +15,11 @@ from torch.compiler import is_compiling
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
+from ...rocm_ninodes.operations.attention.routing import DirectCalls
+from ...rocm_ninodes.operations.linear import LinearForms, scratch_bytes
 from ...rocm_ninodes.policy import ATTENTION_MARGIN
 from ...rocm_ninodes.records.outcome import Advice, Aside
-from ...rocm_ninodes.sampling.linear import LinearForms, scratch_bytes
 from ...rocm_ninodes.sampling.prompt import PromptMemo, shared_pass
-from ...rocm_ninodes.sampling.routing import DirectCalls
 from ...rocm_ninodes.sampling.weight_cache import cap
 from .. import host
 from ..foreign import COMPILED, Survey, is_foreign, swapped_in_class, swapped_in_torch
@@ -126,7 +126,7 @@ class AttentionRewrites(Intercepting):
 
     @contextmanager
     def attached(self) -> Iterator[None]:
-        router = self._router = router_for(self.run, self.counts, self._memo)
+        router = self._router = router_for(self.run, self.counts, self._memo.distinct_rows)
         options, direct = self.guider.model_options["transformer_options"], DirectCalls(router)  # the run's own copy
         previous = options.get(_OVERRIDE)
         # An override would bypass a checkpoint's own choice. Its dense calls still reach us through torch.

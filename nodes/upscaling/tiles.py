@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import comfy.model_management as management
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 
 from ...rocm_ninodes.accuracy import UPSCALE_PRECISIONS
 from ...rocm_ninodes.device.flags import strict_math
+from ...rocm_ninodes.device.retries import Retry, is_non_finite, with_retries
 from ...rocm_ninodes.errors import RAW_ERRORS, NinodesError, NonFiniteError, is_out_of_memory
 from ...rocm_ninodes.latents import check_values, is_finite
 from ...rocm_ninodes.policy import MEMORY_SHARE, MIXED, dtype_name
@@ -22,8 +24,8 @@ from ..foreign import COMPILED, has_compiled_parts, home_of
 from ..layers import CONVOLUTION_SCRATCH, convolutions_for, note_convolutions
 from ..run import Run
 
-_TILES, _OVERLAP = (512, 256, 128), 32
-"""Stock's. It takes the next size only after running out of memory."""
+_TILE, _OVERLAP = 512, 32
+"""Stock's. After running out of memory it halves the tile, twice at most."""
 _BYTES_PER_PIXEL = 3 * 4 * 384
 """Stock's estimate, for each pixel of a tile and each time that the model enlarges it."""
 Model = Callable[[Tensor], Tensor]
@@ -44,21 +46,28 @@ class Tiles:
 
     def __call__(self, tile: Tensor) -> Tensor:
         """`[B, C, H, W] -> [B, K, H * scale, W * scale]`"""
+        return with_retries(self._enlarged, tile, [Retry(is_non_finite, self._leave_mixed)])
+
+    def _enlarged(self, tile: Tensor) -> Tensor:
         with strict_math(), self._service or ExitStack():
             result = self._model(tile.clone())  # RCAN writes into what it is given
         self._run.outcome.precision = dtype_name(result.dtype)
-        if not self._mixed or is_finite(result):
-            return result
-        self._run.warn("a tile had NaN or infinity in mixed, so it is redone in fp32.", set_precision("auto"))
-        self._service, self._mixed = convolutions_for(self._run, self._network), False
+        if self._mixed and not is_finite(result):
+            raise NonFiniteError("a tile had NaN or infinity in mixed")
+        return result
+
+    def _leave_mixed(self, tile: Tensor, failure: str) -> Tensor:
+        self._run.warn(f"{failure}, so it is redone in fp32.", set_precision("auto"))
+        self._mixed = False
+        self._service = convolutions_for(self._run, self._network)
         self._services.append(self._service)
-        return self(tile)
+        return tile
 
     def conclude(self) -> None:
         """Add to the run's outcome."""
         for service in self._services:
             note_convolutions(self._run.outcome, service)
-            if any(ws.coarse_work or (ws.rounds and service.uses) for ws in service.workspaces.values()):
+            if any(each.tally.coarse_work or (each.rounds and service.uses) for each in service.contexts.values()):
                 self._run.outcome.precision = MIXED
 
 
@@ -90,36 +99,37 @@ def upscale(run: Run, upscale_model: Any, image: Tensor, precision: str) -> Tens
         )
     shape = count, round(height * scale), round(width * scale), 3 + has_alpha
     dtype = getattr(management, "intermediate_dtype", lambda: torch.float32)()
-    tile_bytes = min(height, _TILES[0]) * min(width, _TILES[0]) * max(scale, 1) * _BYTES_PER_PIXEL
+    tile_bytes = min(height, _TILE) * min(width, _TILE) * max(scale, 1) * _BYTES_PER_PIXEL
     with _loaded(run, upscale_model, tile_bytes + CONVOLUTION_SCRATCH * (run.device.type != "cpu")):
         if (size := math.prod(shape) * dtype.itemsize) > run.policy.output_budget:
             memory.make_room(run, getattr(upscale_model, "patcher", None), size / MEMORY_SHARE, on_host=True)
         run.policy.room(size)
         output = torch.empty(shape, dtype=dtype, device=management.intermediate_device())
         tiles = Tiles(run, upscale_model.model, upscale_model, precision)
-        for edge in _TILES:
-            try:
-                _fill(run, output, image, upscale_model, tiles, edge)
-                break
-            except RAW_ERRORS as error:
-                if not is_out_of_memory(error):
-                    raise
-                if edge == _TILES[-1]:
-                    raise NinodesError(
-                        "Upscaling ran out of memory, even in small tiles. Close other programs."
-                    ) from error
-            management.soft_empty_cache()
+        fill = partial(_fill, run, output, image, upscale_model, tiles)
+        try:
+            edge = with_retries(fill, _TILE, [Retry(is_out_of_memory, _halved), Retry(is_out_of_memory, _halved)])
+        except RAW_ERRORS as error:
+            if is_out_of_memory(error):
+                raise NinodesError("Upscaling ran out of memory, even in small tiles. Close other programs.") from error
+            raise
     tiles.conclude()
     run.outcome.size = [count, 1, shape[2], shape[1]]
     run.outcome.work = f"{upscale_model.architecture.name} x{scale} of {list(image.shape)}"
-    if edge != _TILES[0]:
+    if edge != _TILE:
         run.outcome.route, run.outcome.reason = BLENDED, "memory was short"
         advice = Advice("For stock's usual picture, close other programs.")
         run.warn(f"out of memory, so the tiles are of {edge} pixels, which changes the picture a little.", advice)
     return output
 
 
-def _fill(run: Run, output: Tensor, image: Tensor, upscale_model: Any, tiles: Tiles, edge: int) -> None:
+def _halved(edge: int, failure: str) -> int:
+    host.end_attempt()
+    return edge // 2
+
+
+def _fill(run: Run, output: Tensor, image: Tensor, upscale_model: Any, tiles: Tiles, edge: int) -> int:
+    """Upscale into `output` in tiles of this edge, and return the edge."""
     sizes = {"tile_x": edge, "tile_y": edge, "overlap": _OVERLAP}
     total = len(image) * comfy.utils.get_tiled_scale_steps(image.shape[2], image.shape[1], **sizes)
     with _showing_progress(upscale_model.model, total) as after_tile:
@@ -144,6 +154,7 @@ def _fill(run: Run, output: Tensor, image: Tensor, upscale_model: Any, tiles: Ti
             if target.shape[1] == 4:  # as today's stock does
                 alpha = frame[:, 3:].to(target)
                 target[:, 3:] = comfy.utils.common_upscale(alpha, *target.shape[:1:-1], "bilinear", "disabled")
+    return edge
 
 
 @contextmanager

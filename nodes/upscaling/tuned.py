@@ -15,9 +15,10 @@ from .tiles import Tiles, is_spandrels
 
 def tune_upscaler(value: Any) -> Any:
     """One of spandrel's image models that stands in for the plain one. Anything else is left as it is."""
-    if not is_spandrels(type(value)):
+    kind: Any = type(value)
+    if not is_spandrels(kind):
         return value
-    return stand_in(value, _tuned_kind(type(value)))
+    return stand_in(value, _tuned_kind(kind))
 
 
 @cache

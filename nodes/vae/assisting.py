@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from ...rocm_ninodes.device.pace import Pace
-from ...rocm_ninodes.sampling.linear import LinearForms, scratch_bytes
-from ...rocm_ninodes.sampling.routing import DirectCalls
+from ...rocm_ninodes.operations.attention.routing import DirectCalls
+from ...rocm_ninodes.operations.linear import LinearForms, scratch_bytes
 from .. import host
 from ..foreign import home_of, is_compiled
 from ..layers import (

@@ -10,6 +10,7 @@ import comfy.model_management as management
 import torch
 from torch import Tensor
 
+from ...rocm_ninodes.device.retries import Retry, with_retries
 from ...rocm_ninodes.errors import BudgetError, NinodesError, UnsupportedError, is_out_of_memory
 from ...rocm_ninodes.kernels.launch import Kernels, kernels_for
 from ...rocm_ninodes.kernels.ops import VAE_OPERATIONS
@@ -69,19 +70,17 @@ class EngineRun:
             verify(run, self._vae, job.network)
             if self._decodes and not (job.mixed or self._tile_size):
                 self._race_stock(load)
-            policy = run.policy
-            while True:
-                try:
-                    return self._within(policy, best)
-                except (RuntimeError, MemoryError) as error:
-                    if not is_out_of_memory(error):
-                        raise
-                # Outside the handler, so that the failed attempt's tensors are gone. The device had less than it said.
+
+            def halved(policy: Policy, _: str) -> Policy:
+                """The device had less than it said."""
                 assert isinstance(run.plan, Plan)
                 policy = replace(policy, budget=run.plan.scratch_bytes // 2 + beside)
                 run.warn(f"the device ran out of memory, so it tries again within {size_text(policy.budget)}.")
                 host.end_attempt()
-                management.soft_empty_cache()
+                return policy
+
+            attempt = partial(self._within, best=best)
+            return with_retries(attempt, run.policy, [Retry(is_out_of_memory, halved, repeats=True)])
 
     def _check_size(self) -> None:
         """Planning a long clip takes seconds, so a picture that is too small or too large is found first."""

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...rocm_ninodes.errors import NinodesError, NonFiniteError, UnsupportedError
+from ...rocm_ninodes.device.retries import Retry, is_non_finite, with_retries
+from ...rocm_ninodes.errors import NinodesError, UnsupportedError
 from ...rocm_ninodes.latents import check_layout, check_values, diagnosed
 from ...rocm_ninodes.policy import DTYPES, MIXED, dtype_name, requested_vae_dtype
 from ...rocm_ninodes.records.outcome import STOCK, Advice, set_precision
@@ -112,8 +113,10 @@ def _route(
     stock: Callable[[torch.dtype | None, Tiles], Tensor],
     tiles: Tiles,
 ) -> Tensor:
-    dtype = requested_vae_dtype(precision)
-    try:
+    dtype = requested_vae_dtype(precision)  # of the attempt in progress. None leaves it to the VAE
+
+    def attempt(precision: str) -> Tensor:
+        nonlocal dtype
         try:
             network = recognise(vae, direction)
             if (tiles.always or tiles.arguments is not None) and (change := changed_tiling(direction)):
@@ -121,24 +124,27 @@ def _route(
             dtype = run.policy.vae_dtype(precision, vae.vae_dtype)
             return exact(network, dtype, precision == MIXED)
         except SlowerError as error:
-            result = stock(dtype, Tiles())
             run.outcome.reason = str(error)
-            return result
+            return stock(dtype, Tiles())
         except UnsupportedError as error:
-            reason = str(error)
+            run.outcome.reason = str(error)
         if precision == MIXED:
             run.warn("precision mixed needs our own engine, so stock's code runs in the precision that the VAE has.")
-        dtype, run.plan, run.computation = DTYPES.get(precision), None, None
-        result = stock(dtype, tiles)
-        run.outcome.reason = reason
-        return result
-    except NonFiniteError:
-        dtype = dtype or stocks_dtype(vae)
-        if dtype == torch.float32:
-            raise
-    run.warn(
-        f"the {direction} gave NaN or infinity in {dtype_name(dtype)}, so it is redone in fp32.",
-        set_precision("fp32", ", which saves the first attempt"),
-    )
-    host.end_attempt()
-    return _route(run, vae, direction, "fp32", exact, stock, tiles)
+        dtype = DTYPES.get(precision)
+        run.plan = run.computation = None
+        return stock(dtype, tiles)
+
+    def overflows(error: Exception) -> bool:
+        return is_non_finite(error) and (dtype or stocks_dtype(vae)) != torch.float32
+
+    def in_fp32(*failed: str) -> str:
+        coarse = dtype_name(dtype or stocks_dtype(vae))
+        run.warn(
+            f"the {direction} gave NaN or infinity in {coarse}, so it is redone in fp32.",
+            set_precision("fp32", ", which saves the first attempt"),
+        )
+        run.outcome.reason = None
+        host.end_attempt()
+        return "fp32"
+
+    return with_retries(attempt, precision, [Retry(overflows, in_fp32)])

@@ -6,7 +6,7 @@ and only a run that really reaches it gives way: to tiles of the picture, then t
 
 import gc
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
@@ -17,6 +17,7 @@ from torch import Tensor
 
 from ...rocm_ninodes.device.flags import strict_math
 from ...rocm_ninodes.device.memory_limit import MemoryLimit
+from ...rocm_ninodes.device.retries import Retry, is_over_budget, with_retries
 from ...rocm_ninodes.errors import BudgetError, NinodesError, NonFiniteError
 from ...rocm_ninodes.latents import is_finite
 from ...rocm_ninodes.policy import MEMORY_SHARE, dtype_name
@@ -72,29 +73,36 @@ def _within_budget(run: Run, vae: Any, direction: str, tensor: Tensor, tiles: Ti
         memory.load_vae(run, vae, (estimate + output) / MEMORY_SHARE)
     if estimate <= run.policy.room(output):
         return _call(run, vae, direction, tensor)
-    first = None
-    result: Tensor | None
-    for attempt in _attempts(pixels, frames, vae):
+    return _under_a_limit(run, vae, direction, tensor, _smaller_tiles(pixels, frames, vae), frames)
+
+
+def _under_a_limit(run: Run, vae: Any, direction: str, tensor: Tensor, smaller: Iterable[Tiles], frames: int) -> Tensor:
+    """The whole, and then each of the `smaller` tiles, until one stays within the budget."""
+    shortfalls: list[str] = []
+
+    def attempt(tiles: Tiles | None) -> Tensor:
         limit = MemoryLimit(run.policy.budget, None if run.policy.shared else vae.device)
-        try:
-            result = _call(
-                run, vae, direction, tensor, _arguments(vae, direction, attempt) if attempt else None, 0, limit
-            )
-        except BudgetError as error:
-            first, last, result = first or str(error), str(error), None
-        if result is None:
-            host.end_attempt()
-            gc.collect()  # ComfyUI's handler leaves the error, and with it the attempt's tensors, in a cycle
-            continue
-        if attempt:
-            in_time = f" and {attempt.frames} frames" if attempt.frames < frames else ""
-            run.outcome.details = [f"blended tiles of {attempt.size}{in_time}"]
+        result = _call(run, vae, direction, tensor, _arguments(vae, direction, tiles) if tiles else None, 0, limit)
+        if tiles:
+            in_time = f" and {tiles.frames} frames" if tiles.frames < frames else ""
+            run.outcome.details = [f"blended tiles of {tiles.size}{in_time}"]
             run.warn(
-                f"stock's whole {direction} does not fit: {first}. So it uses blended tiles of {attempt.size} pixels"
-                f"{in_time}, and colours may shift between them.",
+                f"stock's whole {direction} does not fit: {shortfalls[0]}. So it uses blended tiles of {tiles.size} "
+                f"pixels{in_time}, and colours may shift between them.",
                 SHORT_OF_MEMORY,
             )
         return result
+
+    def take(tiles: Tiles, failed: Tiles | None, shortfall: str) -> Tiles | None:
+        shortfalls.append(shortfall)
+        gc.collect()  # ComfyUI's handler leaves the error, and with it the attempt's tensors, in a cycle
+        host.end_attempt()
+        return tiles
+
+    try:
+        return with_retries(attempt, None, [Retry(is_over_budget, partial(take, tiles)) for tiles in smaller])
+    except BudgetError as error:
+        last = str(error)
     raise NinodesError(f"This {direction} does not fit the memory budget. In its smallest form {last}. {REFUSAL}")
 
 
@@ -117,9 +125,8 @@ def _sizes(vae: Any, direction: str, tensor: Tensor) -> tuple[int, int, float, i
     return pixels, frames, vae.memory_used_decode(tensor.shape, vae.vae_dtype), output
 
 
-def _attempts(pixels: int, frames: int, vae: Any) -> Iterator[Tiles | None]:
-    """From the whole, None, to the most harmful."""
-    yield None
+def _smaller_tiles(pixels: int, frames: int, vae: Any) -> Iterator[Tiles]:
+    """The tiles to fall back on, from the least harmful to the most."""
     if not getattr(vae, "handles_tiling", False):  # one that does has tiles of its own, and ignores ours
         edges = [edge for edge in _TILES if edge**2 < pixels]
         yield from map(Tiles, edges)

@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.flop_counter import FlopCounterMode
 
 from ..device.meter import Reading, measure
-from ..sampling.attention import as_stock_lays_out
+from ..operations.attention.rewrites import as_stock_lays_out
 
 
 @contextmanager

@@ -24,17 +24,18 @@ from ..layout import copies_in
 from ..ledger.entries import MEASURED, condition_text, holds, own_entries
 from ..ledger.metrics import MACHINE
 from ..log import size_text
+from ..operations import gemm
+from ..operations.attention.rewrites import REWRITES
+from ..operations.convolution import choice
 from ..policy import AUTO_TILES, policy_for
 from ..report.next_steps import MOST_STEPS
 from ..report.wording import NOTHING
-from ..sampling.attention import REWRITES
 from ..selftest.session import STORE_KEY
 from ..store import store_for
 from ..text import printable
 from ..tuning.candidates import Candidate
 from ..tuning.race import NOISE, is_race
-from ..vae import gemm, statistics
-from ..vae.conv import choice
+from ..vae import statistics
 from .traps import TRAPS
 
 FORMAT = 1

@@ -15,18 +15,19 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ..convolutions.calls import Call, by_engine, by_torch
 from ..device.blas import LIBRARIES
 from ..device.trials import WrongError
+from ..operations import gemm, linear
+from ..operations.attention import rewrites
+from ..operations.attention.fused import FusedAttention
+from ..operations.convolution import choice
+from ..operations.convolution.calls import Call, by_engine, by_torch
+from ..operations.convolution.description import Conv
 from ..policy import DTYPES, MIXED, VAE_PRECISIONS, policy_for
-from ..sampling import attention, linear
-from ..sampling.fused import FusedAttention
 from ..store import Store, store_for
 from ..tuning.candidates import Candidate, applicable
 from ..tuning.tuner import Race, Tuner
-from ..vae import gemm, statistics
-from ..vae.conv import choice
-from ..vae.conv.description import Conv
+from ..vae import statistics
 from ..vae.plan import tilings
 from ..vae.workspace import Workspace
 from .rig import Check, Rig
@@ -107,7 +108,7 @@ def _dequantizing(rig: Rig) -> dict[str, Any]:
 
 
 def _as_today(q: Tensor, k: Tensor, v: Tensor, heads: int, **options: Any) -> Tensor:
-    return attention.in_torch(q, *attention.as_stock_lays_out(k, v), heads, **options)
+    return rewrites.in_torch(q, *rewrites.as_stock_lays_out(k, v), heads, **options)
 
 
 def _attention(case: Attention, rig: Rig) -> dict[str, Any]:
@@ -117,10 +118,10 @@ def _attention(case: Attention, rig: Rig) -> dict[str, Any]:
     options: dict[str, Any] = {"skip_reshape": True, "skip_output_reshape": True}
     if case.masked:
         options["mask"] = (torch.arange(case.tokens, device=rig.device) < case.tokens - 7).view(1, 1, 1, -1)
-    call = attention.Call(_as_today, q, k, v, case.heads, options, None, FusedAttention(rig.hardware, rig.device), True)
+    call = rewrites.Call(_as_today, q, k, v, case.heads, options, None, FusedAttention(rig.hardware, rig.device), True)
     sample = call.sample()
-    usable = [rewrite for rewrite in attention.REWRITES[1:] if not (rewrite.kernel and rewrite.objection(call))]
-    ways = [_way(rewrite, partial, rewrite.run, sample) for rewrite in (attention.STOCK, *usable)]
+    usable = [rewrite for rewrite in rewrites.REWRITES[1:] if not (rewrite.kernel and rewrite.objection(call))]
+    ways = [_way(rewrite, partial, rewrite.run, sample) for rewrite in (rewrites.STOCK, *usable)]
     found, flops = _race(rig, ways, q.shape[2] / sample.q.shape[2]), 4 * q.numel() * k.shape[2]
     rates: dict[str, float] = {}
     for way in ways:

@@ -17,7 +17,7 @@ from ..device.operands import tensors_in
 from ..device.rates import Rates
 from ..kernels.operation import Variant
 from ..ledger.tracer import stored_bytes
-from ..sampling.attention import as_stock_lays_out
+from ..operations.attention.rewrites import as_stock_lays_out
 
 RATES = Rates()
 """`benchmarks.models` may put an owner's in their place."""

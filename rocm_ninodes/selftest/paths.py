@@ -22,14 +22,15 @@ from ..kernels.operation import Variant
 from ..kernels.ops import VARIANTS
 from ..loading.header import read_header
 from ..loading.reader import IN_FLIGHT, PIECE_BYTES, Reader
+from ..operations import gemm
+from ..operations.attention import rewrites
+from ..operations.attention.fused import FusedAttention
+from ..operations.convolution import choice
+from ..operations.convolution.description import Conv
 from ..policy import DTYPES, MIXED
-from ..sampling import attention
-from ..sampling.fused import FusedAttention
 from ..tuning.candidates import Candidate
-from ..vae import gemm, layers, statistics
-from ..vae.conv import choice
-from ..vae.conv.blocks import conv3x3
-from ..vae.conv.description import Conv
+from ..vae import layers, statistics
+from ..vae.conv3x3 import conv3x3
 from .rig import Check, Rig, expect_close
 from .seeded import seeded
 
@@ -52,7 +53,7 @@ def checks() -> Iterator[Check]:
         for candidate in candidates:
             yield Check(f"{kind} {candidate.name}", partial(run, candidate), candidate.name != candidate.reference)
     yield Check("attention of a VAE", _vae_attention)
-    yield from (Check(f"attention {rewrite.name}", partial(_rewrite, rewrite), True) for rewrite in attention.REWRITES)
+    yield from (Check(f"attention {rewrite.name}", partial(_rewrite, rewrite), True) for rewrite in rewrites.REWRITES)
     yield Check("reader", _reader)
 
 
@@ -139,7 +140,9 @@ def _product(candidate: Candidate[Any], rig: Rig) -> None:
         if objections[-1] is None:
             size = 1e7 if ws.dtype == torch.float32 else 1  # far beyond fp16
             values, weights = seeded("x", 2, 70, 3, 48, scale=size).to(ws.dtype), seeded("w", *shape).to(ws.dtype)
-            result = candidate.run(ws, weights.to(rig.device))(values.to(rig.device), ws.buffer("ping", (1, 70, 3, 80)))
+            result = candidate.run(ws, weights.to(rig.device))(
+                values.to(rig.device), ws.buffers.get("ping", (1, 70, 3, 80))
+            )
             expected = torch.einsum("tngc,gkct->ngk", values.float(), weights.float())[None]
             expect_close(f"a product in {precision}", result, expected, torch.float16 if candidate.coarse else ws.dtype)
     if all(objections):
@@ -186,7 +189,7 @@ def _rewrite(candidate: Candidate[Any], rig: Rig) -> None:
     fused.forced = True  # at this length too
     for dtype in (torch.bfloat16 if candidate.kernel else torch.float32, torch.float16):
         a, b, c = (tensor.to(rig.device, dtype) for tensor in (q, k, v))
-        call = attention.Call(_heads, a, b, c, 4, {}, 40, fused, True)
+        call = rewrites.Call(_heads, a, b, c, 4, {}, 40, fused, True)
         if candidate.kernel and (objection := candidate.objection(call)):
             raise SkippedError(objection)
         expect_close(f"four heads in {dtype}", candidate.run(call), _heads(q, k, v, 4), dtype)

@@ -11,7 +11,7 @@ from typing import Any
 from ..device.rates import Rates
 from ..errors import NinodesError
 from ..kernels.ops import VARIANTS
-from ..sampling.attention import FUSED
+from ..operations.attention.rewrites import FUSED
 from ..text import parse_json, read_bytes
 from .layers import CLIP
 from .stopwatch import KernelTimes, larger_launch

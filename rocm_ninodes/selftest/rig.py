@@ -12,8 +12,9 @@ from ..accuracy import error_of, is_close
 from ..device.trials import WrongError
 from ..hardware import Hardware, describe
 from ..kernels.launch import Kernels, kernels_for
+from ..operations.context import Tiling
 from ..policy import DTYPES, MIXED
-from ..vae.workspace import Tiling, Workspace
+from ..vae.workspace import Workspace
 
 
 @dataclass
@@ -40,9 +41,9 @@ class Rig:
 
     def workspace(self, precision: str, weights: Mapping[str, Tensor], *, kernels: bool) -> Workspace:
         """With tiles so small that a layer has several blocks."""
-        ws = Workspace(weights, self.device, DTYPES.get(precision, torch.float32), Tiling(32, 1, 1 << 14))
-        ws.kernels, ws.mixed = self.kernels(precision) if kernels else None, precision == MIXED
-        return ws
+        dtype = DTYPES.get(precision, torch.float32)
+        own = self.kernels(precision) if kernels else None
+        return Workspace(self.device, dtype, Tiling(32, 1, 1 << 14), weights, kernels=own, mixed=precision == MIXED)
 
 
 class Check(NamedTuple):

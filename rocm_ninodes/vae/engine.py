@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from ..device.flags import strict_math
-from ..errors import KernelError, NonFiniteError
+from ..device.retries import Retry, is_kernel_failure, with_retries
+from ..errors import NonFiniteError
 from ..kernels.launch import Kernels
 from ..latents import is_finite
 from ..store import Store
@@ -60,21 +61,30 @@ def run_plan(
     job = plan.job
     output = torch.empty(plan.output_shape, dtype=job.output_dtype, device=output_device)
 
-    while True:
-        ws = Workspace(weights, device, job.dtype, plan.tiling, store, algorithm, kernels, prepare=prepare)
-        ws.mixed = job.mixed
-        ws.product = product
-        ws.whole_work = plan.work
-        ws.on_work = lambda done: on_progress(min(1.0, done / plan.work))
+    def attempt(_: None) -> Outcome:
+        ws = Workspace(
+            device,
+            job.dtype,
+            plan.tiling,
+            weights,
+            prepare,
+            store=store,
+            kernels=kernels,
+            mixed=job.mixed,
+            algorithm=algorithm,
+            product=product,
+            whole_work=plan.work,
+            on_work=lambda done: on_progress(min(1.0, done / plan.work)),
+        )
         try:
             with strict_math(), torch.autocast(device.type, enabled=False):
                 _fill(output, ws, job, uploaded(x, device), finish)
-        except KernelError:
-            continue  # it has turned itself off, and said so
         finally:
-            ws.release()
-        counts = dict(ws.algorithms), frozenset(ws.names_read), dict(ws.products)
-        return Outcome(output, *counts, ws.tuner.aside, ws.coarse_work / plan.work)
+            ws.buffers.release()
+        counts = dict(ws.tally.algorithms), frozenset(ws.names_read), dict(ws.tally.products)
+        return Outcome(output, *counts, ws.tuner.aside, ws.tally.coarse_work / plan.work)
+
+    return with_retries(attempt, None, [Retry(is_kernel_failure, repeats=True)])
 
 
 def _fill(output: Tensor, ws: Workspace, job: Job, x: Tensor, finish: Callable[[Tensor], Tensor] | None) -> None:

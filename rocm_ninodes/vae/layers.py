@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 
 from ..errors import UnsupportedError
-from .conv.description import Activation
-from .gemm import Shape, bound, choose_backend
+from ..operations.context import Cost
+from ..operations.convolution.description import Activation
+from ..operations.gemm import Shape, bound, choose_backend
 from .statistics import GROUPS, choose_statistics
-from .workspace import Cost, Workspace
+from .workspace import Workspace
 
 GROUP_EPSILON = 1e-6
 
@@ -58,7 +59,7 @@ def conv1x1(ws: Workspace, name: str, x: Tensor, out: Tensor | None = None, keep
     def multiply() -> None:
         product = choose_backend(ws, len(sources), Shape(1, outputs, inputs))(weight.reshape(1, outputs, inputs, 1))
         for source, target in zip(sources.split(size), targets.split(size), strict=True):
-            result = product(source[None, :, None], ws.buffer("ping", (1, len(source), 1, outputs)))
+            result = product(source[None, :, None], ws.buffers.get("ping", (1, len(source), 1, outputs)))
             torch.add(result.view(target.shape), bias, out=target)
             ws.advance(2 * weight.numel() * len(source))
 
@@ -82,13 +83,13 @@ def conv_in_time(ws: Workspace, name: str, windows: Sequence[Sequence[Tensor | N
         for window, frames in zip(windows, out.flatten(2, 3), strict=True):
             for start in range(0, pixels, size):
                 target = frames[:, start : start + size].transpose(0, 1)
-                rows = ws.buffer("ping", (len(target), 3, channels))
+                rows = ws.buffers.get("ping", (len(target), 3, channels))
                 for part, frame in zip(rows.unbind(1), window, strict=True):
                     if frame is None:
                         part.zero_()
                     else:
                         part.copy_(frame.view(pixels, channels)[start : start + size])
-                result = product(rows.view(1, len(rows), 1, -1), ws.buffer("pong", (1, len(rows), 1, len(weight))))
+                result = product(rows.view(1, len(rows), 1, -1), ws.buffers.get("pong", (1, len(rows), 1, len(weight))))
                 torch.add(result.view(target.shape), bias.view(parts, channels), out=target)
                 ws.advance(2 * weight.numel() * len(rows))
 
@@ -131,9 +132,9 @@ def attend(ws: Workspace, q: Tensor, k: Tensor, v: Tensor, out: Tensor) -> None:
         share = cache(partial(bound, 1, q))
         for queries, target in zip(q.split(size), out.split(size), strict=True):
             scaled = (queries * channels**-0.5)[None, :, None]
-            scores = with_keys(scaled, ws.buffer("ping", (1, len(queries), 1, tokens)))
+            scores = with_keys(scaled, ws.buffers.get("ping", (1, len(queries), 1, tokens)))
             torch.softmax(scores, -1, out=scores)
-            target.copy_(with_values(scores, ws.buffer("pong", scaled.shape), share).view(target.shape))
+            target.copy_(with_values(scores, ws.buffers.get("pong", scaled.shape), share).view(target.shape))
             ws.advance(4 * len(queries) * tokens * channels)
 
     loose = max(1, ws.halves) * size * tokens + 4 * tokens * channels
@@ -143,8 +144,8 @@ def attend(ws: Workspace, q: Tensor, k: Tensor, v: Tensor, out: Tensor) -> None:
 def self_attention(ws: Workspace, name: str, x: Tensor, norm: Activation) -> Tensor:
     """A residual attention block over all frames of `x`, in place, with layers `q`, `k`, `v` and `proj_out`."""
     h = activate(ws, norm, x)
-    parts = ws.buffer("attention", (3, *x.shape))
+    parts = ws.buffers.get("attention", (3, *x.shape))
     q, k, v = (conv1x1(ws, f"{name}.{part}", h, out).flatten(0, 2) for part, out in zip("qkv", parts, strict=True))
     attend(ws, q, k, v, h.flatten(0, 2))
-    ws.release("attention", "ping")
+    ws.buffers.release("attention", "ping")
     return add_projection(ws, f"{name}.proj_out", h, x)

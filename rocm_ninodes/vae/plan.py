@@ -11,11 +11,12 @@ import torch
 
 from ..errors import BudgetError, NinodesError
 from ..log import size_text
+from ..operations.context import META, Tiling
 from ..policy import AUTO_TILES, MIXED, Policy, dtype_name
 from ..records.journal import decision
 from .delivery import transfer_bytes
 from .networks import NETWORKS
-from .workspace import META, Tiling, Workspace
+from .workspace import Workspace
 
 MIN_TILE = 32
 _checkpoint: ContextVar[Callable[[], None]] = ContextVar("rocm_ninodes_planning", default=lambda: None)
@@ -126,10 +127,10 @@ def tilings(device_kind: str, policy: Policy, tile_size: int = 0) -> Iterator[Ti
 def _cost(job: Job, tiling: Tiling) -> Plan:
     """Run one batch item on the meta device, where the layers only count."""
     weights = {name: torch.empty(shape, device=META, dtype=job.dtype) for name, shape in job.weights}
-    ws = Workspace(weights, META, job.dtype, tiling, mixed=job.mixed, planned_for=job.device_kind)
+    ws = Workspace(META, job.dtype, tiling, weights, mixed=job.mixed, planned_for=job.device_kind)
     ws.on_work = lambda done: _checkpoint.get()()
     chunks = [chunk.shape for chunk in NETWORKS[job.network].run(ws, torch.empty(job.shape[1:], device=META))]
     shape = (job.shape[0], sum(chunk[0] for chunk in chunks), *chunks[0][1:])
     sizes = (math.prod(size) * 4 for size in (job.shape, shape, max(chunks)))
     transfers = 0 if job.device_kind == "cpu" else transfer_bytes(*sizes)
-    return Plan(job, tiling, shape, ws.peak_bytes + transfers, ws.work * job.shape[0])
+    return Plan(job, tiling, shape, ws.buffers.peak_bytes + transfers, ws.tally.work * job.shape[0])

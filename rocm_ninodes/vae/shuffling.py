@@ -5,7 +5,8 @@ from typing import NamedTuple
 from torch import Tensor
 
 from ..errors import UnsupportedError
-from .workspace import Cost, Workspace
+from ..operations.context import Cost
+from .workspace import Workspace
 
 
 class Shuffle(NamedTuple):

@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 
 from ..device.halves import Peak
+from ..operations.convolution.description import Activation
+from ..operations.objections import no_kernels
+from ..operations.samples import Sample, choose, noise, sample_edge
 from ..policy import dtype_name
 from ..tuning.candidates import Candidate
-from .conv.description import Activation
-from .objections import no_kernels
-from .workspace import Sample, Workspace
+from .workspace import Workspace
 
 GROUPS = 32
 Statistics = Callable[[Workspace, Tensor, Tensor, Tensor, float], Activation]
@@ -58,10 +59,10 @@ CANDIDATES: list[Candidate[Statistics]] = [
 
 def choose_statistics(ws: Workspace, pixels: int, channels: int) -> Statistics:
     """The faster way for a layer."""
-    edge = ws.sample_edge(channels)
+    edge = sample_edge(ws, channels)
 
     def prepare(run: Statistics) -> Callable[[], Tensor]:
-        x, (gain, bias) = ws.noise((edge**2, channels)).add_(0.5), ws.noise((2, channels)).float()
+        x, (gain, bias) = noise(ws, (edge**2, channels)).add_(0.5), noise(ws, (2, channels)).float()
 
         def sample() -> Tensor:
             found = run(ws, x, gain, bias, 1e-6)
@@ -70,4 +71,4 @@ def choose_statistics(ws: Workspace, pixels: int, channels: int) -> Statistics:
 
         return sample
 
-    return ws.choose(CANDIDATES, (ws,), pixels, Sample(f"statistics {channels}", prepare, edge)).run
+    return choose(ws, CANDIDATES, (ws,), pixels, Sample(f"statistics {channels}", prepare, edge)).run

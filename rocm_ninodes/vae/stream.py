@@ -5,8 +5,8 @@ from dataclasses import dataclass, field, replace
 
 from torch import Tensor
 
-from .conv.blocks import conv3x3
-from .conv.description import CAUSAL, Activation, Padding
+from ..operations.convolution.description import CAUSAL, Activation, Padding
+from .conv3x3 import conv3x3
 from .layers import conv_in_time
 from .workspace import Workspace
 
@@ -85,7 +85,7 @@ class Stream:
 
     def hold(self, slot: str, x: Tensor) -> Tensor:
         """A copy of `x` that later layers leave alone."""
-        out = self.ws.buffer(slot, x.shape)
+        out = self.ws.buffers.get(slot, x.shape)
         self.ws.perform(lambda: out.copy_(x))
         return out
 
@@ -95,7 +95,7 @@ class Stream:
     def _carry(self, name: str, frames: Sequence[Tensor], most: int = 2) -> None:
         if frames and not self.last:
             # The frames may lie in that slot already. They only move toward its start, so none is overwritten.
-            room = self.ws.buffer(f"carried {name}", (most, *frames[0].shape))
+            room = self.ws.buffers.get(f"carried {name}", (most, *frames[0].shape))
             self.carried[name] = self._copy(frames, room[most - len(frames) :])
 
     def _copy(self, frames: Sequence[Tensor], out: Tensor) -> Tensor:

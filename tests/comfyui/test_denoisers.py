@@ -74,15 +74,15 @@ def test_the_newer_families_reach_both_attention_layouts(monkeypatch, family, re
     if IS_OLDEST and family == "MiniMaxH3":
         pytest.skip("this ComfyUI has no H3")
     for name in ("LAYOUT_TOKENS", "CACHE_BYTES"):
-        monkeypatch.setattr(pack("rocm_ninodes.sampling.attention"), name, 1)
+        monkeypatch.setattr(pack("rocm_ninodes.operations.attention.rewrites"), name, 1)
     prefer(monkeypatch, TUNER, rewrite)
-    inputs, seen, rewrites = sampling_inputs(family), set(), pack("rocm_ninodes.sampling.attention")
+    inputs, seen, rewrites = sampling_inputs(family), set(), pack("rocm_ninodes.operations.attention.rewrites")
 
     def noted(attention, q, k, v, *others, own=rewrites.Call):
         seen.add(q.ndim == 4 and all(each.is_contiguous() for each in (q, k, v)) and rewrite == "contiguous heads")
         return own(attention, q, k, v, *others)
 
-    monkeypatch.setattr(pack("rocm_ninodes.sampling.routing"), "Call", noted)
+    monkeypatch.setattr(pack("rocm_ninodes.operations.attention.routing"), "Call", noted)
     ours, stock = (flat(call(node, **inputs)) for node in ("NinodesKSampler", "KSampler"))
     assert error_between(ours, stock) < 1e-4
     assert last().choices.get(rewrite, 0) >= 2 or seen == {True}, "Qwen-Image's heads are contiguous as they come"
@@ -96,7 +96,7 @@ def small_layers(monkeypatch, gfx1151):
         "COLLISION_BYTES": 512,
         "_RACE_SHARE": 9,
     }.items():
-        monkeypatch.setattr(pack("rocm_ninodes.sampling.linear"), name, value)
+        monkeypatch.setattr(pack("rocm_ninodes.operations.linear"), name, value)
 
 
 @pytest.mark.parametrize("form", ["padded weight", "padded weight and activation"])

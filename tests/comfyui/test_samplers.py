@@ -274,7 +274,7 @@ def test_the_layout_rewrite_works_with_the_hosts_backends_behind_another_overrid
     import comfy.ldm.wan.model
 
     monkeypatch.setattr(comfy.ldm.wan.model, "optimized_attention", getattr(comfy.ldm.modules.attention, backend))
-    monkeypatch.setattr(pack("rocm_ninodes.sampling.attention"), "LAYOUT_TOKENS", 8)
+    monkeypatch.setattr(pack("rocm_ninodes.operations.attention.rewrites"), "LAYOUT_TOKENS", 8)
     assert against_stock(video_inputs(wan)) < 1e-4
     assert "collapsed padding x8, contiguous heads x8" in said()
     model = wan.clone()

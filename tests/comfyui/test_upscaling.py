@@ -28,12 +28,12 @@ from rocm_ninodes.workflows.building import node
 
 NAME, SHALLOW = "NinodesImageUpscaleWithModel", "seeded_esrgan_shallow.safetensors"
 FILE = BASE / "models" / "upscale_models" / "drawn.safetensors"
-tiles, OURS = pack("nodes.upscaling.tiles"), pack("rocm_ninodes.convolutions.routing").OURS
+tiles, OURS = pack("nodes.upscaling.tiles"), pack("rocm_ninodes.operations.convolution.routing").OURS
 
 
 @pytest.fixture(autouse=True)
 def _ours_wins_on_small_layers(monkeypatch):
-    monkeypatch.setattr(pack("rocm_ninodes.convolutions.calls"), "LEAST_PIXELS", 16)
+    monkeypatch.setattr(pack("rocm_ninodes.operations.convolution.calls"), "LEAST_PIXELS", 16)
     prefer(monkeypatch, pack("rocm_ninodes.tuning.tuner"), OURS, "winograd")
 
 

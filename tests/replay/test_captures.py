@@ -11,8 +11,8 @@ from rocm_ninodes.capture import recompute
 from rocm_ninodes.capture.reader import load_capture
 from rocm_ninodes.capture.replay import Settings, replay
 from rocm_ninodes.capture.weights import load_weights
+from rocm_ninodes.operations.convolution import gathering
 from rocm_ninodes.vae import layers
-from rocm_ninodes.vae.conv import gathering
 
 ALL = sorted(CAPTURES.rglob("*.pkl"))
 SEEDED = sorted((CAPTURES / "seeded").glob("*.pkl"))

@@ -15,7 +15,7 @@ from rocm_ninodes.selftest import paper
 
 pytestmark = pytest.mark.gpu
 FUSED = "fused attention"
-fused, routing = pack("rocm_ninodes.sampling.fused"), pack("rocm_ninodes.sampling.routing")
+fused, routing = pack("rocm_ninodes.operations.attention.fused"), pack("rocm_ninodes.operations.attention.routing")
 
 
 def last():

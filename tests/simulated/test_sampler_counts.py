@@ -13,7 +13,7 @@ from torch.nn import functional as F
 
 pytestmark = pytest.mark.gpu
 
-linear, routing = pack("rocm_ninodes.sampling.linear"), pack("rocm_ninodes.sampling.routing")
+linear, routing = pack("rocm_ninodes.operations.linear"), pack("rocm_ninodes.operations.attention.routing")
 STEPS = {
     "Flux": (
         [(rows, 3072, n, 19) for rows in (4096, 512) for n in (9216, 3072, 12288)]

@@ -14,7 +14,7 @@ SHALLOW = "seeded_esrgan_shallow.safetensors"
 @pytest.mark.parametrize(("precision", "bound"), [("auto", EXACT), ("mixed", MIXED_BOUND)])
 def test_the_kernels_give_stocks_picture(precision, bound, monkeypatch):
     monkeypatch.setenv("ROCM_NINODES_KERNELS", "force")
-    monkeypatch.setattr(pack("rocm_ninodes.convolutions.calls"), "LEAST_PIXELS", 16)
+    monkeypatch.setattr(pack("rocm_ninodes.operations.convolution.calls"), "LEAST_PIXELS", 16)
     inputs = {
         "upscale_model": call("UpscaleModelLoader", model_name=SHALLOW),
         "image": latent(1, 9, 12, 3)["samples"].sigmoid(),

@@ -84,7 +84,10 @@ def check_counts(name, found):
 
 def _in_the_cache():
     """The paper clock knows no cache, so this candidate never wins by itself."""
-    blocks, cached = pack("rocm_ninodes.vae.conv.blocks"), pack("rocm_ninodes.vae.conv.fused").CANDIDATES[-1]
+    blocks, cached = (
+        pack("rocm_ninodes.operations.convolution.blocks"),
+        pack("rocm_ninodes.operations.convolution.fused").CANDIDATES[-1],
+    )
 
     def choose(ws, conv, pixels, raced=blocks.choose_convolution):
         return raced(ws, conv, pixels) if cached.objection(ws, conv) else cached

@@ -12,9 +12,10 @@ from rocm_ninodes.kernels.compiler import launcher
 from rocm_ninodes.kernels.launch import Kernels
 from rocm_ninodes.kernels.ops import VARIANTS
 from rocm_ninodes.kernels.trial import check
-from rocm_ninodes.vae.conv.description import Conv, Layer
-from rocm_ninodes.vae.conv.staged import fused_direct
-from rocm_ninodes.vae.workspace import Tiling, Workspace
+from rocm_ninodes.operations.context import Tiling
+from rocm_ninodes.operations.convolution.description import Conv, Layer
+from rocm_ninodes.operations.convolution.staged import fused_direct
+from rocm_ninodes.vae.workspace import Workspace
 
 # The interpreter has no bf16 arithmetic. The VAE's variants in it share their source and blocks with the fp16 ones.
 LAUNCHES = {
@@ -34,7 +35,7 @@ def large_offsets():
     edge, channels = 8200, 32
     x, out = (torch.empty(1, edge, edge, channels, dtype=torch.float16) for _ in range(2))
     x[0, -8:, -8:], weight = noise(8, 8, channels), (noise(channels, channels, 1, 3, 3) / 16).half()
-    ws = Workspace({}, CPU, torch.float16, Tiling(32, 1, 1), kernels=Kernels(LAUNCHES, ""))
+    ws = Workspace(CPU, torch.float16, Tiling(32, 1, 1), {}, kernels=Kernels(LAUNCHES, ""))
     fused_direct(ws, Layer(Conv(weight, torch.zeros(channels).half()), x, out))(edge - 6, edge - 6, 6, 6)
     expected = torch.nn.functional.conv2d(x[0, -7:, -7:].float().permute(2, 0, 1), weight[:, :, 0].float(), padding=1)
     assert torch.allclose(out[0, -6:, -6:].float(), expected[:, 1:, 1:].permute(1, 2, 0), atol=5e-3)

@@ -14,7 +14,7 @@ from rocm_ninodes.accuracy import error_of
 from rocm_ninodes.kernels.compiler import launcher
 from rocm_ninodes.kernels.launch import Kernels
 from rocm_ninodes.kernels.ops import ATTENTION_OPERATIONS
-from rocm_ninodes.sampling import fused
+from rocm_ninodes.operations.attention import fused
 
 DTYPES = [torch.float16, torch.bfloat16]
 VARIANTS = [each for operation in ATTENTION_OPERATIONS for each in operation.variants]

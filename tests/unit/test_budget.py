@@ -4,14 +4,14 @@ import pytest
 import torch
 from torch import nn
 
-from rocm_ninodes.convolutions.routing import Convolutions
 from rocm_ninodes.device.tuning_time import as_tuning, tuning_seconds
+from rocm_ninodes.operations.context import Context, Tiling
+from rocm_ninodes.operations.convolution.choice import choose_convolution
+from rocm_ninodes.operations.convolution.description import Conv
+from rocm_ninodes.operations.convolution.routing import Convolutions
 from rocm_ninodes.store import Store
 from rocm_ninodes.tuning.candidates import Candidate
 from rocm_ninodes.tuning.tuner import Race, Tuner
-from rocm_ninodes.vae.conv.choice import choose_convolution
-from rocm_ninodes.vae.conv.description import Conv
-from rocm_ninodes.vae.workspace import Tiling, Workspace
 
 CPU = torch.device("cpu")
 
@@ -22,8 +22,8 @@ def store(tmp_path):
         yield Store(tmp_path / "races")
 
 
-def workspace(store, whole_work=0.0):
-    return Workspace({}, CPU, torch.float32, Tiling(768, 1 << 22, 1 << 22), store, whole_work=whole_work)
+def context(store, whole_work=0.0):
+    return Context(CPU, torch.float32, Tiling(768, 1 << 22, 1 << 22), store=store, whole_work=whole_work)
 
 
 def layers_raced(store):
@@ -33,7 +33,7 @@ def layers_raced(store):
 def test_a_small_run_races_one_narrow_layer_for_all_and_a_large_ones_result_then_serves_it(store):
     def choose(inputs, outputs, whole_work):
         conv = Conv(torch.randn(outputs, inputs, 1, 3, 3) / 50, torch.zeros(outputs))
-        return choose_convolution(workspace(store, whole_work), conv, 64 * 64).name
+        return choose_convolution(context(store, whole_work), conv, 64 * 64).name
 
     for shape in ((192, 160), (160, 128), (192, 192)):
         choose(*shape, whole_work=1e10)
@@ -51,7 +51,7 @@ def test_a_layer_races_against_torch_only_among_many_and_once_for_like_sizes(sto
         model = nn.ModuleList(nn.Conv2d(96, 96, 3) for _ in range(layers))
     layer = nn.Conv2d(96, 96, 3, padding=1)
     for edge in (50, 56, 64):
-        with Convolutions(Tuner(store, CPU, cautious=True), lambda dtype: workspace(store), model):
+        with Convolutions(Tuner(store, CPU, cautious=True), lambda dtype: context(store), model):
             layer(torch.randn(1, 96, edge, edge))
     assert sum("against torch" in key for key, _ in store.items()) == races
     assert races or not store.items()

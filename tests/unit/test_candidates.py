@@ -11,15 +11,16 @@ from torch.nn import functional as F
 from rocm_ninodes.accuracy import EXACT, is_close
 from rocm_ninodes.device import halves, pace
 from rocm_ninodes.kernels.launch import Kernels
+from rocm_ninodes.operations import gemm
+from rocm_ninodes.operations.context import Tiling
+from rocm_ninodes.operations.convolution import choice, fused
+from rocm_ninodes.operations.convolution.description import Conv, Padding
+from rocm_ninodes.operations.cpu.rounding import round_in_place
 from rocm_ninodes.tuning.candidates import Candidate, in_each_library
-from rocm_ninodes.vae import gemm
-from rocm_ninodes.vae.conv import choice, fused
-from rocm_ninodes.vae.conv.blocks import conv3x3
-from rocm_ninodes.vae.conv.description import Conv, Padding
-from rocm_ninodes.vae.cpu.rounding import round_in_place
+from rocm_ninodes.vae.conv3x3 import conv3x3
 from rocm_ninodes.vae.layers import conv1x1, rms_norm
 from rocm_ninodes.vae.stream import Stream
-from rocm_ninodes.vae.workspace import Tiling, Workspace
+from rocm_ninodes.vae.workspace import Workspace
 
 KL, WAN = PlainKL(), PlainWan()
 JOBS = [
@@ -31,7 +32,9 @@ JOBS = [
 
 def workspace(device, weights, *, mixed=False, algorithm=None, tile=32):
     kernels = kernels_on(device, torch.float32, mixed)
-    return Workspace(weights, device, torch.float32, Tiling(tile, 1, 1), None, algorithm, kernels, mixed=mixed)
+    return Workspace(
+        device, torch.float32, Tiling(tile, 1, 1), weights, algorithm=algorithm, kernels=kernels, mixed=mixed
+    )
 
 
 def skip_unless_it_applies(candidate, *cases):
@@ -144,7 +147,7 @@ def test_any_padding_streams_as_the_whole_clip_would(device, padding, algorithm,
         h = stream.conv("a", x, before=rms_norm(ws, "n", x), padding=padding)
         skip = stream.delay("skip", x, 2 * padding.ahead, h)
         chunks.append(stream.conv("b", h, before=rms_norm(ws, "n", h), padding=padding, add_to=skip).cpu().clone())
-    assert set(ws.algorithms) == {algorithm}
+    assert set(ws.tally.algorithms) == {algorithm}
     assert is_close(torch.cat(chunks), expected, torch.float16 if mixed else torch.float32)
 
 
@@ -159,7 +162,9 @@ def test_cached_pieces_fit_the_cache_and_cover_the_layer(monkeypatch):
 
     weights, x = {"c.weight": noise(32, 32, 3, 3) / 17, "c.bias": noise(32)}, noise(1, 100, 130, 32)
     kernels = Kernels({each: lambda *a, each=each: launch(*a, each=each) for each in EAGER}, "")
-    ws = Workspace(weights, x.device, x.dtype, Tiling(1024, 1 << 30, 1), None, "fused-winograd-cached", kernels)
+    ws = Workspace(
+        x.device, x.dtype, Tiling(1024, 1 << 30, 1), weights, algorithm="fused-winograd-cached", kernels=kernels
+    )
     expected = F.conv2d(x.movedim(3, 1), *weights.values(), padding=1).movedim(1, 3)
     assert is_close(conv3x3(ws, "c", x), expected, torch.float32)
     assert 1 << 20 < 2 * max(sizes) + 64 * 32 * 32 * 4 <= 2 << 20

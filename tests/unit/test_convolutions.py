@@ -10,13 +10,13 @@ from torch import nn
 from torch.nn import functional as F
 
 from rocm_ninodes.accuracy import is_close
-from rocm_ninodes.convolutions import calls
-from rocm_ninodes.convolutions.routing import OURS, Convolutions
 from rocm_ninodes.kernels.launch import Kernels
 from rocm_ninodes.kernels.ops import VAE_OPERATIONS
+from rocm_ninodes.operations.context import Context, Tiling
+from rocm_ninodes.operations.convolution import calls
+from rocm_ninodes.operations.convolution.routing import OURS, Convolutions
 from rocm_ninodes.store import Store
 from rocm_ninodes.tuning import tuner
-from rocm_ninodes.vae.workspace import Tiling, Workspace
 
 CPU = torch.device("cpu")
 REFERENCES = {
@@ -37,7 +37,7 @@ def service(tmp_path, device=CPU, algorithm=None, mixed=False, launches=None):
     """Ours is taken without a race where `launches` or a GPU's kernels are given."""
     store = Store(tmp_path / "races")
 
-    def workspace(dtype):
+    def context(dtype):
         kernels = launches and Kernels(dict(launches), "references", forced=True)
         if device.type == "cuda":
             from rocm_ninodes.hardware import describe
@@ -46,11 +46,10 @@ def service(tmp_path, device=CPU, algorithm=None, mixed=False, launches=None):
             kernels = Kernels(
                 kernels_for(describe(device), device, dtype, mixed=mixed).launches, "its own", forced=True
             )
-        return Workspace(
-            {}, device, dtype, Tiling(24, 1, 1, frames=1, weight_values=1 << 15), store, algorithm, kernels, mixed=mixed
-        )
+        tiling = Tiling(24, 1, 1, frames=1, weight_values=1 << 15)
+        return Context(device, dtype, tiling, store=store, algorithm=algorithm, kernels=kernels, mixed=mixed)
 
-    return Convolutions(tuner.Tuner(store, device, cautious=True), workspace)
+    return Convolutions(tuner.Tuner(store, device, cautious=True), context)
 
 
 @pytest.mark.parametrize("seed", range(24))

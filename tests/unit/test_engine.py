@@ -14,18 +14,19 @@ from plain_vaes import CPU, GB, PlainKL, PlainWan, hardware, job_for, noise, run
 
 from rocm_ninodes.bench.gauges import flop_counter, unfolding
 from rocm_ninodes.errors import BudgetError, NinodesError, NonFiniteError, UnsupportedError
+from rocm_ninodes.operations.context import Tiling
+from rocm_ninodes.operations.cpu import large_weights
+from rocm_ninodes.operations.cpu.onednn import has_onednn
 from rocm_ninodes.policy import Policy, policy_for
 from rocm_ninodes.store import Store
 from rocm_ninodes.vae import networks
-from rocm_ninodes.vae.conv.blocks import conv3x3
-from rocm_ninodes.vae.cpu import large_weights
-from rocm_ninodes.vae.cpu.onednn import has_onednn
+from rocm_ninodes.vae.conv3x3 import conv3x3
 from rocm_ninodes.vae.engine import run_plan
 from rocm_ninodes.vae.families.record import Family, Network, Scales
 from rocm_ninodes.vae.layers import group_norm
 from rocm_ninodes.vae.networks import NETWORKS, find_network
 from rocm_ninodes.vae.plan import best_plan, make_plan
-from rocm_ninodes.vae.workspace import Tiling, Workspace
+from rocm_ninodes.vae.workspace import Workspace
 
 ALGORITHMS = ["direct", "shifted", "winograd", "winograd-onednn", "winograd-grouped"]
 KL, WAN = PlainKL(), PlainWan()
@@ -100,7 +101,7 @@ def test_winograd_and_folded_upsampling_save_multiplications():
 
 def test_statistics_survive_a_large_mean(device):
     x = noise(1, 90, 90, 32) * 0.01 + 1000
-    ws = Workspace({"n.weight": torch.ones(32), "n.bias": torch.zeros(32)}, device, torch.float32, Tiling(32, 1, 1))
+    ws = Workspace(device, torch.float32, Tiling(32, 1, 1), {"n.weight": torch.ones(32), "n.bias": torch.zeros(32)})
     activation = group_norm(ws, "n", x.to(device))
     assert torch.allclose(
         activation.scale.cpu().double(), (x.double().var((0, 1, 2), correction=0) + 1e-6).rsqrt(), rtol=2e-3
@@ -212,12 +213,12 @@ def test_a_longer_clip_needs_more_work_but_no_more_scratch():
 
 def test_one_frame_keeps_no_state_and_skips_the_zero_taps():
     latent = noise(1, 6, 6, 16)
-    ws = Workspace(WAN.weights, CPU, torch.float32, Tiling(1024, 1 << 20, 1 << 20))
+    ws = Workspace(CPU, torch.float32, Tiling(1024, 1 << 20, 1 << 20), WAN.weights)
     with flop_counter() as ours:
         list(NETWORKS["WAN 2.1 decode"].run(ws, latent))
     with flop_counter() as plain:
         WAN.decode(latent[None])
-    assert not [slot for slot in ws._buffers if slot.startswith("carried")]
+    assert not [slot for slot in ws.buffers.slots if slot.startswith("carried")]
     assert ours.get_total_flops() < 0.37 * plain.get_total_flops()
 
 
@@ -259,6 +260,6 @@ def test_a_layer_with_more_weights_than_picture_reads_them_in_place(monkeypatch,
     x, residual = noise(*shape, 136), noise(*shape, 70, seed=1)
     padded = torch.nn.functional.pad(x.movedim(3, 0), (1, 1, 1, 1, 2, 0))
     expected = torch.nn.functional.conv3d(padded, *weights.values()).movedim(0, 3) + residual
-    ws = Workspace(weights, torch.device("cpu"), torch.float32, Tiling(1024, 1 << 20, 1))
+    ws = Workspace(torch.device("cpu"), torch.float32, Tiling(1024, 1 << 20, 1), weights)
     assert (conv3x3(ws, "c", x, add_to=residual) - expected).abs().max() < 2e-5 * expected.abs().max()
-    assert ws.algorithms == {algorithm: 1}
+    assert ws.tally.algorithms == {algorithm: 1}

@@ -16,9 +16,9 @@ from torch.nn import functional as F
 
 from rocm_ninodes.accuracy import is_close
 from rocm_ninodes.kernels import backends, launch
-from rocm_ninodes.sampling import fused
-from rocm_ninodes.sampling.attention import FUSED
-from rocm_ninodes.sampling.routing import DirectCalls, Router
+from rocm_ninodes.operations.attention import fused
+from rocm_ninodes.operations.attention.rewrites import FUSED
+from rocm_ninodes.operations.attention.routing import DirectCalls, Router
 from rocm_ninodes.store import Store
 from rocm_ninodes.tuning import tuner
 

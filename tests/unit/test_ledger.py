@@ -13,8 +13,8 @@ from rocm_ninodes.ledger import arithmetic
 from rocm_ninodes.ledger.entries import read_ledger
 from rocm_ninodes.ledger.metrics import MACHINE, WORKLOAD
 from rocm_ninodes.ledger.trace import read_trace, write_trace
+from rocm_ninodes.operations.convolution import winograd
 from rocm_ninodes.vae import layers
-from rocm_ninodes.vae.conv import winograd
 
 LEDGER = ROOT / "proven_optimizations.yaml"
 ENTRIES = read_ledger(LEDGER)

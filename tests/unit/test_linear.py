@@ -8,8 +8,8 @@ from plain_vaes import noise
 from torch.nn import functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from rocm_ninodes.sampling import linear
-from rocm_ninodes.sampling.linear import LinearForms
+from rocm_ninodes.operations import linear
+from rocm_ninodes.operations.linear import LinearForms
 from rocm_ninodes.store import Store
 from rocm_ninodes.tuning import tuner
 

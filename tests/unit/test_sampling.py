@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 from plain_vaes import CPU, noise
 from torch.nn import functional as F
 
-from rocm_ninodes.sampling import attention as rewrites
+from rocm_ninodes.operations.attention import rewrites
+from rocm_ninodes.operations.attention.routing import Router
 from rocm_ninodes.sampling.prompt import PromptMemo, shared_pass
-from rocm_ninodes.sampling.routing import Router
 from rocm_ninodes.store import Store
 from rocm_ninodes.tuning.tuner import Tuner
 
@@ -26,7 +26,7 @@ class Attention:
 
 
 def override_for(tuner, previous=None, memo=None):
-    return Router(tuner, memo=memo).override(previous)
+    return Router(tuner, distinct_rows=memo and memo.distinct_rows).override(previous)
 
 
 def decided(winner):

@@ -155,7 +155,7 @@ def test_it_survives_a_fault_and_exits_1_on_a_wrong_result(cli, tmp_path, monkey
         import os, sys, time
         sys.path.insert(0, {root!r})
         from rocm_ninodes.selftest import paths, stopwatch, timings
-        from rocm_ninodes.vae.conv import winograd
+        from rocm_ninodes.operations.convolution import winograd
 
         winograd._POINTS = (1.0, -1.0, 0.0, 40.0, -40.0, 0.01, -0.01)
         paths._reader = lambda rig: os.abort()

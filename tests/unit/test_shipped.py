@@ -20,8 +20,8 @@ from rocm_ninodes.kernels import backends, hip, launch, shipped, trial
 from rocm_ninodes.kernels.backends import COMPILED, SHIPPED
 from rocm_ninodes.kernels.launch import kernel_status
 from rocm_ninodes.kernels.ops import VARIANTS
-from rocm_ninodes.sampling.fused import FusedAttention
-from rocm_ninodes.sampling.routing import Router
+from rocm_ninodes.operations.attention.fused import FusedAttention
+from rocm_ninodes.operations.attention.routing import Router
 from rocm_ninodes.store import Store
 from rocm_ninodes.tuning.tuner import Tuner
 

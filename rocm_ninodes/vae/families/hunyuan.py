@@ -9,11 +9,12 @@ from functools import partial
 
 from torch import Tensor
 
-from ..conv.description import Padding
+from ...operations.context import Cost
+from ...operations.convolution.description import Padding
 from ..layers import conv1x1, rms_norm, self_attention
 from ..shuffling import Shuffle, twice
 from ..stream import Stream
-from ..workspace import Cost, Workspace
+from ..workspace import Workspace
 from .record import Family, Network, Scales
 
 _SCALES = Scales(16, 4)
@@ -78,7 +79,7 @@ def _attended(ws: Workspace, name: str, chunks: Iterator[Tensor], count: int) ->
     """Collect a clip of `count` frames, attend over all of it, and stream it on through the block that follows."""
     done = 0
     for chunk in chunks:
-        whole = ws.buffer("whole clip", (count, *chunk.shape[1:]))
+        whole = ws.buffers.get("whole clip", (count, *chunk.shape[1:]))
         ws.perform(partial(whole[done : done + len(chunk)].copy_, chunk))
         done += len(chunk)
     del chunk

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ..conv.blocks import conv3x3
+from ..conv3x3 import conv3x3
 from ..layers import conv1x1, group_norm, self_attention
 from ..workspace import Workspace
 from .record import Family, Network, Scales

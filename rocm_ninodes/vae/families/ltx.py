@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ...errors import UnsupportedError
-from ..conv.description import Activation, Padding
+from ...operations.convolution.description import Activation, Padding
 from ..shuffling import Shuffle, patches, twice
 from ..stream import Stream
 from ..workspace import Workspace

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from ...errors import UnsupportedError
-from ..conv.blocks import conv3x3
+from ..conv3x3 import conv3x3
 from ..layers import activate, add_projection, attend, conv1x1, rms_norm
 from ..shuffling import Shuffle, patches
 from ..stream import Stream
@@ -107,7 +107,7 @@ def _shortcut_input(stream: Stream, x: Tensor, level: _Level) -> Tensor:
     """A copy of `x`. Where frames are halved, the clip's first has one of zeros before it."""
     if not (stream.first and level.changes_time):
         return stream.hold("skip", x)
-    skip = stream.ws.buffer("skip", (2, *x.shape[1:]))
+    skip = stream.ws.buffers.get("skip", (2, *x.shape[1:]))
     stream.ws.perform(lambda: (skip[0].zero_(), skip[1:].copy_(x)))
     return skip
 
@@ -144,7 +144,7 @@ def _attention(ws: Workspace, name: str, x: Tensor) -> Tensor:
     """Each frame attends to itself alone."""
     h = activate(ws, rms_norm(ws, f"{name}.norm", x, silu=False), x)
     for frame in h.split(1):
-        qkv = conv1x1(ws, f"{name}.to_qkv", frame, ws.buffer("attention", (*frame.shape[:3], 3 * x.shape[3])))
+        qkv = conv1x1(ws, f"{name}.to_qkv", frame, ws.buffers.get("attention", (*frame.shape[:3], 3 * x.shape[3])))
         q, k, v = qkv.flatten(0, 2).chunk(3, dim=1)
         attend(ws, q, k, v, frame.flatten(0, 2))
     return add_projection(ws, f"{name}.proj", h, x)

@@ -17,8 +17,8 @@ from ...device.constants import on_device
 from ...device.halves import Peak
 from ...hardware import CACHE_BYTES
 from ...tuning.candidates import in_each_tiling
+from ..context import Context
 from ..objections import no_kernels
-from ..workspace import Workspace
 from .description import STEP, Block, Conv, Convolution, Layer
 from .reading import input_peak, sources, unreadable
 from .winograd import backend_for, no_winograd, prepare_product, transforms
@@ -27,16 +27,16 @@ _GAP = 32
 """Values between tiles. Rows that lie a multiple of 2,048 bytes apart collide in that chip's caches."""
 
 
-def fused_winograd(ws: Workspace, layer: Layer, rank: int = 0) -> Block:
+def fused_winograd(context: Context, layer: Layer, rank: int = 0) -> Block:
     """Three launches for each block of a picture, in the tile settings of that rank."""
-    assert ws.kernels
-    conv, run, upsample = layer.conv, ws.kernels.run, layer.conv.scale == 2
+    assert context.kernels
+    conv, run, upsample = layer.conv, context.kernels.run, layer.conv.scale == 2
     matrix = transforms(upsample)[0]
     (points, span), scale = matrix.shape, int(conv.scale)
-    b, a = on_device(ws.device, _padded_transforms, upsample)
-    product = prepare_product(backend_for(ws, conv, layer.out.numel() // conv.outputs), ws, conv)
-    read = ws.kernels.ranked("winograd_input", "fp32", conv.inputs)[: rank + 1][-1]
-    write = ws.kernels.ranked("winograd_output", "fp32", conv.outputs)[rank]
+    b, a = on_device(context.device, _padded_transforms, upsample)
+    product = prepare_product(backend_for(context, conv, layer.out.numel() // conv.outputs), context, conv)
+    read = context.kernels.ranked("winograd_input", "fp32", conv.inputs)[: rank + 1][-1]
+    write = context.kernels.ranked("winograd_output", "fp32", conv.outputs)[rank]
     frames, (count, height, width, _) = list(_frames(layer)), layer.out.shape
     reading = {"b": b, "span": span, "step": STEP // scale}
     writing = {"a": a, "biases": conv.bias.contiguous(), "add": int(layer.add), "channels": conv.outputs}
@@ -54,8 +54,8 @@ def fused_winograd(ws: Workspace, layer: Layer, rank: int = 0) -> Block:
             rows * columns * scale**2 // STEP**2,
             {"across": columns * scale // STEP, "points": points, "gap": _GAP},
         )
-        v = ws.buffer("pong", (len(frames), tiles, points**2 * conv.inputs + _GAP))
-        m = ws.buffer("ping", (count, tiles, points**2 * conv.outputs + _GAP))
+        v = context.buffers.get("pong", (len(frames), tiles, points**2 * conv.inputs + _GAP))
+        m = context.buffers.get("ping", (count, tiles, points**2 * conv.outputs + _GAP))
         for frame, out in zip(frames, v, strict=True):
             if frame is None:
                 out.zero_()
@@ -78,12 +78,12 @@ def fused_winograd(ws: Workspace, layer: Layer, rank: int = 0) -> Block:
     return block
 
 
-def cached_winograd(ws: Workspace, layer: Layer) -> Block:
+def cached_winograd(context: Context, layer: Layer) -> Block:
     """The same in pieces whose transformed input, filters and products fit the cache together.
 
     That spares the memory most of its traffic, at the price of many more launches.
     """
-    whole, (count, height, width, _) = fused_winograd(ws, layer), layer.x.shape
+    whole, (count, height, width, _) = fused_winograd(context, layer), layer.x.shape
     step, tiles = int(STEP / layer.conv.scale), max(1, cached_tiles(layer.conv, max(count, len(layer.out))))
 
     def block(top: int, left: int, rows: int, columns: int) -> None:
@@ -114,14 +114,14 @@ def _padded_transforms(upsample: bool) -> np.ndarray:
     return np.stack([np.pad(matrix, [(0, 8 - size) for size in matrix.shape]) for matrix in (b, a)])
 
 
-def _objection(ws: Workspace, conv: Conv, rank: int = 0) -> str | None:
-    kernels = no_kernels(ws, "fp32", "winograd_input", "winograd_output", rank=rank)
-    return no_winograd(ws, conv) or unreadable(conv) or kernels
+def _objection(context: Context, conv: Conv, rank: int = 0) -> str | None:
+    kernels = no_kernels(context, "fp32", "winograd_input", "winograd_output", rank=rank)
+    return no_winograd(context, conv) or unreadable(conv) or kernels
 
 
-def _no_cache(ws: Workspace, conv: Conv) -> str | None:
+def _no_cache(context: Context, conv: Conv) -> str | None:
     """Below this many tiles a piece cannot fill the device."""
-    return _objection(ws, conv) or (None if cached_tiles(conv, 1) >= 64 else "its filters alone fill the cache")
+    return _objection(context, conv) or (None if cached_tiles(conv, 1) >= 64 else "its filters alone fill the cache")
 
 
 def _tiled(rank: int) -> Convolution:

@@ -16,14 +16,13 @@ from torch._C import DisableTorchFunction
 from torch.compiler import is_compiling
 from torch.overrides import TorchFunctionMode
 
-from ..errors import KernelError
-from ..kernels.operation import ALIGNMENT
-from ..kernels.ops.pack_keys import HEAD_SIZES
-from ..policy import dtype_name
-from ..tuning.tuner import Choice, Race, Tuner, forced_kernel
-from .attention import FUSED, REWRITES, STOCK, Attention, Call, Rewrite, bucket, in_torch
+from ...device.retries import Retry, is_kernel_failure, with_retries
+from ...kernels.operation import ALIGNMENT
+from ...kernels.ops.pack_keys import HEAD_SIZES
+from ...policy import dtype_name
+from ...tuning.tuner import Choice, Race, Tuner, forced_kernel
 from .fused import FusedAttention
-from .prompt import PromptMemo
+from .rewrites import FUSED, REWRITES, STOCK, Attention, Call, Rewrite, bucket, in_torch
 
 _ARGUMENTS = ("q", "k", "v", "heads", "mask", "attn_precision", "skip_reshape", "skip_output_reshape")
 _DECIDING_OPTIONS = ("attn_precision", "skip_reshape", "skip_output_reshape")
@@ -31,6 +30,8 @@ _CALLS_PER_RUN = 1000
 _MOST_SIGNATURES = 256
 """Another pack may hand over a new function with each call."""
 _TORCH_ATTENTION = torch._C._nn.scaled_dot_product_attention
+DistinctRows = Callable[[Tensor], int | None]
+"""Given a call's values: the rows up to the first of a prompt's padding, if the rest is known to repeat that one."""
 
 
 class Declined(NamedTuple):
@@ -50,7 +51,7 @@ class Router:
     fused: FusedAttention | None = None
     is_dense: Callable[[Attention], bool] = lambda attention: False
     """Whether an attention function is the host's plain one. Any other was chosen by somebody, and is not replaced."""
-    memo: PromptMemo | None = None
+    distinct_rows: DistinctRows | None = None
     host: str = ""
     """Names the code that stock's way runs. A race against it holds for that code alone."""
     declined: Declined = field(default_factory=lambda: Declined(0, "no attention call reached us"))
@@ -59,10 +60,14 @@ class Router:
     _choices: dict[object, tuple[Choice[Rewrite], bool]] = field(default_factory=dict)
     """By signature, with whether the call is dense."""
 
+    def __post_init__(self) -> None:
+        choices = self._choices
+        self._retries = [Retry[Choice[Rewrite] | None](is_kernel_failure, lambda *_: choices.clear(), repeats=True)]
+
     def override(self, previous: Callable[..., Tensor] | None = None) -> Callable[..., Tensor]:
         """A value for ComfyUI's `optimized_attention_override`. A `previous` one goes first, and may call us."""
         if previous is None:
-            return partial(self._from_host, self.memo)
+            return partial(self._from_host, self.distinct_rows)
 
         @lru_cache(8)
         def routed(attention: Attention) -> Attention:
@@ -85,35 +90,36 @@ class Router:
     ) -> Tensor:
         """By the way that has won for calls like this one."""
         signature = attention, heads, distinct, _signature(q, k, v, options)
-        choice, dense = self._choices.get(signature) or (None, attention is in_torch or self.is_dense(attention))
+        known, dense = self._choices.get(signature) or (None, attention is in_torch or self.is_dense(attention))
         call = Call(attention, q, k, v, heads, options, distinct, self.fused, dense)
-        was_busy, self.busy = self.busy, self.busy or dense
-        try:
-            while True:
-                try:
-                    if choice is None:
-                        if len(self._choices) >= _MOST_SIGNATURES:
-                            self._choices.clear()
-                        choice = self._decide(call)
-                        self._choices[signature] = choice, dense
-                    result = choice.candidate.run(call)
-                except KernelError:  # it has turned itself off, and said so
+
+        def attempt(choice: Choice[Rewrite] | None) -> Tensor:
+            if choice is None:
+                if len(self._choices) >= _MOST_SIGNATURES:
                     self._choices.clear()
-                    choice = None
-                else:
-                    self.tuner.count(choice)
-                    return result
+                choice = self._decide(call)
+                self._choices[signature] = choice, dense
+            result = choice.candidate.run(call)
+            self.tuner.count(choice)
+            return result
+
+        was_busy = self.busy
+        self.busy = was_busy or dense
+        try:
+            return with_retries(attempt, known, self._retries)
         finally:
             self.busy = was_busy
 
-    def _from_host(self, memo: PromptMemo | None, attention: Attention, *args: Any, **options: Any) -> Tensor:
+    def _from_host(
+        self, distinct_rows: DistinctRows | None, attention: Attention, *args: Any, **options: Any
+    ) -> Tensor:
         if is_compiling():
             return attention(*args, **options)
         options.update(zip(_ARGUMENTS, args, strict=False))
         q, k, v, heads = options.pop("q"), options.pop("k"), options.pop("v"), options.pop("heads")
         if not (isinstance(q, Tensor) and isinstance(k, Tensor) and isinstance(v, Tensor)):
             return attention(q, k, v, heads, **options)
-        return self.attend(attention, q, k, v, heads, options, memo.distinct_rows(v) if memo else None)
+        return self.attend(attention, q, k, v, heads, options, distinct_rows(v) if distinct_rows else None)
 
     def _decide(self, call: Call) -> Choice[Rewrite]:
         objections = {rewrite.name: rewrite.objection(call) for rewrite in REWRITES}

@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from ...device.halves import FindPeak, Peak
 from ...tuning.candidates import Candidate
-from ..workspace import Workspace
+from ..context import Context
 
 STEP = 6
 """A block's edges are multiples of this many pixels, which suits every algorithm."""
@@ -135,7 +135,7 @@ class Layer:
 Block = Callable[[int, int, int, int], None]
 """Computes what the input pixels at (top, left, rows, columns) give. They may reach past the edge."""
 
-Algorithm = Callable[[Workspace, Layer], Block]
+Algorithm = Callable[[Context, Layer], Block]
 
 Kernel = Callable[[Tensor], Tensor]
 """A block with its halo, `[T + taps - 1, h + 2, w + 2, C]`, to its result, `[T, h * scale, w * scale, K]`.
@@ -146,7 +146,7 @@ The block lies in the slot "ping". A kernel may overwrite "ping" and "pong", and
 
 @dataclass(frozen=True)
 class Convolution(Candidate[Algorithm]):
-    """A candidate whose case is a Workspace and a Conv."""
+    """A candidate whose case is a Context and a Conv."""
 
     reach: int = 1
     """Its blocks may hold this many times the usual values."""

@@ -11,11 +11,11 @@ from torch._C import DisableTorchFunction
 from torch.compiler import is_compiling
 from torch.overrides import TorchFunctionMode
 
-from ..errors import KernelError
-from ..kernels.ops import VAE_OPERATIONS
-from ..tuning.candidates import Candidate
-from ..tuning.tuner import Choice, Race, Tuner
-from ..vae.workspace import Workspace
+from ...errors import KernelError
+from ...kernels.ops import VAE_OPERATIONS
+from ...tuning.candidates import Candidate
+from ...tuning.tuner import Choice, Race, Tuner
+from ..context import Context
 from .calls import LEAST_PIXELS, Call, algorithm_for, by_engine, by_torch
 from .dense import DenseBlocks
 
@@ -29,16 +29,16 @@ _VIEWS = (Tensor.view, Tensor.view_as)
 class Convolutions(TorchFunctionMode):
     """Within this block, a large 3x3 or 3x3x3 convolution takes the way that has won against torch's."""
 
-    def __init__(self, tuner: Tuner, workspace_for: Callable[[torch.dtype], Workspace], model: object = None) -> None:
-        """`workspace_for` is asked once for each dtype, when a layer first needs it.
+    def __init__(self, tuner: Tuner, context_for: Callable[[torch.dtype], Context], model: object = None) -> None:
+        """`context_for` is asked once for each dtype, when a layer first needs it.
 
         In a `model` that works at one size, as an upscale model does, like layers pay for their race together.
         """
         super().__init__()
         weights = model.parameters() if isinstance(model, torch.nn.Module) else ()
         self._layers = Counter(weight.shape[:2] for weight in weights if weight.shape[-2:] == (3, 3))
-        self.tuner, self._workspace_for = tuner, workspace_for
-        self.workspaces: dict[torch.dtype, Workspace] = {}
+        self.tuner, self._context_for = tuner, context_for
+        self.contexts: dict[torch.dtype, Context] = {}
         self._types = {type(torch.empty(0, device=tuner.device)), torch.nn.Parameter, type(None)}
         self._choices: dict[object, Choice[Way]] = {}
         self._dense = DenseBlocks()
@@ -50,8 +50,8 @@ class Convolutions(TorchFunctionMode):
 
     def __exit__(self, *failure: Any) -> None:
         self._dense.chain = None
-        for ws in self.workspaces.values():
-            ws.release()
+        for context in self.contexts.values():
+            context.buffers.release()
         super().__exit__(*failure)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -111,18 +111,20 @@ class Convolutions(TorchFunctionMode):
     def _decide(self, call: Call) -> Choice[Way]:
         if call.x.device.type != self.tuner.device.type or call.objection():
             return _STOCK
-        if call.x.dtype not in self.workspaces:
-            self.workspaces[call.x.dtype] = self._workspace_for(call.x.dtype)
-        ws = self.workspaces[call.x.dtype]
-        is_asked_for = ws.rounds or (ws.kernels is not None and ws.kernels.forced)
+        if call.x.dtype not in self.contexts:
+            self.contexts[call.x.dtype] = self._context_for(call.x.dtype)
+        context = self.contexts[call.x.dtype]
+        is_asked_for = context.rounds or (context.kernels is not None and context.kernels.forced)
         pixels = call.sample_pixels(max(1, self._layers[call.weight.shape[:2]]))
         if not (pixels or is_asked_for):
             return _STOCK
         sample = call.sample(pixels or LEAST_PIXELS)
-        algorithm = algorithm_for(ws, call)
-        ours = Way(OURS, partial(by_engine, ws, algorithm), TORCH, coarse=ws.mixed)
-        kernels = f" with kernels {ws.kernels.identity(VAE_OPERATIONS)}" if ws.kernels and algorithm.kernel else ""
-        key = f"{call.name()}, {algorithm.name}{kernels} in {ws.precision} against torch on {pixels} px"
+        algorithm = algorithm_for(context, call)
+        ours = Way(OURS, partial(by_engine, context, algorithm), TORCH, coarse=context.mixed)
+        kernels = (
+            f" with kernels {context.kernels.identity(VAE_OPERATIONS)}" if context.kernels and algorithm.kernel else ""
+        )
+        key = f"{call.name()}, {algorithm.name}{kernels} in {context.precision} against torch on {pixels} px"
 
         def prepare(run: Callable[[Call], Tensor]) -> Callable[[], Tensor]:
             # A model whose channels are first will want them back there.

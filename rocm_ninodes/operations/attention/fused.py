@@ -9,14 +9,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ..device.pace import Pace
-from ..hardware import Hardware
-from ..kernels.launch import Kernels, are_wanted, kernel_mode, prepared, reason_for
-from ..kernels.operation import ALIGNMENT, Variant, cdiv, padded
-from ..kernels.ops import ATTENTION_OPERATIONS
-from ..kernels.ops.attention import MARKED, in_lanes
-from ..kernels.ops.pack_keys import BLOCK, HEAD_SIZES, PRECISIONS, strides
-from ..policy import dtype_name
+from ...device.pace import Pace
+from ...hardware import Hardware
+from ...kernels.launch import Kernels, are_wanted, kernel_mode, prepared, reason_for
+from ...kernels.operation import ALIGNMENT, Variant, cdiv, padded
+from ...kernels.ops import ATTENTION_OPERATIONS
+from ...kernels.ops.attention import MARKED, in_lanes
+from ...kernels.ops.pack_keys import BLOCK, HEAD_SIZES, PRECISIONS, strides
+from ...policy import dtype_name
 
 SCRATCH_BYTES = 256 << 20
 """The most that the packed keys and values take. They are packed a few heads at a time."""

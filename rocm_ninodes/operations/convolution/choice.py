@@ -5,8 +5,9 @@ from dataclasses import replace
 
 from torch import Tensor
 
+from ..context import Context
 from ..cpu import candidates as cpu
-from ..workspace import NARROW_CHANNELS, NARROW_EDGE, Sample, Workspace
+from ..samples import NARROW_CHANNELS, NARROW_EDGE, Sample, choose, noise, sample_edge
 from . import direct, fused, staged, unfolded, winograd
 from .description import Activation, Algorithm, Conv, Convolution, Layer
 
@@ -15,26 +16,26 @@ CANDIDATES: list[Convolution] = [
 ]
 
 
-def choose_convolution(ws: Workspace, conv: Conv, pixels: int) -> Convolution:
+def choose_convolution(context: Context, conv: Conv, pixels: int) -> Convolution:
     """The fastest algorithm for a layer with `pixels` outputs over all its frames."""
     widest = max(conv.inputs, conv.outputs)
-    own = _sample(ws, conv, widest, ws.sample_edge(widest))
-    narrow = _sample(ws, conv, NARROW_CHANNELS, ws.sample_edge(NARROW_CHANNELS, NARROW_EDGE))
-    return ws.choose(CANDIDATES, (ws, conv), pixels, own, narrow, ws.algorithm)
+    own = _sample(context, conv, widest, sample_edge(context, widest))
+    narrow = _sample(context, conv, NARROW_CHANNELS, sample_edge(context, NARROW_CHANNELS, NARROW_EDGE))
+    return choose(context, CANDIDATES, (context, conv), pixels, own, narrow, context.algorithm)
 
 
-def _sample(ws: Workspace, whole: Conv, channels: int, edge: int) -> Sample:
+def _sample(context: Context, whole: Conv, channels: int, edge: int) -> Sample:
     """Of a layer's first `channels` inputs and outputs."""
     inputs, outputs = min(whole.inputs, channels), min(whole.outputs, channels)
     source = int(edge / whole.scale)
 
     def prepare(algorithm: Algorithm) -> Callable[[], Tensor]:
         conv = replace(whole, weight=whole.weight[:outputs, :inputs], bias=whole.bias[:outputs])
-        *history, x = ws.noise((conv.taps, source, source, conv.inputs))
-        scale, shift = ws.noise((2, conv.inputs)).float()
+        *history, x = noise(context, (conv.taps, source, source, conv.inputs))
+        scale, shift = noise(context, (2, conv.inputs)).float()
         before = Activation(scale + 1, shift if conv.taps == 1 else None) if conv.scale == 1 else None
         out: Tensor = x.new_zeros(1, edge, edge, conv.outputs)
-        block = algorithm(ws, Layer(conv, x[None], out, before, history=history))
+        block = algorithm(context, Layer(conv, x[None], out, before, history=history))
 
         def sample() -> Tensor:
             block(0, 0, source, source)

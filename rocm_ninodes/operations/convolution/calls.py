@@ -7,14 +7,14 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from ..device.halves import FindPeak
-from ..kernels.operation import ALIGNMENT
-from ..policy import DTYPES, dtype_name
-from ..tuning.budget import can_pay
-from ..vae.conv.blocks import convolve
-from ..vae.conv.choice import choose_convolution
-from ..vae.conv.description import NARROW, Conv, Convolution, Layer
-from ..vae.workspace import Workspace
+from ...device.halves import FindPeak
+from ...kernels.operation import ALIGNMENT
+from ...policy import DTYPES, dtype_name
+from ...tuning.budget import can_pay
+from ..context import Context
+from .blocks import convolve
+from .choice import choose_convolution
+from .description import NARROW, Conv, Convolution, Layer
 
 LEAST_PIXELS = 48 * 48
 _DOUBLINGS = (4, 3, 2, 1, 0)
@@ -105,26 +105,26 @@ def by_torch(call: Call) -> Tensor:
     return (torch.conv2d if call.x.ndim == 4 else torch.conv3d)(call.x, call.weight, call.bias, 1, call.padding)
 
 
-def algorithm_for(ws: Workspace, call: Call) -> Convolution:
+def algorithm_for(context: Context, call: Call) -> Convolution:
     """The fastest of ours."""
-    return choose_convolution(ws, _conv(call), call.pixels)
+    return choose_convolution(context, _conv(call), call.pixels)
 
 
-def by_engine(ws: Workspace, algorithm: Convolution, call: Call) -> Tensor:
+def by_engine(context: Context, algorithm: Convolution, call: Call) -> Tensor:
     """The result has its channels last. An edge without padding is worked out too, and then left off."""
     conv = _conv(call)
     x = (call.x if call.is_channels_last else _channels_last(call.x)).movedim(1, -1)
     clips, before = (x, call.padding[0]) if x.ndim == 5 else (x[None], 0)
     length = clips.shape[1] + 2 * before - conv.taps + 1
     out = x.new_empty(len(clips), length, *x.shape[-3:-1], conv.outputs)
-    count = ws.tiling.chunk(math.prod(x.shape[-3:]))
+    count = context.tiling.chunk(math.prod(x.shape[-3:]))
     for clip, frames in zip(clips, out, strict=True):
         for start in range(0, length, count):
             target = frames[start : start + count]
             end = start - before + len(target) + conv.taps - 1
             zeros: Sequence[None] = [None] * max(0, end - len(clip))
             layer = Layer(conv, clip[max(0, start - before) : end], target, future=zeros, peak=call.peak)
-            convolve(ws, layer, algorithm)
+            convolve(context, layer, algorithm)
     rows, columns = (slice(None) if padding else slice(1, -1) for padding in call.padding[-2:])
     return (out if x.ndim == 5 else out[0])[..., rows, columns, :].movedim(-1, 1)
 

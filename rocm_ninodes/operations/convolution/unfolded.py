@@ -8,14 +8,14 @@ from torch import Tensor
 from ...device import halves
 from ...device.halves import peak_of, unit_of
 from ...tuning.candidates import in_each_library
+from ..context import Context
 from ..objections import no_matrix_units
-from ..workspace import Workspace
 from .description import Conv, Convolution, Kernel, too_narrow
 from .direct import folded, interleaved
 from .gathering import gathered
 
 
-def unfolded(split: bool, ws: Workspace, conv: Conv) -> Kernel:
+def unfolded(split: bool, context: Context, conv: Conv) -> Kernel:
     """One GEMM for each frame, or in a split for each third of its rows, which bounds the unfolded buffer."""
     weight, bias = folded(conv)
     weight_unit, size, stride = unit_of(peak_of(weight)), weight.shape[3], 2 if conv.scale < 1 else 1
@@ -30,18 +30,18 @@ def unfolded(split: bool, ws: Workspace, conv: Conv) -> Kernel:
             for rows, target in zip(*(tensor.chunk(conv.taps * (1 + split)) for tensor in (frame, out)), strict=True):
                 sums = halves.product(rows.reshape(1, -1, filters.shape[2]), filters)
                 torch.addcmul(bias, sums.view(target.shape), unit, out=target)
-        return interleaved(ws, result) if conv.scale == 2 else result
+        return interleaved(context, result) if conv.scale == 2 else result
 
     return kernel
 
 
-def _no_split(ws: Workspace, conv: Conv) -> str | None:
+def _no_split(context: Context, conv: Conv) -> str | None:
     needless = "Winograd needs fewer products" if conv.scale >= 1 else None
-    return no_matrix_units(ws, mixed=False) or too_narrow(conv) or needless
+    return no_matrix_units(context, mixed=False) or too_narrow(conv) or needless
 
 
-def _no_half(ws: Workspace, conv: Conv) -> str | None:
-    return too_narrow(conv) or no_matrix_units(ws, mixed=True)
+def _no_half(context: Context, conv: Conv) -> str | None:
+    return too_narrow(conv) or no_matrix_units(context, mixed=True)
 
 
 CANDIDATES = [

@@ -11,9 +11,9 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from ..device.halves import Peak, peak_of
-from ..device.operands import tensors_in
-from ..kernels.operation import ALIGNMENT
+from ...device.halves import Peak, peak_of
+from ...device.operands import tensors_in
+from ...kernels.operation import ALIGNMENT
 
 
 @dataclass

@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 
 from ...device.constants import on_device
+from ..context import Context
 from ..cpu.onednn import has_onednn, is_wide
 from ..gemm import Shape, choose_backend
 from ..objections import other_precision
 from ..products import Backend, Product, blas
-from ..workspace import Workspace
 from .description import STEP, Block, Conv, Convolution, Kernel, Layer, too_narrow
 from .gathering import gathered
 
@@ -41,49 +41,49 @@ def transforms(upsample: bool) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     return b, g, a
 
 
-def backend_for(ws: Workspace, conv: Conv, pixels: int) -> Backend:
+def backend_for(context: Context, conv: Conv, pixels: int) -> Backend:
     """The fastest way to do the products of a layer with `pixels` outputs. A CPU races whole algorithms for that."""
-    if ws.device.type == "cpu" and ws.kernels is None:
+    if context.device.type == "cpu" and context.kernels is None:
         return blas
     groups = len(transforms(conv.scale == 2)[0]) ** 2
-    return choose_backend(ws, pixels, Shape(groups, conv.outputs, conv.inputs, conv.taps), STEP**2)
+    return choose_backend(context, pixels, Shape(groups, conv.outputs, conv.inputs, conv.taps), STEP**2)
 
 
-def prepare_product(backend: Backend, ws: Workspace, conv: Conv) -> Product:
+def prepare_product(backend: Backend, context: Context, conv: Conv) -> Product:
     """The products with the layer's transformed filters. Columns are outermost, as in the transformed input."""
-    both_ways = on_device(ws.device, filter_transform, conv.scale == 2).to(ws.dtype)
+    both_ways = on_device(context.device, filter_transform, conv.scale == 2).to(context.dtype)
     filters = conv.weight.flatten(3).permute(3, 0, 2, 1)  # as the backends read them, which saves a copy
-    transformed = ws.buffer("filters", (len(both_ways), *filters.shape[1:]))
+    transformed = context.buffers.get("filters", (len(both_ways), *filters.shape[1:]))
     torch.mm(both_ways, filters.reshape(9, -1), out=transformed.view(len(both_ways), -1))
     return backend(transformed.mT)
 
 
-def winograd(product: Product, ws: Workspace, conv: Conv) -> Kernel:
+def winograd(product: Product, context: Context, conv: Conv) -> Kernel:
     """The kernel for a plain or an upsampling convolution."""
-    b, a = (on_device(ws.device, _transform, conv.scale == 2, index).to(ws.dtype) for index in (0, 2))
+    b, a = (on_device(context.device, _transform, conv.scale == 2, index).to(context.dtype) for index in (0, 2))
     points, span = b.shape
     stride = int(STEP / conv.scale)
     c, k = conv.inputs, conv.outputs
 
     def apply(matrix: Tensor, values: Tensor, slot: str) -> Tensor:
         """`[n, m] @ [batch, m, width]`"""
-        out = ws.buffer(slot, (len(values), len(matrix), values.shape[2]))
+        out = context.buffers.get(slot, (len(values), len(matrix), values.shape[2]))
         return torch.bmm(matrix.expand(len(values), -1, -1), values, out=out)
 
     def regroup(values: Tensor, slot: str) -> Tensor:
-        return ws.buffer(slot, values.shape).copy_(values)
+        return context.buffers.get(slot, values.shape).copy_(values)
 
     def kernel(block: Tensor) -> Tensor:
         frames, height, width, _ = block.shape
         down, across, count = (height - 2) // stride, (width - 2) // stride, frames - conv.taps + 1
 
-        rows = ws.buffer("pong", (frames, down, points, width * c))
+        rows = context.buffers.get("pong", (frames, down, points, width * c))
         for frame, out in zip(block.flatten(2), rows, strict=True):
             torch.bmm(b.expand(down, -1, -1), frame.unfold(0, span, stride).transpose(1, 2), out=out)
         tiles = regroup(rows.view(-1, points, width, c).unfold(2, span, stride).permute(0, 2, 4, 1, 3), "ping")
         v = apply(b, tiles.view(-1, span, points * c), "pong").view(frames, down * across, points**2, c)
 
-        m = product(v, ws.buffer("ping", (count, down * across, points**2, k)))
+        m = product(v, context.buffers.get("ping", (count, down * across, points**2, k)))
         m[:, :, 0] += conv.bias  # the point 1 enters every output with weight 1
 
         columns = apply(a, m.reshape(-1, points, points * k), "pong")
@@ -93,21 +93,23 @@ def winograd(product: Product, ws: Workspace, conv: Conv) -> Kernel:
     return kernel
 
 
-def no_winograd(ws: Workspace, conv: Conv) -> str | None:
+def no_winograd(context: Context, conv: Conv) -> str | None:
     """Why it cannot run a layer."""
-    if ws.tiling.lean:
+    if context.tiling.lean:
         return "memory is short"
-    return "it has a stride" if conv.scale < 1 else too_narrow(conv) or other_precision(ws, mixed=False)
+    return "it has a stride" if conv.scale < 1 else too_narrow(conv) or other_precision(context, mixed=False)
 
 
-def _on_best_backend(ws: Workspace, layer: Layer) -> Block:
-    backend = backend_for(ws, layer.conv, layer.out.numel() // layer.conv.outputs)
-    return gathered(lambda ws, conv: winograd(prepare_product(backend, ws, conv), ws, conv), ws, layer)
+def _on_best_backend(context: Context, layer: Layer) -> Block:
+    backend = backend_for(context, layer.conv, layer.out.numel() // layer.conv.outputs)
+    return gathered(
+        lambda context, conv: winograd(prepare_product(backend, context, conv), context, conv), context, layer
+    )
 
 
-def _no_blas(ws: Workspace, conv: Conv) -> str | None:
-    wide = is_wide(conv.weight) and ws.kernels is None and has_onednn(ws.device, ws.dtype)
-    return no_winograd(ws, conv) or ("oneDNN is faster on the blocks of so wide a layer" if wide else None)
+def _no_blas(context: Context, conv: Conv) -> str | None:
+    wide = is_wide(conv.weight) and context.kernels is None and has_onednn(context.device, context.dtype)
+    return no_winograd(context, conv) or ("oneDNN is faster on the blocks of so wide a layer" if wide else None)
 
 
 def _transform(upsample: bool, index: int) -> np.ndarray:

@@ -14,11 +14,12 @@ from ..kernels.operation import ALIGNMENT
 from ..policy import MIXED
 from ..tuning.candidates import Candidate, in_each_library, in_each_tiling
 from . import products
+from .context import Context
 from .cpu.onednn import has_onednn, onednn
 from .cpu.rounding import rounding
 from .objections import no_kernels, no_matrix_units, other_precision
 from .products import Backend, Product
-from .workspace import NARROW_CHANNELS, NARROW_EDGE, Sample, Workspace
+from .samples import NARROW_CHANNELS, NARROW_EDGE, Sample, choose, noise, sample_edge
 
 _LARGEST_SAMPLE = 2048
 
@@ -32,7 +33,7 @@ class Shape(NamedTuple):
     taps: int = 1
 
 
-def in_halves(split: bool, ws: Workspace, weights: Tensor) -> Product:
+def in_halves(split: bool, context: Context, weights: Tensor) -> Product:
     """Torch's 16-bit GEMM with fp32 sums."""
     weight_unit = unit_of(peak_of(weights))
     matrices = halves.operand(weights.movedim(3, 0), weight_unit, split=split, right=True)
@@ -52,12 +53,12 @@ def in_halves(split: bool, ws: Workspace, weights: Tensor) -> Product:
     return product
 
 
-def in_kernel(precision: str, rank: int, ws: Workspace, weights: Tensor) -> Product:
+def in_kernel(precision: str, rank: int, context: Context, weights: Tensor) -> Product:
     """Our own GEMM, which takes the halves as it reads, so that they never reach memory."""
-    assert ws.kernels
+    assert context.kernels
     _, outputs, channels, taps = weights.shape
-    b, run = weights.transpose(2, 3).contiguous(), ws.kernels.run
-    variant = ws.kernels.ranked("matmul", precision, outputs)[rank]
+    b, run = weights.transpose(2, 3).contiguous(), context.kernels.run
+    variant = context.kernels.ranked("matmul", precision, outputs)[rank]
     fixed = {"b": b, "b_peak": peak_of(b).value, "outputs": outputs, "channels": channels, "taps": taps}
 
     def product(values: Tensor, out: Tensor, peak: FindPeak | None = None) -> Tensor:
@@ -71,21 +72,21 @@ def in_kernel(precision: str, rank: int, ws: Workspace, weights: Tensor) -> Prod
     return product
 
 
-def _no_kernel(precision: str, rank: int, ws: Workspace, shape: Shape) -> str | None:
+def _no_kernel(precision: str, rank: int, context: Context, shape: Shape) -> str | None:
     if shape.inputs % ALIGNMENT or shape.outputs % ALIGNMENT:
         return f"its sizes are not multiples of {ALIGNMENT}"
-    return other_precision(ws, mixed=precision == MIXED) or no_kernels(ws, precision, "matmul", rank=rank)
+    return other_precision(context, mixed=precision == MIXED) or no_kernels(context, precision, "matmul", rank=rank)
 
 
-def _no_onednn(ws: Workspace, shape: Shape) -> str | None:
-    return None if has_onednn(ws.device, ws.dtype) else "it needs oneDNN and fp32"
+def _no_onednn(context: Context, shape: Shape) -> str | None:
+    return None if has_onednn(context.device, context.dtype) else "it needs oneDNN and fp32"
 
 
-def _no_units(mixed: bool, ws: Workspace, shape: Shape) -> str | None:
-    return no_matrix_units(ws, mixed=mixed)
+def _no_units(mixed: bool, context: Context, shape: Shape) -> str | None:
+    return no_matrix_units(context, mixed=mixed)
 
 
-Maker = Callable[[Workspace, Tensor], Product]
+Maker = Callable[[Context, Tensor], Product]
 
 
 def _fused(name: str, precision: str, rank: int) -> Candidate[Maker]:
@@ -94,8 +95,8 @@ def _fused(name: str, precision: str, rank: int) -> Candidate[Maker]:
 
 
 CANDIDATES: list[Candidate[Maker]] = [
-    *in_each_library(Candidate[Maker]("blas", lambda ws, weights: products.blas(weights), "blas")),
-    Candidate("onednn", lambda ws, weights: onednn(weights), "blas", _no_onednn),
+    *in_each_library(Candidate[Maker]("blas", lambda context, weights: products.blas(weights), "blas")),
+    Candidate("onednn", lambda context, weights: onednn(weights), "blas", _no_onednn),
     *in_each_library(Candidate[Maker]("split", partial(in_halves, True), "blas", partial(_no_units, False))),
     *in_each_library(
         Candidate[Maker]("half", partial(in_halves, False), "blas", partial(_no_units, True), coarse=True)
@@ -105,35 +106,35 @@ CANDIDATES: list[Candidate[Maker]] = [
 ]
 
 
-def choose_backend(ws: Workspace, pixels: int, shape: Shape | None = None, pixels_per_row: int = 1) -> Backend:
+def choose_backend(context: Context, pixels: int, shape: Shape | None = None, pixels_per_row: int = 1) -> Backend:
     """The fastest way to multiply the rows that `pixels` make by weights of a shape.
 
     Grouped weights are Winograd's, which magnifies rounding, so their operands are never rounded to fp16.
     """
     shape, exact = shape or Shape(), bool(shape and shape.groups > 1)
-    own = _sample(ws, shape, _LARGEST_SAMPLE, pixels_per_row)
-    narrow = _sample(ws, shape, NARROW_CHANNELS, pixels_per_row, NARROW_EDGE) if ws.on_gpu else None
+    own = _sample(context, shape, _LARGEST_SAMPLE, pixels_per_row)
+    narrow = _sample(context, shape, NARROW_CHANNELS, pixels_per_row, NARROW_EDGE) if context.on_gpu else None
     field = [candidate for candidate in CANDIDATES if not (exact and candidate.coarse)]
-    wanted = ws.product or (None if ws.algorithm is None or ws.kernels else "blas")
-    winner = ws.choose(field, (ws, shape), pixels, own, narrow, wanted)
-    ws.products[winner.label] += 1
-    backend = partial(winner.run, ws)
-    return partial(rounding, backend) if ws.rounds and not exact else backend
+    wanted = context.product or (None if context.algorithm is None or context.kernels else "blas")
+    winner = choose(context, field, (context, shape), pixels, own, narrow, wanted)
+    context.tally.products[winner.label] += 1
+    backend = partial(winner.run, context)
+    return partial(rounding, backend) if context.rounds and not exact else backend
 
 
-def _sample(ws: Workspace, whole: Shape, channels: int, pixels_per_row: int, most_edge: int = 192) -> Sample:
+def _sample(context: Context, whole: Shape, channels: int, pixels_per_row: int, most_edge: int = 192) -> Sample:
     """Of a product with at most `channels` inputs and outputs. One race serves a CPU."""
     shape, layer = Shape(), "matmul"
-    if ws.device.type != "cpu":
+    if context.device.type != "cpu":
         shape = whole._replace(outputs=min(whole.outputs, channels), inputs=min(whole.inputs, channels))
         layer = f"matmul {'x'.join(map(str, shape))}"
-    edge = ws.sample_edge(max(shape.inputs, shape.outputs), most_edge)
+    edge = sample_edge(context, max(shape.inputs, shape.outputs), most_edge)
     rows = edge**2 // pixels_per_row
 
     def prepare(run: Maker) -> Callable[[], Tensor]:
-        product = run(ws, ws.noise((*shape[:2], shape.taps, shape.inputs)).transpose(2, 3))
-        values = ws.noise((shape.taps, rows, shape.groups, shape.inputs))
-        return lambda: product(values, ws.buffer("ping", (1, rows, shape.groups, shape.outputs)))
+        product = run(context, noise(context, (*shape[:2], shape.taps, shape.inputs)).transpose(2, 3))
+        values = noise(context, (shape.taps, rows, shape.groups, shape.inputs))
+        return lambda: product(values, context.buffers.get("ping", (1, rows, shape.groups, shape.outputs)))
 
     return Sample(layer, prepare, edge, 2 * rows * math.prod(shape))
 

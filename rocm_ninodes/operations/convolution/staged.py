@@ -15,8 +15,8 @@ from ...device.constants import on_device
 from ...device.halves import Peak, peak_of
 from ...kernels.pieces import DEPTH
 from ...tuning.candidates import in_each_tiling
+from ..context import Context
 from ..objections import no_kernels, other_precision
-from ..workspace import Workspace
 from .description import Block, Conv, Convolution, Layer
 from .direct import folding
 from .reading import input_peak, sources, unreadable
@@ -26,25 +26,25 @@ REACH = 3
 _PAIRING = np.array([[0.5, 0.5, 0.5], [0.5, -0.5, 0.5], [1, 0, 0], [0, 0, 1]])
 
 
-def fused_direct(ws: Workspace, layer: Layer, paired: bool = False, rank: int = 0) -> Block:
+def fused_direct(context: Context, layer: Layer, paired: bool = False, rank: int = 0) -> Block:
     """Two launches for each block of a picture, in the tile settings of that rank."""
-    assert ws.kernels
-    conv, kernels, (count, height, breadth, _) = layer.conv, ws.kernels, layer.out.shape
-    stage = kernels.ranked("stage", ws.precision, PAIRED=paired)[0]
-    multiply = kernels.ranked("staged_conv", ws.precision, conv.outputs, PAIRED=paired)[rank]
+    assert context.kernels
+    conv, kernels, (count, height, breadth, _) = layer.conv, context.kernels, layer.out.shape
+    stage = kernels.ranked("stage", context.precision, PAIRED=paired)[0]
+    multiply = kernels.ranked("staged_conv", context.precision, conv.outputs, PAIRED=paired)[rank]
     zoom, stride = int(conv.scale == 2), 2 if conv.scale < 1 else 1
     depth, width = _rounded_up(conv.inputs, DEPTH), _rounded_up(conv.outputs, multiply.constants["OUTPUTS"])
     sizes = {"taps": conv.taps, "outputs": conv.outputs, "depth": depth, "width": width}
 
-    weight, matrix = conv.weight.contiguous(), on_device(ws.device, _filter_matrix, paired, zoom)
+    weight, matrix = conv.weight.contiguous(), on_device(context.device, _filter_matrix, paired, zoom)
     passes, positions, _ = matrix.shape
     peak = filter_peak = Peak(matrix)  # 16-bit operands are taken as they are, and no peak is read
-    if ws.mixed:
+    if context.mixed:
         peak, filter_peak = input_peak(layer), peak_of(weight)
-    new = partial(weight.new_empty, dtype=torch.float16 if ws.mixed else ws.dtype)
+    new = partial(weight.new_empty, dtype=torch.float16 if context.mixed else context.dtype)
     filters = new((passes, conv.taps, positions, depth // DEPTH, width, DEPTH))
     packing = {"weight": weight, "matrix": matrix.flatten(0, 1), "peak": filter_peak.value, "packed": filters}
-    pack = kernels.ranked("pack_filters", ws.precision)[0]
+    pack = kernels.ranked("pack_filters", context.precision)[0]
     kernels.run(pack, **packing, **sizes, channels=conv.inputs, passes=passes, positions=positions)
 
     clips, scaling = sources(layer), {"peak": peak.value, "growth": peak.growth}
@@ -86,16 +86,16 @@ def _rounded_up(count: int, step: int) -> int:
     return math.ceil(count / step) * step
 
 
-def _objection(mixed: bool, paired: bool, rank: int, ws: Workspace, conv: Conv) -> str | None:
+def _objection(mixed: bool, paired: bool, rank: int, context: Context, conv: Conv) -> str | None:
     if paired and conv.scale != 1:
         return "it does not resample"
-    if not mixed and ws.dtype == torch.float32:
+    if not mixed and context.dtype == torch.float32:
         return "it needs precision bf16 or fp16"
     return (
-        (other_precision(ws, mixed=True) if mixed else None)
+        (other_precision(context, mixed=True) if mixed else None)
         or unreadable(conv)
-        or no_kernels(ws, ws.precision, "pack_filters")
-        or no_kernels(ws, ws.precision, "stage", "staged_conv", rank=rank, PAIRED=paired)
+        or no_kernels(context, context.precision, "pack_filters")
+        or no_kernels(context, context.precision, "stage", "staged_conv", rank=rank, PAIRED=paired)
     )
 
 

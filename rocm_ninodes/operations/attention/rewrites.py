@@ -14,10 +14,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..accuracy import error_of, is_close
-from ..hardware import CACHE_BYTES, L2_BYTES
-from ..kernels.ops.attention import TILINGS
-from ..tuning.candidates import Candidate, in_each_tiling
+from ...accuracy import error_of, is_close
+from ...hardware import CACHE_BYTES, L2_BYTES
+from ...kernels.ops.attention import TILINGS
+from ...tuning.candidates import Candidate, in_each_tiling
 from .fused import FusedAttention
 
 Attention = Callable[..., Tensor]

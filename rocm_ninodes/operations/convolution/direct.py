@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from ...device.constants import on_device
 from ...tuning.candidates import in_each_library
-from ..workspace import Workspace
+from ..context import Context
 from .description import Conv, Convolution, Kernel, has_few_outputs
 from .gathering import gathered
 
@@ -28,17 +28,17 @@ def folded(conv: Conv) -> tuple[Tensor, Tensor]:
     return weight.flatten(0, 1).unflatten(3, (2, 2)).to(conv.weight.dtype), conv.bias.repeat(4)
 
 
-def interleaved(ws: Workspace, result: Tensor) -> Tensor:
+def interleaved(context: Context, result: Tensor) -> Tensor:
     """What `folded` filters give, `[T, h + 1, w + 1, 4K]`, as the upsampled block, `[T, 2h, 2w, K]`."""
     count, height, width = len(result), result.shape[1] - 1, result.shape[2] - 1
-    out = ws.buffer("pong", (count, 2 * height, 2 * width, result.shape[3] // 4))
+    out = context.buffers.get("pong", (count, 2 * height, 2 * width, result.shape[3] // 4))
     for phase, part in enumerate(result.chunk(4, dim=3)):
         y, x = divmod(phase, 2)
         out[:, y::2, x::2] = part[:, y : y + height, x : x + width]
     return out
 
 
-def direct(ws: Workspace, conv: Conv) -> Kernel:
+def direct(context: Context, conv: Conv) -> Kernel:
     """Torch's own 2D convolution. Where that unfolds its input, it unfolds one block."""
     weight, bias = folded(conv)
     filters = [tap.contiguous(memory_format=torch.channels_last) for tap in weight.unbind(2)]
@@ -51,18 +51,18 @@ def direct(ws: Workspace, conv: Conv) -> Kernel:
         for tap in range(1, conv.taps):
             result += functional.conv2d(images[tap : tap + count], filters[tap], None, stride)
         result = result.permute(0, 2, 3, 1)
-        return interleaved(ws, result) if conv.scale == 2 else result
+        return interleaved(context, result) if conv.scale == 2 else result
 
     return kernel
 
 
-def shifted(ws: Workspace, conv: Conv) -> Kernel:
+def shifted(context: Context, conv: Conv) -> Kernel:
     """For a layer with few outputs: one GEMM for all filter positions, then a sum of its shifted slices."""
     filters = conv.weight.permute(2, 3, 4, 0, 1).reshape(-1, conv.inputs)
 
     def kernel(block: Tensor) -> Tensor:
         frames, height, width, _ = block.shape
-        parts = ws.buffer("pong", (len(filters), frames * height * width))
+        parts = context.buffers.get("pong", (len(filters), frames * height * width))
         torch.mm(filters, block.flatten(0, 2).T, out=parts)
         plane, position = parts.shape[1], parts.shape[1] * conv.outputs
         # A step to the next filter position is also a step of one frame, row or pixel.
@@ -75,7 +75,7 @@ def shifted(ws: Workspace, conv: Conv) -> Kernel:
     return kernel
 
 
-def _no_shifting(ws: Workspace, conv: Conv) -> str | None:
+def _no_shifting(context: Context, conv: Conv) -> str | None:
     return None if conv.scale == 1 and has_few_outputs(conv) else "it is for a layer with few outputs"
 
 

@@ -5,22 +5,25 @@ from dataclasses import replace
 
 from torch import Tensor
 
+from ..context import Context
 from ..cpu.rounding import round_in_place
-from ..workspace import Workspace
 from .description import EDGES, Activation, Block, Conv, Kernel, Layer, too_narrow
 
 
 def gathered(
-    prepare: Callable[[Workspace, Conv], Kernel], ws: Workspace, layer: Layer, any_size: bool = False
+    prepare: Callable[[Context, Conv], Kernel], context: Context, layer: Layer, any_size: bool = False
 ) -> Block:
     """The algorithm that feeds the kernel which `prepare` makes. If that takes `any_size`, blocks end at the edge."""
-    conv, clips, rounds = layer.conv, layer.clips, ws.rounds and not too_narrow(layer.conv)
-    kernel = prepare(ws, replace(conv, weight=round_in_place(conv.weight.clone())) if rounds else conv)
+    conv, clips, rounds = layer.conv, layer.clips, context.rounds and not too_narrow(layer.conv)
+    kernel = prepare(context, replace(conv, weight=round_in_place(conv.weight.clone())) if rounds else conv)
 
     def run(top: int, left: int, rows: int, columns: int) -> None:
         if any_size and conv.scale >= 1:
             rows, columns = min(rows, layer.x.shape[1] - top), min(columns, layer.x.shape[2] - left)
-        block, done = ws.buffer("ping", (len(layer.out) + conv.taps - 1, rows + 2, columns + 2, conv.inputs)), 0
+        block, done = (
+            context.buffers.get("ping", (len(layer.out) + conv.taps - 1, rows + 2, columns + 2, conv.inputs)),
+            0,
+        )
         for clip in clips:
             part = block[done : done + (1 if clip is None else len(clip))]
             done += len(part)

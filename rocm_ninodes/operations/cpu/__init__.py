@@ -1,0 +1,1 @@
+"""The candidates and helpers that serve only a CPU."""
