@@ -18,8 +18,8 @@ _LEAST_EDGE = 48
 """A layer with fewer pixels than this squared is not worth a race."""
 NARROW_CHANNELS, NARROW_EDGE = 128, 96
 """The most that a narrow sample has."""
-_RUNS = 100
-"""A race costs as much as this many samples do at stock's speed, counting the slow candidates in fp32."""
+_RUNS = 200
+"""A race costs about 50 samples at stock's speed. A network has so many kinds of layer that each may take a quarter."""
 _GPU_SAMPLE_VALUES = 128 * 192**2
 _SAMPLE_STEP = 12
 """Two of Winograd's tiles, so that the source of an upsampled sample holds whole ones."""

@@ -4,7 +4,7 @@ import torch
 
 _SHARE = 0.05
 """Of the work that a race is for."""
-_FREE_ON_A_CPU, _FREE_ON_A_GPU = 5e9, 1e12
+_FREE_ON_A_CPU, _FREE_ON_A_GPU = 5e9, 2e12
 """In floating-point operations: under a tenth of a second, so that all such races of a run stay under one."""
 
 

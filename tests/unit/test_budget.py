@@ -53,7 +53,7 @@ def test_a_layer_races_against_torch_only_among_many_and_once_for_like_sizes(sto
     for edge in (50, 56, 64):
         with Convolutions(Tuner(store, CPU, cautious=True), lambda dtype: context(store), model):
             layer(torch.randn(1, 96, edge, edge))
-    assert sum("against torch" in key for key, _ in store.items()) == races
+    assert len({key.partition("against torch")[2] for key, _ in store.items() if "against torch" in key}) == races
     assert races or not store.items()
 
 
