@@ -1,4 +1,4 @@
-"""The development environment under .work: a venv, and two pinned ComfyUI versions."""
+"""The development environment under .work: a venv, two pinned ComfyUI versions, and a newer frontend."""
 
 import hashlib
 import os
@@ -21,6 +21,9 @@ HOSTS = {
     "0.16.3": ("1.1.0", "2fde308d469f7688c53d9c3475a4f11ae2845192b947cb9bb9e30c3a981b0085"),
 }
 NEWEST = next(iter(HOSTS))
+FRONTEND_VERSION = "1.62.3"
+FRONTEND = WORK / f"frontend-{FRONTEND_VERSION}"
+"""The editor's files as users have them, for `--front-end-root`. The venv has the older ones that ComfyUI pins."""
 _TORCH = ("torch==2.14.1", "torchvision==0.29.1", "torchaudio")
 _SLOW_IMPORTS = (
     "aiohttp.web, alembic.command, scipy.signal, scipy.stats, sqlalchemy.orm, torch._dynamo, torchaudio, torchvision,"
@@ -47,6 +50,8 @@ def python(*, development: bool = False) -> Path:
             _pip(executable, "install", "--no-compile", *packages)
             _write_bytecode(executable)
             stamp.touch()
+    if development and not FRONTEND.is_dir():
+        _fetch_frontend(executable)
     return executable
 
 
@@ -79,6 +84,13 @@ def _host(version: str, executable: Path) -> Path:
     imported = [str(folder / package) for package in ("app", "comfy", "comfy_api", "comfy_extras")]
     subprocess.run([str(executable), "-m", "compileall", "-qq", *imported], capture_output=True, check=False)
     return folder
+
+
+def _fetch_frontend(executable: Path) -> None:
+    print(f"Fetching ComfyUI's frontend {FRONTEND_VERSION}", flush=True)
+    with tempfile.TemporaryDirectory(dir=WORK) as name:
+        _pip(executable, "install", "--no-deps", "--target", name, f"comfyui-frontend-package=={FRONTEND_VERSION}")
+        shutil.move(Path(name) / "comfyui_frontend_package" / "static", FRONTEND)
 
 
 def _write_bytecode(executable: Path) -> None:
