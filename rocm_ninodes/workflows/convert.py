@@ -15,14 +15,17 @@ from ..errors import NinodesError
 from ..text import opened, read_bytes, write_atomically
 from .files import PNG, document_of, is_api_format, places, with_workflows
 from .graph import Graph, Node, graphs_in
-from .legacy import CHOICES, ONLY_DISPLAY, WITHOUT_SUCCESSOR, Successor, successor_of
+from .legacy import CHOICES, LEGACY, ONLY_DISPLAY, WITHOUT_SUCCESSOR, Successor, successor_of
 from .removal import remove_api_node, remove_ui_node
-from .twins import OWN_DEFAULTS, PASS_THROUGH, PREFIX, REPORT, WIDGETS, is_link
+from .twins import OWN_DEFAULTS, PASS_THROUGH, PREFIX, REPORT, SAMPLERS, WIDGETS, is_link
 
 _MAX_PNG = 512 << 20
 OTHER_MEDIA = (".webp", ".exr", ".svg", ".webm", ".mkv", ".mp4")
 _PACK_PROPERTIES = ("cnr_id", "aux_id", "ver")
 """They tell ComfyUI-Manager which pack a node comes from. "Node name for S&R" stays: file name patterns use it."""
+_NAMED = "widgets_values_named"
+"""From 1.49 the frontend saves a node's values by name too, and it restores these in place of the list."""
+_NOW_IN_FP32 = "It now really samples in fp32, which is several times slower. Set precision to auto for speed"
 Choice = Callable[[Graph, Node], bool]
 
 
@@ -38,17 +41,18 @@ class Conversion:
     swapped: list[str] = field(default_factory=list)
     """The new type of each node that was swapped."""
     lost: list[str] = field(default_factory=list)
-    """Those of the changes that have removed a node or dropped a value."""
+    """Those of the changes that have removed a node, dropped a value or slowed a sampler."""
 
     title_of: Callable[[str], str] | None = None
     """By a node's type. With it, the lines are for the editor, and name nodes as its canvas does."""
 
-    def note(self, where: str, old: str, new: str, dropped: list[str]) -> None:
-        """Record a swap."""
+    def note(self, where: str, old: str, new: str, dropped: list[str], is_slowed: bool = False) -> None:
+        """Record a swap. A sampler of the earlier pack `is_slowed` if its setting of fp32 now takes effect."""
         swap = f"{where} is now {self.title_of(new)}" if self.title_of else f"{where}: {old} -> {new}"
-        self.changes.append(swap + (f", without {', '.join(dropped)}" if dropped else ""))
+        without = f", without {', '.join(dropped)}" if dropped else ""
+        self.changes.append(swap + without + (f". {_NOW_IN_FP32}" if is_slowed else ""))
         self.swapped.append(new)
-        if dropped:
+        if dropped or is_slowed:
             self.lost.append(self.changes[-1])
 
     def note_removal(self, where: str, old: str, consequences: Sequence[str] = ()) -> None:
@@ -183,7 +187,7 @@ def _convert_api_node(result: Conversion, key: str, to_stock: bool) -> None:
         if (value := node["inputs"].pop(name, OWN_DEFAULTS[name])) != OWN_DEFAULTS[name]:
             dropped.append(f"{name} = {value}")
     if node["class_type"] != old:
-        result.note(where, old, node["class_type"], dropped)
+        result.note(where, old, node["class_type"], dropped, not to_stock and _is_slowed(old, stock, node["inputs"]))
     _note_leftover(result, where, node["class_type"], to_stock)
 
 
@@ -210,9 +214,12 @@ def _convert_ui_node(result: Conversion, graph: Graph, node: Node, to_stock: boo
     else:
         saved = _widget_values(node, successor.widgets)
         values, names = _carry(successor, saved), successor.carried
-        shared, dropped = shared if stock else successor.widgets, [name for name in saved if name not in names]
+        shared = shared if stock else successor.widgets
+        dropped = [name for name in saved if name not in names]
         if len(node.get("widgets_values") or ()) > len(saved):
             dropped.append("its trailing options")
+        if result.title_of:  # they did nothing that an artist would miss
+            dropped = []
         graph.keep_outputs(node, successor.outputs)
 
     if to_stock:
@@ -227,10 +234,20 @@ def _convert_ui_node(result: Conversion, graph: Graph, node: Node, to_stock: boo
     node["type"] = new
     for name in _PACK_PROPERTIES:
         (node.get("properties") or {}).pop(name, None)
-    result.note(where, old, new, dropped)
+    result.note(where, old, new, dropped, not to_stock and _is_slowed(old, stock, values))
+
+
+def _is_slowed(old: str, stock: str, values: dict[str, Any]) -> bool:
+    return old in LEGACY and stock in SAMPLERS and values.get("precision") == "fp32"
 
 
 def _widget_values(node: Node, names: tuple[str, ...]) -> dict[str, Any]:
+    """Where the two fields differ, the named value holds, as in the editor."""
+    named = node.get(_NAMED) or {}
+    return _listed_values(node, names) | {name: named[name] for name in names if name in named}
+
+
+def _listed_values(node: Node, names: tuple[str, ...]) -> dict[str, Any]:
     saved = node.get("widgets_values") or []
     if isinstance(saved, dict):
         return {name: saved[name] for name in names if name in saved}
@@ -241,8 +258,11 @@ def _widget_values(node: Node, names: tuple[str, ...]) -> dict[str, Any]:
 
 
 def _set_widget_values(node: Node, names: tuple[str, ...], values: dict[str, Any]) -> None:
+    by_name = {name: values[name] for name in names if name in values}
+    if node.get(_NAMED) is not None:
+        node[_NAMED] = dict(by_name)
     if isinstance(node.get("widgets_values"), dict):
-        node["widgets_values"] = {name: values[name] for name in names if name in values}
+        node["widgets_values"] = by_name
         return
     # An older file lacks the newer widgets. Nothing may follow a gap, or it would land in the wrong one.
     count = next((index for index, name in enumerate(names) if name not in values), len(names))

@@ -4,6 +4,7 @@ Only the widgets at the front of a node carry over, up to its precision. The opt
 from a saved workflow, and older versions of that pack had others there.
 """
 
+import re
 from dataclasses import dataclass
 
 from .twins import PREFIX, WIDGETS
@@ -65,12 +66,18 @@ _ONLY_DISPLAY = ("VAEPerformanceMonitor", "SamplerPerformanceMonitor", "FluxBenc
 ONLY_DISPLAY = tuple(start + name for name in _ONLY_DISPLAY for start in ("ROCM", "ROCm"))
 """They give text for a person, and a workflow runs without them."""
 WITHOUT_SUCCESSOR = ("ROCmGGUFLoader", "ROCMSamplerCustomAdvancedBenchmark", "ROCmTextGenerateLTX2Prompt")
+LEGACY = frozenset((*SUCCESSORS, *ONLY_DISPLAY, *WITHOUT_SUCCESSOR))
 CHOICES = {
     "weight_dtype": ("default", "fp8_e4m3fn", "fp8_e5m2"),
     "precision_mode": ("auto", "fp32", "fp16", "bf16"),
     "control_after_generate": ("fixed", "increment", "decrement", "randomize"),
 }
 """What these old widgets can hold. Where one is missing or holds something else, the first choice stands in."""
+
+
+def legacy_title(kind: str) -> str:
+    """An old node's class name as words: "Optimized VAE Decode"."""
+    return " ".join(re.findall(r"KSampler|LoRA|[A-Z][a-z]+\d?|[A-Z\d]+?(?=[A-Z][a-z]|V\d|$)", kind[len("ROCM") :]))
 
 
 def successor_of(kind: str, has_clip: bool) -> Successor | None:

@@ -12,6 +12,7 @@ from rocm_ninodes.workflows.building import node
 from rocm_ninodes.workflows.convert import convert
 from rocm_ninodes.workflows.files import PNG, read_workflow, workflows_in
 from rocm_ninodes.workflows.graph import graphs_in
+from rocm_ninodes.workflows.legacy import legacy_title
 from rocm_ninodes.workflows.twins import WIDGETS
 
 API = {
@@ -135,6 +136,41 @@ def test_links_survive_the_removal_of_our_nodes_and_inputs():
 def test_no_value_lands_in_the_wrong_widget(kind, saved, new, values):
     (converted,) = convert(ui((kind, saved, [], 1))).workflow["nodes"]
     assert (converted["type"], converted["widgets_values"]) == (new, values)
+
+
+SAMPLER = dict(zip(WIDGETS["KSampler"][0], SAMPLING, strict=True))
+OLD_SAMPLER = {**SAMPLER, "optimize_for_video": False, "precision_mode": "bf16", "compatibility_mode": False}
+
+
+@pytest.mark.parametrize(
+    ("kind", "named", "to_stock", "expected"),
+    [
+        ("ROCMOptimizedKSampler", OLD_SAMPLER, False, {**SAMPLER, "precision": "bf16"}),
+        ("ROCMOptimizedKSampler", {**SAMPLER, "precision_mode": "bf16"}, False, {**SAMPLER, "precision": "bf16"}),
+        ("ROCMOptimizedKSampler", OLD_SAMPLER, True, SAMPLER),
+        ("ROCmVAEDecode", {"tile_size": 768, "precision_mode": "fp16"}, False, {"precision": "fp16", "tile_size": 768}),
+        ("KSampler", SAMPLER, False, {**SAMPLER, "precision": "auto"}),
+        ("NinodesKSampler", {**SAMPLER, "precision": "fp32"}, True, SAMPLER),
+        ("VAEDecode", {}, False, {"precision": "auto", "tile_size": 0}),
+    ],
+)
+def test_values_saved_by_name_are_kept_in_both_fields(kind, named, to_stock, expected):
+    for listed in (list(named.values()), [0] * len(named), None):
+        workflow = ui((kind, listed, [], 1))
+        workflow["nodes"][0]["widgets_values_named"] = named
+        (converted,) = convert(workflow, to_stock=to_stock).workflow["nodes"]
+        assert converted["widgets_values_named"] == expected
+        assert converted["widgets_values"] == list(expected.values())
+
+
+def test_an_earlier_sampler_that_now_runs_in_fp32_is_named_in_both_formats():
+    listed = ui(("ROCMOptimizedKSampler", [*SAMPLING, False, "fp32"], [], 1))
+    for workflow in (listed, {"1": node("ROCmKSampler", precision_mode="fp32")}):
+        assert "now really samples in fp32" in convert(workflow).lost[0]
+        assert "really" not in convert(workflow, to_stock=True).lost[0]
+    kinds = ("ROCMOptimizedVAEDecodeV2Phase3", "ROCmKSamplerAdvanced", "ROCMLoRALoader", "ROCmGGUFLoader")
+    titles = ["Optimized VAE Decode V2 Phase3", "KSampler Advanced", "LoRA Loader", "GGUF Loader"]
+    assert [legacy_title(kind) for kind in kinds] == titles
 
 
 def test_the_earlier_packs_links_carry_over_and_its_orphans_are_named():
