@@ -13,7 +13,7 @@ from ..rocm_ninodes.errors import NinodesError
 from ..rocm_ninodes.text import parse_json
 from ..rocm_ninodes.workflows.comparing import plan_comparison, tag_of
 from ..rocm_ninodes.workflows.convert import Choice, convert
-from ..rocm_ninodes.workflows.legacy import ONLY_DISPLAY, SUCCESSORS, WITHOUT_SUCCESSOR
+from ..rocm_ninodes.workflows.legacy import LEGACY, ONLY_DISPLAY, legacy_title
 from . import selftest, watching
 from .catalog import kind_of, title_of
 from .compare import session
@@ -116,15 +116,19 @@ async def _convert(request: web.Request) -> Any:
     workflow, to_stock = body.get("workflow"), body.get("to_stock", False)
     if not isinstance(workflow, dict) or not isinstance(workflow.get("nodes"), list) or not isinstance(to_stock, bool):
         raise NinodesError('Expected "workflow" in the UI format, and "to_stock" as true or false.')
-    result = convert(workflow, to_stock=to_stock, only=_choice(body.get("only")), title_of=title_of)
+    result = convert(workflow, to_stock=to_stock, only=_choice(body.get("only")), title_of=_title)
     return {"workflow": result.workflow, "changes": result.changes, "lost": result.lost, "left": result.left}
+
+
+def _title(name: str) -> str:
+    return legacy_title(name) if name in LEGACY else title_of(name)
 
 
 def _choice(only: object) -> Choice | None:
     if only is None:
         return None
     if only == "legacy":
-        missing = {*SUCCESSORS, *ONLY_DISPLAY, *WITHOUT_SUCCESSOR} - stock.NODE_CLASS_MAPPINGS.keys()
+        missing = LEGACY - stock.NODE_CLASS_MAPPINGS.keys()
         return lambda graph, node: node.get("type") in missing
     if not isinstance(only, dict) or only.keys() != {"graph", "node"}:
         raise NinodesError('Expected "only" as "legacy", or as the ids of a "graph" and a "node".')
@@ -158,14 +162,15 @@ async def _end_comparison(request: web.Request) -> Any:
 
 async def _start_selftest(request: web.Request) -> Any:
     await _body(request)
-    return selftest.start().state
+    selftest.start()
+    return selftest.state()
 
 
 async def _selftest_state(request: web.Request) -> Any:
-    return selftest.latest().state
+    return selftest.state()
 
 
 async def _end_selftest(request: web.Request) -> Any:
     await _body(request)
-    selftest.latest().is_cancelled = True
+    selftest.cancel()
     return {}

@@ -9,6 +9,7 @@ import folder_paths
 
 from ..rocm_ninodes.errors import NinodesError
 from ..rocm_ninodes.hardware import describe
+from ..rocm_ninodes.host.origin import issue_form
 from ..rocm_ninodes.log import GB, logger
 from . import host
 
@@ -23,7 +24,7 @@ class Selftest(threading.Thread):
         super().__init__(name="rocm-ninodes-selftest", daemon=True)
         self.is_cancelled = False
         self.state: dict[str, Any] = {"done": 0, "total": 1, "check": ""}
-        """For web/selftest.js. In the end it has an "error", or the "verdict", the "text" and the "file"."""
+        """For web/selftest.js. In the end it has an "error", or is empty."""
 
     def run(self) -> None:
         from ..rocm_ninodes.selftest import markdown, session
@@ -31,7 +32,9 @@ class Selftest(threading.Thread):
         try:
             report = session.run_checks(str(management.get_torch_device()), "auto", self._note, self._checkpoint)
             file = session.save(report, Path(folder_paths.get_output_directory()))
-            self.state = {"verdict": report["verdict"], "text": markdown.as_markdown(report), "file": str(file)}
+            _result.update(verdict=report["verdict"], date=report["date"], text=markdown.as_markdown(report))
+            _result.update(file=str(file), form=issue_form())
+            self.state = {}
         except (NinodesError, OSError) as error:
             self.state = {"error": str(error)}
         except Exception as error:  # or the window would wait for ever
@@ -43,16 +46,18 @@ class Selftest(threading.Thread):
 
     def _checkpoint(self) -> None:
         if self.is_cancelled:
-            raise NinodesError("The self-test was cancelled.")
+            raise NinodesError("The self-test was stopped, and nothing was saved.")
         if host.waiting_jobs():
-            raise NinodesError(f"A workflow was queued, so the self-test stopped. {_BUSY}")
+            raise NinodesError(f"A workflow was queued, so the self-test stopped, and nothing was saved. {_BUSY}")
 
 
 _latest: list[Selftest] = []
+_result: dict[str, Any] = {}
+"""Of the last self-test that ran to its end."""
 
 
-def start() -> Selftest:
-    """The one that is running, or else a new one."""
+def start() -> None:
+    """Start a self-test, unless one is running."""
     if not (_latest and _latest[0].is_alive() and not _latest[0].is_cancelled):
         if host.waiting_jobs():
             raise NinodesError(_BUSY)
@@ -60,11 +65,14 @@ def start() -> Selftest:
             host.prompt_server().prompt_queue.set_flag("unload_models", True)
         _latest[:] = [Selftest()]
         _latest[0].start()
-    return _latest[0]
 
 
-def latest() -> Selftest:
-    """Since ComfyUI started."""
-    if not _latest:
-        raise NinodesError("No self-test has been started.")
-    return _latest[0]
+def cancel() -> None:
+    """Stop the self-test that is running, if one is."""
+    for selftest in _latest:
+        selftest.is_cancelled = True
+
+
+def state() -> dict[str, Any]:
+    """That of the latest self-test since ComfyUI started, and the last "result"."""
+    return {**(_latest[0].state if _latest else {}), "result": dict(_result) or None}

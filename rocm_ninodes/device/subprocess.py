@@ -39,7 +39,8 @@ def run_each(
 ) -> dict[str, Verdict]:
     """Each job's verdict from `main` of a module of the engine. After a crash, a new child goes on with the next.
 
-    Raises InterruptedError if a child is stopped from outside. `checkpoint` may raise to cancel.
+    Raises InterruptedError if a child is stopped from outside. What `checkpoint` or `on_verdict` raises ends
+    the child and comes through, with no verdict on the job in hand.
     """
     verdicts: dict[str, Verdict] = {}
     crashes = 0
@@ -57,11 +58,10 @@ def run_each(
             folder = Path(name)
             (folder / _ORDER).write_text(json.dumps([waiting, verdicts]), encoding="ascii")
             (folder / _ANSWERS).touch()
-            try:
-                _run_child(module, folder, arguments, settings or {}, checkpoint, waiting, hear)
-            except NinodesError as error:
+            if error := _run_child(module, folder, arguments, settings or {}, checkpoint, waiting, hear):
                 failure = {"status": CRASHED if isinstance(error, CrashError) else FAILED, "reason": str(error)}
-                started, crashes = _answers(folder), crashes + 1
+                started = _answers(folder)
+                crashes += 1
                 hear({job: dict(failure) for job in started or waiting})  # one that cannot start fails them all
     return verdicts
 
@@ -99,8 +99,8 @@ def _run_child(
     checkpoint: Callable[[], None],
     jobs: Sequence[str],
     hear: Callable[[Mapping[str, Verdict]], None],
-) -> None:
-    """Raises CrashError if it dies or hangs, and NinodesError if it raises."""
+) -> NinodesError | None:
+    """Returns a CrashError if the child dies or hangs, and a NinodesError if it raises."""
     # The engine's folder goes on the path of that process only, because an embedded Python ignores PYTHONPATH.
     # Torch comes first: on Windows with ROCm, Triton does not load before it.
     start = "import sys; sys.path.insert(0, sys.argv.pop(1)); import torch; "
@@ -124,10 +124,10 @@ def _run_child(
     finally:
         end(process)
     if finished or (status == 0 and answers and all(answers.values())):
-        return
+        return None
     if status is None:
-        raise CrashError(f"its process did not end within {JOB_SECONDS:g} s")
+        return CrashError(f"its process did not end within {JOB_SECONDS:g} s")
     if status in _INTERRUPTED:
         raise InterruptedError("a process of ours was stopped from outside before it had finished")
     last = (folder / "log").read_text(encoding="utf-8", errors="replace").strip().rpartition("\n")[2]
-    raise (NinodesError if status == 1 else CrashError)(f"its process ended with status {status}: {last[:300]}")
+    return (NinodesError if status == 1 else CrashError)(f"its process ended with status {status}: {last[:300]}")

@@ -3,6 +3,7 @@
 import json
 import math
 import re
+from contextlib import suppress
 from dataclasses import fields
 from pathlib import Path
 from statistics import median
@@ -21,7 +22,9 @@ FORMAT = 2
 """1 has no driver, no paper times, no kernels' times and no `rates`."""
 Report = dict[str, Any]
 _MAX_BYTES = 4 << 20
-_IN_MARKDOWN = re.compile(r'^\s*(\{"format":.*\})\s*$', re.MULTILINE)
+_START = '{"format":'
+_ADDED_BY_PASTING = re.compile(r"[\s>`\\]")
+"""Line breaks, quote marks, backticks and Markdown's escapes. The line of rates needs none of them."""
 
 
 def kernel_times(report: Report) -> KernelTimes:
@@ -68,13 +71,7 @@ def measured_rates(report: Report) -> dict[str, float]:
 
 def read_rates(path: Path) -> dict[str, float]:
     """From a self-test's Markdown, also as it was pasted into an issue, or from its JSON of any release."""
-    data = read_bytes(path, _MAX_BYTES, "a self-test")
-    lines = set(_IN_MARKDOWN.findall(text := data.decode(json.detect_encoding(data), errors="replace")))
-    if len(lines) > 1:
-        raise NinodesError(f"{path.name} holds {len(lines)} self-tests. Keep one.")
-    if not (lines or text.lstrip().startswith("{")):
-        raise NinodesError(f'{path.name} lacks the line that starts with {{"format". Use a whole self-test.')
-    report = parse_json(lines.pop().encode() if lines else data, path.name)
+    report = _report_in(read_bytes(path, _MAX_BYTES, "a self-test"), path.name)
     try:
         if report["format"] not in (1, FORMAT):
             raise NinodesError(f"{path.name} is a self-test of a later release. Update the pack.")
@@ -87,3 +84,23 @@ def read_rates(path: Path) -> dict[str, float]:
     if not rates:
         raise NinodesError(f"{path.name} has no rates, because that self-test ran on a CPU or at the small size.")
     return rates
+
+
+def _report_in(data: bytes, name: str) -> Any:
+    """A whole JSON file, or the line of rates in a page."""
+    with suppress(NinodesError):
+        return parse_json(data, name)
+    text = data.decode(json.detect_encoding(data), errors="replace")
+    packed = re.sub("[\u201c\u201d]", '"', _ADDED_BY_PASTING.sub("", text))
+    found = []
+    for rest in packed.split(_START)[1:]:
+        with suppress(ValueError, RecursionError):
+            if (report := json.JSONDecoder().raw_decode(_START + rest)[0]) not in found:
+                found.append(report)
+        if len(found) > 1:
+            raise NinodesError(f"{name} holds more than one self-test. Keep one.")
+    if found:
+        return found[0]
+    if _START in packed:
+        raise NinodesError(f"In {name}, the line that starts with {_START} is cut off or changed. Copy it again.")
+    raise NinodesError(f"{name} lacks the line that starts with {_START} near a self-test's end. Use all of it.")

@@ -11,6 +11,7 @@ from ..device.flags import without_miopen
 from ..device.subprocess import PASSED, Verdict, run_each
 from ..errors import NinodesError
 from ..hardware import Hardware
+from ..host.origin import issue_form
 from ..kernels.launch import kernel_mode
 from ..store import cache_dir, store_for
 from ..text import printable, write_atomically
@@ -32,7 +33,8 @@ def selftest(device: str, size: str, json_file: Path | None) -> int:
     print("Checking the device. This takes about two minutes on a GPU; leave it to itself meanwhile.", flush=True)
     report = run_checks(device, size, _show)
     print(f"\n\n{as_markdown(report)}", *report["verdict"], sep="\n")
-    print(printable(f"To send this, paste the file {save(report, Path())} into an issue."))
+    place = issue_form() or "the page that you installed ROCm Ninodes from"
+    print(printable(f"To send this, paste the file {save(report, Path())} into an issue, at {place}"))
     if json_file is not None:
         write_atomically(json_file, json.dumps(report, indent=1).encode())
         print(printable(f"Wrote {json_file}"))
@@ -42,7 +44,8 @@ def selftest(device: str, size: str, json_file: Path | None) -> int:
 def run_checks(device: str, size: str, progress: Progress, checkpoint: Callable[[], None] = lambda: None) -> Report:
     """`checkpoint` may raise to cancel. `doctor` finds what was measured in the device's store."""
     kernel_mode()
-    started, names = time.monotonic(), [check.name for check in all_checks()]
+    started = time.monotonic()
+    names = [check.name for check in all_checks()]
 
     def on_verdict(name: str, verdict: Verdict) -> None:
         if name == DEVICE and verdict["status"] != PASSED:
@@ -51,8 +54,7 @@ def run_checks(device: str, size: str, progress: Progress, checkpoint: Callable[
         progress(done, len(names), "".join(names[done : done + 1]))
 
     checks = run_each("selftest.worker", names, [device, size], _AS_COMFYUI, checkpoint, on_verdict)
-    if checks[DEVICE]["status"] != PASSED:
-        on_verdict(DEVICE, checks[DEVICE])
+    checkpoint()
     report = report_of(checks, device, time.monotonic() - started)
     hardware = Hardware(**{field.name: report["device"][field.name] for field in fields(Hardware)})
     with without_miopen(hardware):

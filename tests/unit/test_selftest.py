@@ -12,6 +12,7 @@ from rocm_ninodes.device.flags import without_miopen
 from rocm_ninodes.doctor import findings
 from rocm_ninodes.doctor.findings import examine
 from rocm_ninodes.errors import NinodesError
+from rocm_ninodes.host.origin import issue_form
 from rocm_ninodes.kernels import trial
 from rocm_ninodes.kernels.backends import INTERPRETED
 from rocm_ninodes.kernels.ops import VARIANTS
@@ -105,6 +106,53 @@ def test_the_rates_are_read_from_the_page_as_people_save_it(report, tmp_path, en
     assert read_rates(tmp_path / "mine.md") == RATES
 
 
+PASTED = {
+    "in a quote reply": lambda page: textwrap.indent(page, "> "),
+    "quoted twice, below itself": lambda page: page + textwrap.indent(page.replace("_", r"\_"), "> > "),
+    "in backticks": lambda page: "".join(f"`{line}` " for line in page.splitlines()),
+    "wrapped at spaces": lambda page: "\n".join(textwrap.fill(line, 80) for line in page.splitlines()),
+    "wrapped anywhere, in a quote": lambda page: textwrap.indent(re.sub("(.{80})", "\\1\n", page), "> "),
+    "with curly quotes": lambda page: re.sub(r'"(\w+)"', "\u201c\\1\u201d", page),
+}
+
+
+@pytest.mark.parametrize("how", PASTED)
+def test_the_rates_are_read_from_the_page_as_people_paste_it(report, tmp_path, how):
+    (tmp_path / "mine.md").write_text(PASTED[how](as_markdown(report | {"rates": RATES})), encoding="utf-8")
+    assert read_rates(tmp_path / "mine.md") == RATES
+
+
+def test_a_self_test_that_is_stopped_says_so_and_stores_nothing(tmp_path, monkeypatch):
+    def checkpoint():
+        if done:
+            raise NinodesError("It was cancelled.")
+
+    monkeypatch.setenv("ROCM_NINODES_CACHE_DIR", str(tmp_path))
+    done = []
+    with pytest.raises(NinodesError, match="It was cancelled"):
+        session.run_checks("cpu", "auto", lambda *progress: done.append(progress), checkpoint)
+    assert len(done) < len(worker.all_checks())
+    assert examine(CPU)["selftest"] is None
+
+
+@pytest.mark.parametrize(
+    ("url", "found"),
+    [
+        ("https://ana:secret@github.com/owner/pack.git", True),
+        ("git@github.com:owner/pack", True),
+        ("https://notgithub.com/owner/pack", False),
+        ("/home/ana/pack", False),
+    ],
+)
+def test_a_clone_from_github_knows_where_to_send_it(tmp_path, url, found):
+    assert issue_form(tmp_path) is None
+    (tmp_path / ".git").mkdir()
+    (tmp_path / ".git" / "config").write_text(f'[core]\n\tbare = false\n[remote "origin"]\n\turl = {url}\n')
+    assert issue_form(tmp_path) == (
+        "https://github.com/owner/pack/issues/new?template=self-test.yml" if found else None
+    )
+
+
 def test_the_rates_are_read_from_the_json_of_this_release_and_the_last(report, tmp_path):
     (tmp_path / "new.json").write_text(json.dumps(report | {"rates": RATES}, indent=1))
     assert read_rates(tmp_path / "new.json") == RATES
@@ -121,7 +169,9 @@ def test_the_rates_are_read_from_the_json_of_this_release_and_the_last(report, t
         ('{"format": 2, "rates": {"fp32": -1}}', "has been changed"),
         ('{"format": 2, "rates": {"luck": 1}}', "has been changed"),
         ('{"format": 1}', "has been changed"),
-        ('{"format": 2, "rates": {"fp32": 1}}\n{"format": 2, "rates": {"fp32": 2}}', "holds 2 self-tests"),
+        ('{"format": 2, "rates": {"fp32": 1}}\n{"format": 2, "rates": {"fp32": 2}}', "more than one self-test"),
+        ('Mine:\n> {"format": 2, "rates": {"fp32": 1', "is cut off"),
+        ('> {"format": 3, "more": []}', "later release"),
     ],
 )
 def test_a_file_without_rates_gets_a_sentence(tmp_path, text, words):
