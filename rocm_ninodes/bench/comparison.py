@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from statistics import median
 from typing import Any
 
-from ..accuracy import in_levels
+from ..accuracy import LEVELS, in_levels
 from ..log import size_text
 from ..text import table
-from .results import differs
+from .results import differs, is_noisy
 
 FORMAT = 1
 HEADER = ("Stage", "Stock time", "ROCm time", "Stock memory", "ROCm memory")
@@ -61,13 +61,16 @@ def result(nodes: Sequence[Measured], likeness: Likeness, facts: Sequence[str]) 
     shown = [node for node in nodes if node.is_stage or max(*node.stock.seconds, *node.ours.seconds) >= _LEAST_SECONDS]
     cells = [_cells(node.stock, node.ours) for node in shown]
     total = ["All timed nodes", *(f"{median(total):.2f} s" for total in totals), "", ""]
-    verdict, difference = _verdict(totals[0], totals[1], likeness), _difference(likeness)
+    verdict = _verdict(totals[0], totals[1], likeness)
+    difference = _difference(likeness)
     count = len(totals[0])
     method = (
         f"Each side ran once to warm up, and then {'once' if count == 1 else f'{count} times'} for "
         f"{'these figures' if count == 1 else 'these medians'}. Nodes that ComfyUI had kept, such as loaders and "
         "prompts, are not counted. Memory is the most that a stage added."
     )
+    if likeness.largest and likeness.psnr is not None:
+        facts = [f"Largest difference: {likeness.largest:.2g} of black to white. PSNR: {likeness.psnr:.0f} dB.", *facts]
     by_kind = table(HEADER, [*([node.kind, *row] for node, row in zip(shown, cells, strict=True)), total])
     return {
         "format": FORMAT,
@@ -95,7 +98,7 @@ def _verdict(stock: Sequence[float], ours: Sequence[float], likeness: Likeness) 
     if differs(stock, ours):
         speed = f"was {before / after:.2f} times as fast as stock" if after < before else "was slower than stock"
         speed += f" ({times})"
-    elif differs([before], [after]):
+    elif is_noisy(stock, ours):
         speed = f"took {times}, in runs that are too noisy to tell which is faster"
     else:
         speed = "took as long as stock"
@@ -111,5 +114,6 @@ def _difference(likeness: Likeness) -> str:
         return f"The difference cannot be measured.{fault}"
     if likeness.largest == 0:
         return f"No pixel differs.{fault}"
-    psnr = f" (PSNR {likeness.psnr:.0f} dB)" if likeness.psnr is not None else ""
-    return f"The largest difference in a pixel is {in_levels(likeness.largest)}{psnr}.{fault}"
+    if likeness.largest * LEVELS < 1:
+        return f"No pixel differs by as much as one of a picture's {LEVELS} levels, which is too little to see.{fault}"
+    return f"The largest difference in a pixel is {in_levels(likeness.largest)}.{fault}"

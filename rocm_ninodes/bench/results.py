@@ -21,6 +21,7 @@ _MEMORY_NOISE = 16 << 20
 Results = dict[str, Any]
 COLUMNS = ("node", "variant", "route", "median", "spread", "speed", "peak memory", "difference")
 NO_DIFFERENCE = "no difference beyond the noise"
+TOO_NOISY = "too noisy to tell"
 _ROUTES: dict[Any, str] = {OURS: "our code", STOCK: "stock's code", "blended": "blended tiles"}
 
 
@@ -54,7 +55,7 @@ def rows(case: dict[str, Any]) -> list[list[str]]:
             seconds, difference, other = median(part["seconds"]), part.get("difference"), baseline_of(label, parts)
             speed = "" if other is None else f"{median(parts[other]['seconds']) / seconds:.2f}x"
             if other is not None and not differs(parts[other]["seconds"], part["seconds"]):
-                speed = NO_DIFFERENCE
+                speed = TOO_NOISY if is_noisy(parts[other]["seconds"], part["seconds"]) else NO_DIFFERENCE
             table.append(
                 [
                     "whole workflow" if key is None else f"{key} ({part['class_type']})",
@@ -109,6 +110,11 @@ def _our_nodes(case: Mapping[str, Any]) -> Iterator[tuple[str, Mapping[str, Any]
 def differs(first: Sequence[float], second: Sequence[float]) -> bool:
     """Whether two sets of times differ by more than the noise."""
     return is_slower(first, second) or is_slower(second, first)
+
+
+def is_noisy(first: Sequence[float], second: Sequence[float]) -> bool:
+    """Whether the medians of two sets of times differ, but by less than the runs do among themselves."""
+    return differs([median(first)], [median(second)]) and not differs(first, second)
 
 
 def worse_counts(old: Mapping[str, float], new: Mapping[str, float]) -> list[str]:

@@ -6,7 +6,7 @@ from typing import Any
 
 from .case import OURS, STOCK
 from .forecasting import FEWER, FORECAST
-from .results import NO_DIFFERENCE, differs, fallbacks, faults
+from .results import NO_DIFFERENCE, TOO_NOISY, differs, fallbacks, faults, is_noisy
 
 Case = Mapping[str, Any]
 
@@ -37,6 +37,8 @@ def _seconds(variant: Mapping[str, Any]) -> Sequence[float]:
 def _speed(stock: Sequence[float], ours: Sequence[float], is_whole: bool) -> str:
     times, ratio = f"{median(ours):.2f} s against stock's {median(stock):.2f} s", median(stock) / median(ours)
     times += " for the whole workflow" * is_whole
+    if is_noisy(stock, ours):
+        return f"The runs are {TOO_NOISY} which is faster: {times}. Run it again while the computer is idle."
     if not differs(stock, ours):
         return f"There is {NO_DIFFERENCE}: {times}."
     pace = f"Ours is {ratio:.2f}x as fast" if ratio > 1 else f"Ours is slower, and takes {1 / ratio:.2f}x the time"
@@ -86,5 +88,7 @@ def _precisions(variants: Mapping[str, Any]) -> Iterator[str]:
         if differs(*runs.values()):
             times = f"{median(runs[fast]):.2f} s against {median(runs[slow]):.2f} s in {slow}"
             yield f"For our decode, precision {fast} is faster here: {times}."
+        elif is_noisy(*runs.values()):
+            yield f"For our decode, the runs are {TOO_NOISY} whether {narrow} is faster, so keep the exact fp32."
         else:
             yield f"For our decode, precision fp32 and {narrow} show {NO_DIFFERENCE}, so keep the exact fp32."

@@ -11,7 +11,7 @@ from ..accuracy import EXACT
 from ..policy import MEMORY_SHARE
 from .case import OURS, STOCK
 from .cases import ATTENTION_HEADS, ATTENTION_TOKENS, H3
-from .results import NO_DIFFERENCE, differs, fallbacks, faults
+from .results import differs, fallbacks, faults
 
 Cases = Mapping[str, Any]
 MET, MISSED, UNMEASURED = "met", "missed", "not measurable here"
@@ -274,7 +274,7 @@ def _judge(target: Target, cases: Cases, conditions: set[str]) -> dict[str, Any]
     if not target.any_route and any(fallbacks(case, name.startswith("load")) for name, case in watched.read.items()):
         return {"figure": figure, "status": MISSED, "note": "our node did not run its own code"}
     if not target.clear(cases):
-        return {"figure": figure, "status": MISSED, "note": NO_DIFFERENCE}
+        return {"figure": figure, "status": MISSED, "note": "no gain beyond the noise"}
     holds = operator.ge if target.bound == ">=" else operator.le
     note = "" if target.aim is None else f"aim of {target.aim:g} {MET if holds(figure, target.aim) else MISSED}"
     return {"figure": figure, "status": MET if holds(figure, target.limit) else MISSED, "note": note}

@@ -55,7 +55,8 @@ def test_a_comparison_says_that_a_forecast_differs(server):
     forecast = {"f": node("NinodesForecastSteps", model=["1", 0], speed=2.0)}
     result, _ = compared(server, changed(CLIP, "5", model=["f", 0], steps=10) | forecast, 1)
     assert re.fullmatch(r"In one timed run, .* differs, because it forecasts steps\.", result["verdict"])
-    assert "PSNR" in result["difference"]
+    assert re.fullmatch(r"The largest difference in a pixel is [\d.]+ .*255.*\.", result["difference"])
+    assert "PSNR" in result["text"]
 
 
 def test_a_tiled_decode_that_fits_one_tile_gives_the_same_picture(server):
@@ -74,7 +75,7 @@ def test_every_picture_that_was_made_is_judged(server):
 def test_in_fp32_stocks_own_step_cache_is_named(server):
     cache = node("EasyCache", model=["1", 0], reuse_threshold=3.0, start_percent=0.0, end_percent=1.0, verbose=False)
     verdict = compared(server, changed(CLIP, "5", model=["c", 0], steps=8) | {"c": cache}, 1)[0]["verdict"]
-    assert "spoils its own input" in verdict or "same picture" in verdict
+    assert "a picture that differs, because stock's step cache spoils its own input" in verdict
 
 
 def test_its_end_stops_its_runs_and_no_others(server):
@@ -125,6 +126,11 @@ def judged(pictures, seconds=(1, 1, 1, 1), quantized=False):
 )
 def test_the_verdict_follows_what_was_measured(given, words):
     assert re.search(words, judged(**given).result()["verdict"])
+
+
+def test_a_difference_that_nobody_can_see_is_told_in_words():
+    difference = judged((0.5, 0.5, 0.5000001, 0.5000001)).result()["difference"]
+    assert difference == "No pixel differs by as much as one of a picture's 255 levels, which is too little to see."
 
 
 def test_a_full_disk_gives_a_sentence(monkeypatch):

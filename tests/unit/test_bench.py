@@ -221,8 +221,10 @@ def test_a_fallback_is_named_and_meets_nothing(results):
 def test_noise_is_no_gain_and_only_like_is_compared_with_like(results):
     decode_of(results, "stock")["seconds"], decode_of(results, "ours")["seconds"] = [8, 12.8, 22.9], [9.9, 10, 10.1]
     page = told(results)[1]
-    assert page.index("There is no difference beyond the noise") < page.index("<table")
-    assert ("1.28x" in page, "gfx1151, " in page, "decode 1024" in page) == (False, False, False)
+    assert page.index("The runs are too noisy to tell which is faster") < page.index("<table")
+    assert [words for words in ("1.28x", "gfx1151, ", "decode 1024", "no difference") if words in page] == []
+    decode_of(results, "stock")["seconds"] = [9.8, 10.1, 10.2]
+    assert "There is no difference beyond the noise" in told(results)[1]
     labels = ["stock", "stock, unfolding", "ours, unfolding", "ours, bf16", "ours, 169 frames"]
     assert [baseline_of(each, labels) for each in labels] == [None, None, "stock, unfolding", "stock", None]
 
