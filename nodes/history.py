@@ -4,8 +4,9 @@ import hashlib
 import json
 import threading
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from comfy_execution.progress import NodeState, get_progress_state
 from comfy_execution.utils import get_executing_context
@@ -85,6 +86,13 @@ def running() -> tuple[str, Prompt, str] | None:
 def requested_outputs(prompt_id: str) -> list[str]:
     """The output nodes that a running prompt is to run."""
     return list(job[4]) if (job := running_job(prompt_id)) else []
+
+
+def workflow_id(job: Sequence[Any] | None) -> Any:
+    """The editor's id of the workflow that an item of ComfyUI's queue was made from, or None."""
+    texts = job[3].get("extra_pnginfo") if job else None
+    workflow = texts.get("workflow") if isinstance(texts, dict) else None
+    return workflow.get("id") if isinstance(workflow, dict) else None
 
 
 def others_are_running(kind: str) -> bool:

@@ -13,8 +13,6 @@ from .run import Run, perform
 from .schema import Node, node_schema
 
 _PAUSE_SECONDS = 0.05
-_TAB = "report"
-"""An input that web/report.js adds as it queues, and gets back: it tells two tabs with one workflow apart."""
 
 
 def _report(run: Run) -> str:
@@ -33,7 +31,7 @@ class NinodesReport(Node):
         schema = node_schema(
             "Report",
             "Report",
-            "Says whether the ROCm nodes helped in this run, whether the picture is exact, and what to do next.",
+            "Says whether the picture is exact, where the time went, what ComfyUI warned of, and what to do next.",
             [io.AnyType.Input("after", optional=True, tooltip=tooltip)],
             [io.String.Output(tooltip="The report as text.")],
             ["doctor", "diagnostics", "timings", "slow"],
@@ -52,6 +50,4 @@ class NinodesReport(Node):
         while history.others_are_running(REPORT):
             await asyncio.sleep(_PAUSE_SECONDS)
         text = perform(REPORT, "setup", None, _report)
-        now = history.running()
-        tab = now[1][now[2]].get("inputs", {}).get(_TAB) if now else None
-        return io.NodeOutput(text, ui={"text": [text], "tab": [tab]})
+        return io.NodeOutput(text, ui={"text": [text]})

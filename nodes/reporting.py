@@ -1,6 +1,6 @@
 """The report on a prompt of this server, for the Report node and for the notice after a run."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -19,21 +19,32 @@ from .catalog import kind_of, title_of
 from .run import RECENT
 from .switch.queued import setting_of
 
+_MOST_LETTERS = 600
+"""Of an error's message."""
 
-def account_of(job: Sequence[Any], finished: bool = True) -> Account:
-    """`job` is an item of ComfyUI's queue or history: a number, an id, the prompt, its extra data and its outputs."""
-    _, prompt_id, prompt, _, outputs = job[:5]
-    setting, watch, memory = setting_of(prompt_id), watching.find(prompt_id), history.MEMORY
-    signatures = history.signatures(prompt, outputs, setting)
-    found = {key: execution for key, name in signatures.items() if (execution := memory.find(prompt_id, key, name))}
-    fresh = {key for key, execution in found.items() if (execution.prompt_id, execution.key) == (prompt_id, key)}
-    started, elapsed = (set(watch.states), dict(watch.elapsed)) if watch else (set(), {})
-    outcomes = {key: execution.outcomes for key, execution in found.items() if finished or key in fresh}
-    trace = Trace(
-        TypedPrompt(prompt, kind_of), sorted(outputs), outcomes, fresh, started, not memory.has_forgotten, elapsed
-    )
-    stages = [stage for stage in stages_of(trace) if finished or stage.outcomes or stage.elapsed]
-    return Account(stages, trace.ending if finished else "stopped", setting.on, setting.forecast)
+
+def account_of(job: Sequence[Any], events: Mapping[str, Any] | None = None) -> Account:
+    """`job` is an item of ComfyUI's queue. `events` are the status messages of its history, once it has ended."""
+    _, prompt_id, nodes, _, outputs = job[:5]
+    prompt = TypedPrompt(nodes, kind_of)
+    setting = setting_of(prompt_id)
+    error = (events or {}).get("execution_error")
+    stopped = events is not None and "execution_success" not in events
+    signatures = history.signatures(nodes, outputs, setting)
+    found = {key: run for key, name in signatures.items() if (run := history.MEMORY.find(prompt_id, key, name))}
+    fresh = {key for key, run in found.items() if (run.prompt_id, run.key) == (prompt_id, key)}
+    outcomes = {key: run.outcomes for key, run in found.items() if key in fresh or not stopped}
+    trace = Trace(prompt, sorted(outputs), outcomes, fresh, complete=not history.MEMORY.has_forgotten)
+    if watch := watching.find(prompt_id):
+        trace = replace(trace, started=set(watch.states), elapsed=dict(watch.elapsed), logged=dict(watch.logged))
+    stages = [
+        stage for stage in stages_of(trace) if not stopped or stage.outcomes or stage.elapsed or stage.logged.fault
+    ]
+    account = Account(stages, "cancelled" if stopped else trace.ending, "", setting.on, setting.forecast)
+    if error:
+        message = error["exception_message"].strip()[:_MOST_LETTERS] or error["exception_type"]
+        return replace(account, ending="failed", failure=f'"{prompt.title(error["node_id"])}" failed: {message}')
+    return account
 
 
 def account_of_latest_runs() -> Account:
@@ -43,7 +54,7 @@ def account_of_latest_runs() -> Account:
     pictures = frozenset(["latest"] if any(outcome.role in ("decode", "upscale") for outcome in outcomes) else [])
     titles = (title_of(outcome.node.partition(".")[0]) for outcome in outcomes)
     stages = [
-        Stage(title, [outcome], pictures=pictures, forecaster=title)
+        Stage(title, "", [outcome], pictures=pictures, forecaster=title, elapsed=outcome.seconds * (not outcome.parent))
         for title, outcome in zip(titles, outcomes, strict=True)
     ]
     if len(outcomes) == RECENT.maxlen:
@@ -55,6 +66,6 @@ def written(account: Account) -> Report:
     """With what this device adds."""
     device = management.get_torch_device()
     hardware = describe(device)
-    result = report(replace(account, on_gpu=device.type == "cuda", kernels_off=kernel_status(hardware, device).off))
-    dynamic = ", with DynamicVRAM" if comfy.memory_management.aimdo_enabled else ""
-    return replace(result, text=f"{result.text}\n\nDevice: {hardware.name}{dynamic}.")
+    name = hardware.name + (", with DynamicVRAM" if comfy.memory_management.aimdo_enabled else "")
+    kernels_off = kernel_status(hardware, device).off
+    return report(replace(account, device=name, on_gpu=device.type == "cuda", kernels_off=kernels_off))

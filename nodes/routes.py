@@ -1,7 +1,7 @@
 """What the scripts in web/ ask of the server. Input that cannot be used gets status 400 and a sentence."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import asdict
 from functools import partial, wraps
 from typing import Any
@@ -11,20 +11,26 @@ from aiohttp import web
 
 from ..rocm_ninodes.errors import NinodesError
 from ..rocm_ninodes.text import parse_json
+from ..rocm_ninodes.workflows.building import sources_of
 from ..rocm_ninodes.workflows.comparing import plan_comparison, tag_of
 from ..rocm_ninodes.workflows.convert import Choice, convert
-from ..rocm_ninodes.workflows.legacy import LEGACY, ONLY_DISPLAY, legacy_title
+from ..rocm_ninodes.workflows.kinds import TypedPrompt
+from ..rocm_ninodes.workflows.legacy import LEGACY, ONLY_DISPLAY, SUCCESSORS, legacy_title
+from ..rocm_ninodes.workflows.twins import FORECAST, REPORT
 from . import selftest, watching
 from .catalog import kind_of, title_of
 from .compare import session
-from .host import EDITORS, prompt_server, running_job
+from .history import workflow_id
+from .host import EDITORS, prompt_server, running_job, waiting_jobs
 from .kept.memory import expire
 from .reporting import account_of, written
 from .switch import overrides, setting
 from .switch.queued import setting_of
 
 _Handler = Callable[[web.Request], Awaitable[Any]]
-_PAUSE_SECONDS, _MOST_PAUSES = 0.05, 100
+_PAUSE_SECONDS = 0.05
+_MOST_PAUSES = 100
+_MOST_MISSED = 16
 
 
 def add_routes(routes: web.RouteTableDef) -> None:
@@ -34,7 +40,7 @@ def add_routes(routes: web.RouteTableDef) -> None:
         ("POST", "switch", _set_switch),
         ("POST", "editor", _note_editor),
         ("GET", "report/{prompt_id}", _report),
-        ("GET", "displays", _displays),
+        ("GET", "legacy", _legacy_nodes),
         ("POST", "convert", _convert),
         ("POST", "compare", _begin_comparison),
         ("GET", "compare/{id}", _comparison_result),
@@ -79,9 +85,13 @@ async def _set_switch(request: web.Request) -> Any:
 
 
 async def _note_editor(request: web.Request) -> Any:
+    """Answers with the editor's latest runs, which may have ended while its page was loading."""
     if isinstance(client := (await _body(request)).get("client"), str) and client not in EDITORS:
         EDITORS.append(client[:128])
-    return {}
+    latest = prompt_server().prompt_queue.get_history(
+        max_items=_MOST_MISSED, map_function=lambda entry: entry["prompt"]
+    )
+    return {"ended": [key for key, job in latest.items() if job[3].get("client_id") == client and _is_reported(job)]}
 
 
 async def _settled(is_busy: Callable[[], object]) -> None:
@@ -96,19 +106,46 @@ async def _report(request: web.Request) -> Any:
     prompt_id = request.match_info["prompt_id"]
     await _settled(partial(running_job, prompt_id))
     if (entry := prompt_server().prompt_queue.get_history(prompt_id, map_function=dict).get(prompt_id)) is None:
-        raise NinodesError("No run with this id has finished, so there is no report.")
-    job, switched = entry["prompt"], setting_of(prompt_id).active
-    if "editor" in request.query and (tag_of(job[2]) or not (switched or watching.find(prompt_id))):
+        if any(job[1] == prompt_id for job in waiting_jobs()):
+            raise NinodesError("This run has not ended yet, so there is no report.")
+        raise NinodesError("No run has this id. Reports are not kept over a restart, or once the history is cleared.")
+    job = entry["prompt"]
+    events = dict(entry["status"]["messages"])
+    for_editor = "editor" in request.query
+    if for_editor and not _is_reported(job):
         return None
-    report = await asyncio.to_thread(lambda: written(account_of(job, entry["status"]["completed"])))
-    workflow = (job[3].get("extra_pnginfo") or {}).get("workflow") if "editor" in request.query else None
-    return asdict(report) | (
-        {"switched": switched, "workflow": workflow.get("id")} if isinstance(workflow, dict) else {}
-    )
+    account = await asyncio.to_thread(account_of, job, events)
+    report = asdict(await asyncio.to_thread(written, account))
+    report["has_fault"] = any(stage.logged.fault for stage in account.stages)
+    return report | _for_editor(job, events) if for_editor else report
 
 
-async def _displays(request: web.Request) -> Any:
-    return ONLY_DISPLAY
+def _is_reported(job: Sequence[Any]) -> bool:
+    """Whether the editor keeps a report on it. A comparison's runs have a result of their own."""
+    return not tag_of(job[2]) and bool(setting_of(job[1]).active or watching.find(job[1]))
+
+
+def _for_editor(job: Sequence[Any], events: Mapping[str, Any]) -> dict[str, Any]:
+    """Where web/runs.js shows a report. It adds the input "report" to each Report node as it queues."""
+    nodes = {key: job[2][key] for key in sources_of(job[2], job[4])}
+    if error := events.get("execution_error"):
+        title = TypedPrompt(job[2], kind_of).title(error["node_id"])
+        error = {name: error[name] for name in ("node_id", "exception_type", "exception_message")} | {"title": title}
+    forecasts = any(node["class_type"] == FORECAST for node in nodes.values())
+    return {
+        "workflow": workflow_id(job),
+        "ended": max(event["timestamp"] for event in events.values()),
+        "announce": "execution_success" in events and (setting_of(job[1]).active or forecasts),
+        "boxes": {key: node["inputs"].get("report") for key, node in nodes.items() if node["class_type"] == REPORT},
+        "error": error,
+    }
+
+
+async def _legacy_nodes(request: web.Request) -> Any:
+    """The earlier pack's nodes that we replace or leave out, unless it is installed."""
+    forms: dict[str, dict[str, Any]] = {old: {"widgets": (), "sockets": ()} for old in ONLY_DISPLAY}
+    forms |= {old: asdict(successor) for old, successor in SUCCESSORS.items()}
+    return {old: form | {"title": legacy_title(old)} for old, form in forms.items() if kind_of(old) is None}
 
 
 async def _convert(request: web.Request) -> Any:

@@ -1,5 +1,6 @@
 """Following a prompt in which our code runs, from its start to its end, however that comes."""
 
+import logging
 import threading
 import time
 from collections import OrderedDict, defaultdict
@@ -14,6 +15,7 @@ from comfy_execution.utils import get_executing_context
 from ..rocm_ninodes.device.awake import staying_awake
 from ..rocm_ninodes.hardware import Hardware, describe
 from . import host
+from .console import Console
 from .switch import setting
 
 _MOST_PROMPTS, _POLL_SECONDS = 64, 0.1
@@ -33,12 +35,21 @@ class Watch(ProgressHandler):
         self.on_end = ExitStack()
         self.elapsed: defaultdict[str, float] = defaultdict(float)
         """The seconds of each node. No moment counts twice, although a node may wait while others run."""
-        self._graph, self._running, self._since = registry.dynprompt, "", time.perf_counter()
+        console = Console(registry.prompt_id, registry.dynprompt)
+        logging.getLogger().addHandler(console)
+        self.on_end.callback(logging.getLogger().removeHandler, console)
+        self.logged = console.logged
+        self._console: Console | None = console
+        self._graph = registry.dynprompt
+        self._running = ""
+        self._since = time.perf_counter()
 
     def start_handler(self, node_id: str, state: Any, prompt_id: str) -> None:
         self._charge(self._running)
         self._running = node_id
         self.reset()
+        if self._console:
+            self._console.start(self._graph.get_real_node_id(node_id))
 
     def finish_handler(self, node_id: str, state: Any, prompt_id: str) -> None:
         self._charge(self._running or node_id)
@@ -64,7 +75,7 @@ class Watch(ProgressHandler):
             while host.running_job(prompt_id):
                 time.sleep(_POLL_SECONDS)
             self._charge(self._running)  # of a node that has failed
-        self._graph = None
+        self._console = self._graph = None
 
 
 @cache

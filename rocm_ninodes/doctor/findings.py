@@ -29,7 +29,6 @@ from ..operations.attention.rewrites import REWRITES
 from ..operations.convolution import choice
 from ..policy import AUTO_TILES, policy_for
 from ..report.next_steps import MOST_STEPS
-from ..report.wording import NOTHING
 from ..selftest.session import STORE_KEY
 from ..store import store_for
 from ..text import printable
@@ -161,7 +160,7 @@ def as_text(findings: Findings) -> str:
     shown = [f"{index}. {text}" for index, text in enumerate(steps[:MOST_STEPS], 1)]
     if len(steps) > MOST_STEPS:
         shown.append("Run this again after those, for the rest.")
-    return "\n".join(map(printable, [*lines, "", *(["Next steps:", *shown] if steps else [NOTHING])]))
+    return "\n".join(map(printable, [*lines, "", *(["Next steps:", *shown] if steps else ["Nothing to change."])]))
 
 
 def _last_selftest(stored: Any) -> dict[str, Any] | None:

@@ -17,15 +17,16 @@ _SETTINGS = "in Settings, under ROCm Ninodes"
 
 def next_steps(account: Account) -> list[Advice]:
     """Those about the stage that took the longest come first."""
-    whole, steps = sum(stage.time_taken for stage in account.stages), list[tuple[bool, Advice]]()
-    for stage in sorted(account.stages, key=lambda stage: -stage.time_taken):
+    whole = sum(stage.elapsed - stage.tuning for stage in account.stages)
+    steps: list[tuple[bool, Advice]] = []
+    for stage in sorted(account.stages, key=lambda stage: stage.tuning - stage.elapsed):
         computes = not stage.cached and any(outcome.role not in ("load", "write") for outcome in stage.work)
         if computes and account.on_gpu and account.kernels_off:
             steps.append((True, Advice(f"This GPU may be slower than it could be, because {account.kernels_off}.")))
         advised = [advice for outcome in stage.outcomes for advice in outcome.advice]
         advised += [unused.remedy for outcome in stage.work for unused in outcome.aside if unused.remedy]
-        steps += [(True, _addressed(account, stage, advice)) for advice in advised]
-        is_long = stage.time_taken >= max(LONG_SECONDS, _LONG_SHARE * whole)
+        steps += [(True, addressed(account, stage, advice)) for advice in advised]
+        is_long = stage.elapsed - stage.tuning >= max(LONG_SECONDS, _LONG_SHARE * whole)
         would_gain = stage.unchecked or (is_long and stage.has_twin and stage.pictures and not stage.outcomes)
         if would_gain and not account.switch_on:
             text = f'To bring the ROCm nodes to "{stage.title}", turn the switch on {_SETTINGS}.'
@@ -48,16 +49,17 @@ def _shorter(account: Account, stage: Stage) -> Iterator[Advice]:
         yield Advice(f'"{stage.title}" is another pack\'s node, which ours cannot speed up. Look at its own settings.')
     if not stage.pictures or stage.fidelity == Fidelity.APPROXIMATE or stage.unknown:
         return
-    if any(outcome.steps and outcome.steps.forecastable for outcome in stage.work):
+    if any(steps.forecastable for steps in stage.steps):
         text = f'For quick drafts, put ROCm Forecast Steps before "{stage.title}". It changes the picture a little.'
         yield Advice(text, "speed", DEFAULT_SPEED)
     in_fp32 = (outcome for outcome in stage.work if outcome.route == OURS and outcome.precision == "fp32")
     roles = ("decode", "encode", *(["upscale"] if stage.has_twin or stage.precision_from == "" else []))
     if account.on_gpu and not account.kernels_off and any(outcome.role in roles for outcome in in_fp32):
-        yield _addressed(account, stage, set_precision("mixed", " for more speed and a nearly exact picture"))
+        yield addressed(account, stage, set_precision("mixed", " for more speed and a nearly exact picture"))
 
 
-def _addressed(account: Account, stage: Stage, advice: Advice) -> Advice:
+def addressed(account: Account, stage: Stage, advice: Advice) -> Advice:
+    """The advice, after the place where it can be followed."""
     where = f'"{stage.title}"'
     if advice.input == "speed":
         where = f'"{stage.forecaster}"' if stage.forecaster else f"Forecast steps, {_SETTINGS}"

@@ -7,7 +7,7 @@ from ..records.outcome import Fidelity, RunOutcome
 from ..workflows.building import sources_of
 from ..workflows.kinds import OTHER_PACK, OUR_PACK, TypedPrompt
 from ..workflows.twins import FORECAST, REPORT, WIDGETS, WRITERS, is_link
-from .account import Ending, Stage
+from .account import Ending, Logged, Stage
 
 _STEP_CACHES = ("EasyCache", "LazyCache")
 _FORGOTTEN = "ComfyUI has kept its result from a run that is no longer remembered"
@@ -31,6 +31,7 @@ class Trace:
     """Whether a node without outcomes has never run our code. If not, they may have been forgotten."""
     elapsed: Mapping[str, float] = field(default_factory=dict)
     """The seconds of each node that has run."""
+    logged: Mapping[str, Logged] = field(default_factory=dict)
 
     @property
     def ending(self) -> Ending:
@@ -47,45 +48,43 @@ def stages_of(trace: Trace) -> list[Stage]:
     prompt = trace.prompt
     surely, possibly = _reached(trace, sure=True), _reached(trace, sure=False)
     order = [key for key in sources_of(prompt.nodes, trace.outputs) if key in possibly and prompt.name(key) != REPORT]
-    pictures, stages = _pictures(trace, order), []
+    pictures = _pictures(trace, order)
+    stages = []
     for key in order:
         if key in surely:
             stages.append(_stage(trace, key, pictures[key]))
         elif any(outcome.fidelity != Fidelity.EXACT for outcome in trace.outcomes.get(key, ())):
-            stages.append(Stage(prompt.title(key), cached=True, pictures=pictures[key], doubt=_EITHER))
+            stages.append(Stage(prompt.title(key), key, cached=True, pictures=pictures[key], doubt=_EITHER))
     return stages
 
 
 def _stage(trace: Trace, key: str, pictures: frozenset[str]) -> Stage:
-    prompt, outcomes = trace.prompt, trace.outcomes.get(key, ())
-    models, is_ours = _upstream(prompt, key, "MODEL", "GUIDER"), prompt.kinds[key].pack == OUR_PACK
+    prompt = trace.prompt
+    outcomes = trace.outcomes.get(key, ())
+    models = prompt.upstream(key, "MODEL", "GUIDER")
     unchecked = not outcomes and (prompt.samples(key) or prompt.codes(key))
     forgotten = unchecked and not trace.complete and key not in trace.started
-    chain = models if prompt.samples(key) else _upstream(prompt, key, "VAE")
-    setters = (
-        prompt.title(source)
-        for source in chain
-        if "precision" in prompt.kinds[source].inputs and prompt.kinds[source].pack == OUR_PACK
-    )
+    chain = models if prompt.samples(key) else prompt.upstream(key, "VAE")
+    ours = (source for source in chain if prompt.kinds[source].pack == OUR_PACK)
+    setters = (prompt.title(source) for source in ours if "precision" in prompt.kinds[source].inputs)
+    theirs = (source for source in models if prompt.kinds[source].pack == OTHER_PACK)
     return Stage(
         prompt.title(key),
+        key,
         outcomes,
         cached=key not in trace.fresh,
         pictures=pictures,
         unchecked=unchecked and not forgotten,
         doubt=_FORGOTTEN if forgotten else "",
         elapsed=trace.elapsed.get(key, 0.0),
+        logged=trace.logged.get(key, Logged()),
         has_twin=prompt.name(key) in WIDGETS,
         writes=prompt.name(key) in WRITERS,
         is_foreign=prompt.kinds[key].pack == OTHER_PACK,
-        precision_from="" if is_ours else next(setters, None),
+        precision_from="" if prompt.kinds[key].pack == OUR_PACK else next(setters, None),
         forecaster=next((prompt.title(source) for source in models if prompt.name(source) == FORECAST), ""),
         step_caches=[prompt.title(source) for source in models if prompt.name(source) in _STEP_CACHES],
-        patches=[
-            prompt.title(source)
-            for source in models
-            if prompt.kinds[source].pack == OTHER_PACK and prompt.takes(source, "MODEL")
-        ],
+        patches=[prompt.title(source) for source in theirs if prompt.takes(source, "MODEL")],
     )
 
 
@@ -127,12 +126,3 @@ def _pictures(trace: Trace, order: Sequence[str]) -> dict[str, frozenset[str]]:
             if source in found:
                 found[source] |= found[key]
     return found
-
-
-def _upstream(prompt: TypedPrompt, key: str, *types: str) -> list[str]:
-    """The nodes that a node's model or VAE has come through, the nearest first. A switch passes on any type."""
-    found = [key]
-    for node in found:
-        links = prompt.takes(node, *types, *(("*", "COMFY_MATCHTYPE_V3") if node != key else ()))
-        found += [source for source in dict.fromkeys(link[0] for link in links.values()) if source not in found]
-    return found[1:]

@@ -1,83 +1,115 @@
-"""The sentences of a report. All are made from one `Account`, so no two can disagree."""
+"""The sentences of a report. They state what happened, and leave it to Compare and `bench` to judge speed."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from ..accuracy import MIXED_WORDS, UPSCALE_MIXED_WORDS
 from ..log import size_text
-from ..records.outcome import BLENDED, OURS, SIXTEEN_BITS, Fidelity, RunOutcome, Steps
+from ..records.outcome import BLENDED, OURS, SIXTEEN_BITS, Fidelity, RunOutcome
 from ..sampling.advice import likeness
 from ..text import printable
 from .account import Account, Stage
-from .next_steps import next_steps
+from .next_steps import addressed, next_steps
 
-NOTHING = "Nothing to change."
 WORDS = {
     Fidelity.EXACT: "exact",
     Fidelity.NEARLY_EXACT: "nearly exact",
     Fidelity.ROUNDED: "not exact but rounded to 16 bits",
     Fidelity.APPROXIMATE: "approximate",
 }
+TUNING = "Tuning (once for a new model or size)"
 _ENDINGS = {
     "nothing": "The workflow did not run, only this report. Run all of it, and mend any node that ComfyUI marks.",
-    "stopped": "The run did not finish.",
+    "cancelled": "The run was cancelled.",
     "part": "Only a part of the workflow ran.",
 }
-_LEAST_SECONDS, _LEAST_SHARE = 0.05, 0.01
-"""A smaller saving, or a shorter node, is lost in the noise of a run."""
-
-
-@dataclass(frozen=True)
-class Report:
-    """As plain text."""
-
-    notice: str
-    """The verdict, and what helped."""
-    text: str
-    """The notice, where the time went, each stage, and what to do next."""
-    times: Sequence["Share"] = ()
-    """Those of the text, for a chart."""
+_LEAST_SECONDS = 0.05
+_LEAST_SHARE = 0.01
 
 
 @dataclass(frozen=True)
 class Share:
-    """Of a run's time."""
+    """A row of the chart of a run's time."""
 
     title: str
+    node: str
     seconds: float
     share: float
     words: str
 
 
+@dataclass(frozen=True)
+class Report:
+    """Plain text. The `notice` is its short form, and `text` holds the `verdict`, the `times` and the `sections`."""
+
+    notice: str
+    text: str
+    verdict: str
+    times: Sequence[Share]
+    sections: Sequence[tuple[str, Sequence[str]]]
+    """Each is a node's id or "", and a heading with the lines under it."""
+
+
 def report(account: Account) -> Report:
-    """A gain is said to have helped only where it was measured."""
-    stages = [stage for stage in account.stages if stage.work or stage.unknown or stage.warnings]
-    sentences = [_ENDINGS[account.ending]] if account.ending in _ENDINGS else []
-    if account.ending in ("whole", "part"):
-        sentences += [*_verdict(account.stages), *_gain(stages)] if stages else ["No ROCm node ran in this workflow."]
-    if account.forecast_on and not any(steps.forecast for stage in stages for steps in _steps(stage)):
-        sentences.append("Forecast steps (approximate) are on, but no step was forecast.")
-    notice = " ".join(sentences)
+    """The report on a run."""
+    verdict = printable(" ".join(filter(None, _opening(account))))
     times = _shares(account.stages)
-    heading = [f"Where the time went, of {duration(sum(share.seconds for share in times))}:"] if times else []
-    spent = [*heading, *(f"  {share.title}: {share.words}" for share in times)]
-    parts = [[notice], spent, *map(_lines, stages), _closing(account, stages)]
-    return Report(printable(notice), "\n\n".join("\n".join(map(printable, lines)) for lines in parts if lines), times)
+    sections = [(stage.key, lines) for stage in account.stages if len(lines := list(_lines(stage))) > 1]
+    if steps := next_steps(account):
+        sections.append(("", ["Next steps:", *(f"{number}. {step.text}" for number, step in enumerate(steps, 1))]))
+    if account.device:
+        sections.append(("", [f"Device: {account.device}."]))
+    sections = [(key, [printable(line) for line in lines]) for key, lines in sections]
+    spent = [f"Where the time went, of {_duration(sum(stage.elapsed for stage in account.stages))}:"] if times else []
+    parts = [[verdict], spent + [f"{row.title}: {row.words}" for row in times], *(lines for _, lines in sections)]
+    text = "\n\n".join("\n  ".join(lines) for lines in parts if lines)
+    summary = _summary(account, times) if account.ending in ("whole", "part") else ()
+    return Report(printable(" ".join([verdict, *summary])), text, verdict, times, sections)
+
+
+def _opening(account: Account) -> Iterator[str]:
+    """What went wrong, and then how faithful the picture is."""
+    yield account.failure or _ENDINGS.get(account.ending, "")
+    yield from (stage.logged.fault.format(title=stage.title) for stage in account.stages)
+    if account.ending in ("whole", "part"):
+        has_ours = any(stage.work or stage.unknown for stage in account.stages)
+        yield from _verdict(account.stages) if has_ours else ["No ROCm node ran in this workflow."]
+        if account.forecast_on and not any(steps.forecast for stage in account.stages for steps in stage.steps):
+            yield "Forecast steps (approximate) are on, but no step was forecast."
+
+
+def _summary(account: Account, times: Sequence[Share]) -> Iterator[str]:
+    """What the notice says in place of the chart and the sections."""
+    for stage in account.stages:
+        for outcome in (outcome for outcome in stage.work if outcome.role == "forecast"):
+            if outcome.fidelity == Fidelity.APPROXIMATE:
+                yield f"{_work(outcome)} {_capital(_cause(stage, outcome))}."
+            yield from (addressed(account, stage, advice).text for advice in outcome.advice)
+    for row in times:
+        if row.title == TUNING:
+            yield f"Tuning took {row.words}: that is once for a new model or size."
+        elif row is times[0]:
+            yield f'The most time went to "{row.title}": {row.words}.'
+    fresh = [outcome for stage in account.stages if not stage.cached for outcome in stage.work]
+    if used := _listed(name for outcome in fresh if outcome.role != "forecast" for name in outcome.used):
+        yield f"Used: {used}."
+    elif not fresh and any(stage.work for stage in account.stages):
+        yield "No ROCm node ran again: ComfyUI had kept the results."
+    yield from dict.fromkeys(sentence for outcome in fresh for sentence in _aside(outcome))
+    if count := sum(len(stage.warnings) for stage in account.stages):
+        yield f"The report has {_counted(count, 'warning')}."
 
 
 def _shares(stages: Sequence[Stage]) -> list[Share]:
-    """Every node that took a noticeable share, the longest first."""
+    """Tuning, and every node without it, that took a noticeable share. The longest comes first."""
     whole = sum(stage.elapsed for stage in stages)
     least = max(_LEAST_SECONDS, _LEAST_SHARE * whole)
-    times = sorted(
-        ((stage.title, stage.elapsed) for stage in stages if stage.elapsed >= least), key=lambda row: -row[1]
-    )
-    if times and (rest := whole - sum(seconds for _, seconds in times)) >= least:
-        times.append(("All other nodes", rest))
-    return [
-        Share(printable(title), seconds, seconds / whole, f"{duration(seconds)}, {seconds / whole:.0%}")
-        for title, seconds in times
-    ]
+    rows = [(printable(stage.title), stage.key, stage.elapsed - stage.tuning) for stage in stages]
+    rows.append((TUNING, "", sum(stage.tuning for stage in stages)))
+    rows = sorted((row for row in rows if row[2] >= least), key=lambda row: -row[2])
+    if rows and (rest := whole - sum(row[2] for row in rows)) >= least:
+        rows.append(("All other nodes", "", rest))
+    return [Share(*row, row[2] / whole, f"{_duration(row[2])} ({row[2] / whole:.0%})") for row in rows]
 
 
 def _verdict(stages: Sequence[Stage]) -> Iterator[str]:
@@ -87,7 +119,7 @@ def _verdict(stages: Sequence[Stage]) -> Iterator[str]:
         return
     pictures = {picture for stage in stages for picture in stage.pictures}
     levels = {max(stage.fidelity for stage in stages if picture in stage.pictures) for picture in pictures}
-    level, subject = max(levels), "The picture" if len(levels) == 1 else "The coarsest picture"
+    level = max(levels)
     blamed = _listed(
         _culprit(stage, outcome) for stage in stages for outcome in stage.work if outcome.fidelity == level
     )
@@ -95,7 +127,7 @@ def _verdict(stages: Sequence[Stage]) -> Iterator[str]:
     unchecked = _named(stage.title for stage in stages if stage.unchecked)
     if level != Fidelity.EXACT:
         hedge = "at best " if (unknown or unchecked) and level != Fidelity.APPROXIMATE else ""
-        yield f"{subject} is {hedge}{WORDS[level]}, because of {blamed}."
+        yield f"The {'coarsest ' * (len(levels) > 1)}picture is {hedge}{WORDS[level]}, because of {blamed}."
     elif unknown:
         yield f"It is not known how faithful the picture is, because of {unknown}."
     elif unchecked:
@@ -103,7 +135,7 @@ def _verdict(stages: Sequence[Stage]) -> Iterator[str]:
     else:
         work = [outcome for stage in stages for outcome in stage.work]
         apart = ["the model's own 16-bit rounding"] * any(outcome.precision in SIXTEEN_BITS for outcome in work)
-        patched = (stage for stage in stages if any(steps.foreign for steps in _steps(stage)))
+        patched = (stage for stage in stages if any(steps.foreign for steps in stage.steps))
         apart += [f"the effect of {_named(stage.patches) or 'a patch from another pack'}" for stage in patched]
         yield f"The picture is exact, apart from {_listed(apart)}." if apart else "The picture is exact."
 
@@ -120,75 +152,54 @@ def _culprit(stage: Stage, outcome: RunOutcome) -> str:
     return _named([stage.title])
 
 
-def _gain(stages: Sequence[Stage]) -> Iterator[str]:
-    fresh = [outcome for stage in stages if not stage.cached for outcome in stage.work]
-    helped = [name for outcome in fresh for name in _measured(outcome)]
-    if not fresh:
-        yield "No ROCm node ran again: ComfyUI had kept the results."
-    elif not helped:
-        yield "No gain was measured this time."
+def _lines(stage: Stage) -> Iterator[str]:
+    """A node's heading, and what there is to say of it."""
+    if stage.work and stage.cached:
+        yield f"{stage.title}: kept by ComfyUI from an earlier run. That time:"
     else:
-        yield f"What helped: {_listed(helped)}."
-        if saved := sum(seconds for outcome in fresh for seconds in _measured(outcome).values()):
-            yield f"By times taken on this device, about {duration(saved)} were saved."
-    if count := sum(len(stage.warnings) for stage in stages):
-        yield "There is a warning." if count == 1 else f"There are {count} warnings."
-
-
-def _measured(outcome: RunOutcome) -> dict[str, float]:
-    """The seconds that each gain has saved, of those that are known to have helped."""
-    return dict.fromkeys(outcome.used, 0.0)
-
-
-def _lines(stage: Stage) -> list[str]:
-    if not stage.work:
-        lines = [f"{stage.title}:"]
-    elif stage.cached:
-        lines = [f"{stage.title}: kept by ComfyUI from an earlier run. That time:"]
-    else:
-        memory = size_text(max(outcome.peak_bytes for outcome in stage.work))
-        lines = [f"{stage.title}: {duration(stage.seconds)}, {memory} of extra memory."]
-    lines += dict.fromkeys(f"  {' '.join(_sentences(stage, outcome))}" for outcome in stage.work)
-    losses = (unused for outcome in stage.work for unused in outcome.aside if unused.lost)
-    lines += dict.fromkeys(f"  A gain was lost: {unused.what}, because {unused.cause}." for unused in losses)
+        memory = max((outcome.peak_bytes for outcome in stage.work), default=0)
+        yield f"{stage.title}: {size_text(memory)} of extra memory." if memory >= 1 << 20 else f"{stage.title}:"
+    yield from dict.fromkeys(" ".join(_sentences(stage, outcome)) for outcome in stage.work)
     if stage.unknown:
-        lines.append(f"  Its effect on the result is not known, because {stage.unknown}.")
-    return lines + [f"  Warning: {text}" for text in stage.warnings]
+        yield f"Its effect on the result is not known, because {stage.unknown}."
+    yield from (f"Warning: {text}" for text in stage.warnings)
+    if (logged := stage.logged).count:
+        yield f"ComfyUI logged {_counted(logged.count, 'warning')}{', first' * (logged.count > len(logged.lines))}:"
+        yield from (f"  {line}" for line in logged.lines)
 
 
 def _sentences(stage: Stage, outcome: RunOutcome) -> Iterator[str]:
     yield _work(outcome)
-    measured = _measured(outcome)
-    if measured and outcome.role != "forecast":
-        names = (f"{name} (about {duration(time)})" if time else name for name, time in measured.items())
-        yield f"What helped: {_listed(names)}."
-    if outcome.kept_bytes:
-        yield (
-            f"{size_text(outcome.kept_bytes)} of spare memory holds the dequantized weights for the next run, "
-            "until anything else needs it."
-        )
     if outcome.fidelity != Fidelity.EXACT:
         yield f"{WORDS[outcome.fidelity].capitalize()}: {_cause(stage, outcome)}."
     elif outcome.size and not stage.unknown:
         yield "Exact."
     elif outcome.role == "sample" and outcome.steps and outcome.steps.stock_cache and not stage.unknown:
         yield "The step cache skipped no step."
+    if outcome.used and outcome.role != "forecast":
+        yield f"Used: {_listed(outcome.used)}."
+    yield from _aside(outcome)
+    if outcome.kept_bytes:
+        yield f"{size_text(outcome.kept_bytes)} of spare memory keeps its weights ready, until two idle minutes pass."
+
+
+def _aside(outcome: RunOutcome) -> list[str]:
+    return [f"{_capital(unused.what)}, because {unused.cause}." for unused in outcome.aside if unused.lost]
 
 
 def _work(outcome: RunOutcome) -> str:
-    because, steps = f", because {outcome.reason}" if outcome.reason else "", outcome.steps
+    because = f", because {outcome.reason}" if outcome.reason else ""
     if outcome.role == "load":
         return "Loaded the file." if outcome.route == OURS else f"Loaded the file as stock does{because}."
     if outcome.role == "write":
         return "Wrote a text."
     if outcome.role == "forecast":
-        if not (steps and steps.forecast):
-            return f"Forecast nothing{because}."
-        return f"Forecast {steps.forecast} of the model's {steps.forecast + steps.real + steps.skipped} passes."
+        return f"{_capital(outcome.work)}{'' if outcome.advice else because}."
     if outcome.role == "sample":
         if outcome.route != OURS:
             return f"Sampled as stock does{because}."
-        return f"Sampled {_counted(steps.total, 'step')} in {outcome.precision}." if steps else "Had no steps to run."
+        count = outcome.steps.total if outcome.steps else 0
+        return f"Sampled {_counted(count, 'step')} in {outcome.precision}." if count else "Had no steps to run."
     done = f"{outcome.role.capitalize()}d"
     if outcome.size:
         count, frames, width, height = outcome.size
@@ -216,16 +227,8 @@ def _cause(stage: Stage, outcome: RunOutcome) -> str:
     return MIXED_WORDS if outcome.precision == "mixed" else "that is as coarse as stock's usually is on a GPU"
 
 
-def _closing(account: Account, shown: Sequence[Stage]) -> list[str]:
-    if steps := next_steps(account):
-        return ["Next steps:", *(f"{number}. {step.text}" for number, step in enumerate(steps, 1))]
-    lost = any(unused.lost for stage in shown for outcome in stage.work for unused in outcome.aside)
-    troubled = lost or any(stage.warnings or stage.unknown or stage.unchecked for stage in account.stages)
-    return [NOTHING] if account.ending == "whole" and shown and not troubled else []
-
-
-def _steps(stage: Stage) -> list[Steps]:
-    return [outcome.steps for outcome in stage.work if outcome.steps]
+def _capital(text: str) -> str:
+    return text[:1].upper() + text[1:]
 
 
 def _named(titles: Iterable[str], joint: str = "and") -> str:
@@ -241,6 +244,5 @@ def _counted(count: int, noun: str) -> str:
     return f"1 {noun}" if count == 1 else f"{count} {noun}s"
 
 
-def duration(seconds: float) -> str:
-    """For a person."""
+def _duration(seconds: float) -> str:
     return f"{seconds:.1f} s" if seconds < 10 else f"{seconds:.0f} s"

@@ -33,7 +33,6 @@ def speed_advice(miss: float | None, speed: float, calls: int, needs: Needs, ext
     now = allowed_calls(calls, speed, needs.calls, extra)
     for lower in (5, 4, 3, 2.5, 2, 1.5):
         if needs.speed <= lower < speed and now < (real := allowed_calls(calls, lower, needs.calls, extra)) < calls:
-            return Advice(
-                f"For a closer picture, set speed to {lower:g}. It runs {real - now} more real steps.", "speed", lower
-            )
+            more = "once more" if real - now == 1 else f"{real - now} more times"
+            return Advice(f"For a closer picture, set speed to {lower:g}. The model then runs {more}.", "speed", lower)
     return Advice("For the exact picture, set speed to 1. No speed in between makes a difference.", "speed", 1)

@@ -1,7 +1,9 @@
 """An API-format workflow, read with what a running ComfyUI knows of each kind of node."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from .twins import is_link
@@ -58,9 +60,17 @@ class TypedPrompt:
         return str(self.nodes[key]["class_type"])
 
     def title(self, key: str) -> str:
-        """What the editor calls a node."""
-        meta = self.nodes[key].get("_meta")
-        return str(meta.get("title") or self.kinds[key].title) if isinstance(meta, dict) else self.kinds[key].title
+        """What the editor calls a node, with its id if another has the same title."""
+        return self._titles[key]
+
+    @cached_property
+    def _titles(self) -> dict[str, str]:
+        titles = {}
+        for key, node in self.nodes.items():
+            own = meta.get("title") if isinstance(meta := node.get("_meta"), dict) else None
+            titles[key] = str(own or self.kinds[key].title)
+        counts = Counter(titles.values())
+        return {key: title if counts[title] == 1 else f"{title} #{key}" for key, title in titles.items()}
 
     def carries(self, link: list[Any]) -> str:
         """The type of the output at which a link starts, or ""."""
@@ -83,6 +93,15 @@ class TypedPrompt:
             eager = {link[0] for name, link in self.links[key].items() if name not in self.kinds[key].lazy}
             found += eager.difference(found)
         return set(found)
+
+    def upstream(self, key: str, *types: str) -> list[str]:
+        """The nodes that a node's inputs of these types have come through, the nearest first."""
+        found = [key]
+        for node in found:
+            switched = ("*", "COMFY_MATCHTYPE_V3") if node != key else ()  # a switch passes on any type
+            sources = dict.fromkeys(link[0] for link in self.takes(node, *types, *switched).values())
+            found += [source for source in sources if source not in found]
+        return found[1:]
 
     def samples(self, key: str) -> bool:
         """Whether a node makes a latent or a picture with a model."""

@@ -22,8 +22,8 @@ def test_the_report_times_every_node_and_its_first_step_is_about_the_longest(ser
     assert (first["title"], first["seconds"] >= 1.5, first["share"] > 0.3) == ("TheirWait", True, True)
     whole = (entry["events"]["execution_success"]["timestamp"] - entry["events"]["execution_start"]["timestamp"]) / 1000
     assert 0 < sum(share["seconds"] for share in entry["times"]) <= whole + 0.01
-    assert re.search(r"Where the time went, of .* s:\n  TheirWait: \d.\d s, \d+%", entry["text"])
-    assert 'Next steps:\n1. "TheirWait"' in entry["text"]
+    assert re.search(r"Where the time went, of .* s:\n  TheirWait: \d.\d s \(\d+%\)", entry["text"])
+    assert 'Next steps:\n  1. "TheirWait"' in entry["text"]
 
 
 @pytest.mark.parametrize("ending", ["success", "error", "interrupted"])
@@ -64,7 +64,7 @@ def test_the_self_test_waits_for_an_empty_queue_and_gives_way_to_a_workflow(serv
         server.call(path, {})
     wait_until(lambda: server.call("/interrupt", {}) or server.call(f"/history/{job}"))
     server.call(path, {}), server.call(f"{path}/end", {})
-    wait_until(lambda: "cancelled" in server.call(path).get("error", ""))
+    wait_until(lambda: "was stopped" in server.call(path).get("error", ""))
 
 
 @pytest.fixture

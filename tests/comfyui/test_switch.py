@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 import time
 from collections import Counter
 
@@ -49,7 +50,7 @@ def test_on_gives_stocks_picture_and_everyone_sees_the_prompt_as_it_was_queued(s
     server.call(SWITCH, {"on": True})
     ours = run(server, workflow, extra_data=extra)
     assert all(f"Ninodes{workflow[key]['class_type']}: " in ours["log"] for key in "1256")
-    assert ours["notice"].startswith("The picture is exact. ")
+    assert ours["notice"].startswith("The picture is exact.")
     assert "Decoded 1 clip of 5 frames at 48x32 pixels" in ours["text"]
     texts = {name: json.loads(text) for name, text in saved(server, ours).info.items()}
     assert texts == {"prompt": workflow, **extra["extra_pnginfo"]}
@@ -84,7 +85,7 @@ def test_a_new_node_of_another_pack_runs_alone_and_a_partial_run_is_reported_as_
     assert "KSampler: kept by ComfyUI" in run(server, workflow)["text"]
     more = run(server, workflow | SAVER)
     assert set(more["events"]["execution_cached"]["nodes"]) == set(workflow)
-    assert more["notice"].startswith("The picture is exact. No ROCm node ran again")
+    assert re.match("The picture is exact. .*No ROCm node ran again", more["notice"])
 
 
 @pytest.mark.parametrize(
@@ -129,7 +130,9 @@ def test_a_queued_prompt_keeps_its_setting(server):
 def test_an_error_is_on_the_users_node(server):
     entry = run(server, {**CLIP, "5": node("EmptyLatentImage", width=32, height=32, batch_size=1)})
     failure = entry["events"]["execution_error"]
-    assert (failure["node_id"], failure["node_type"], entry["notice"]) == ("6", "VAEDecode", "The run did not finish.")
+    assert (failure["node_id"], failure["node_type"]) == ("6", "VAEDecode")
+    assert entry["notice"] == f'"VAE Decode" failed: {failure["exception_message"].strip()}'
+    assert entry["text"].startswith(entry["notice"])
 
 
 def test_the_precision_reaches_the_vae_alone_is_remembered_and_its_advice_points_to_settings(server):
@@ -178,7 +181,7 @@ def test_forecast_steps_reach_every_sampler_are_recorded_and_go_with_their_setti
     ):
         assert entry["notice"].startswith("The picture is approximate, because of the setting for forecast steps.")
         assert json.loads(saved(server, entry).info["rocm_ninodes_forecast"]) == {"format": 1, "speed": 2.0}
-    assert "Forecast 5 of the model's 10 passes" in again["text"]
+    assert "The model ran on 5 of 10 steps" in again["text"]
     server.call(SWITCH, {"forecast": False})
     exact = run(server, workflow, extra_data=again["prompt"][3])
     assert ("approximate" in exact["text"], "rocm_ninodes_forecast" in saved(server, exact).info) == (False, False)
@@ -189,7 +192,9 @@ def test_forecast_steps_stand_aside_as_the_node_does_and_yield_to_one(server):
     server.call(SWITCH, {"forecast": True, "speed": 3})
     aside = run(server, changed(LONG, "5", sampler_name="euler_ancestral"))
     assert "Forecast steps (approximate) are on, but no step was forecast." in aside["notice"]
-    assert ("adds fresh noise" in aside["text"], "The picture is exact" in aside["notice"]) == (True, True)
+    assert re.match("The picture is exact.*It did nothing, because .*adds fresh noise.*Use euler", aside["notice"])
+    assert re.search("Next steps:\n  1. Forecast steps, in Settings.*Use euler", aside["text"])
+    assert json.loads(saved(server, aside).info["rocm_ninodes_forecast"])["speed"] == 3, "it says what was set"
     placed = changed(LONG, "5", model=["f", 0]) | {"f": node("NinodesForecastSteps", model=["1", 0], speed=1.0)}
     assert "all 10 steps ran, because speed is 1" in run(server, placed)["log"]
 

@@ -167,6 +167,20 @@ def Windows(serial):
     return {"ui": {"asked": list(ASKED)}}
 
 
+@their("IMAGE", images="IMAGE", count="INT")
+def Chatter(images, count):
+    logging.info("This is no warning.")
+    logging.warning("clip missing: %s", ["text_projection.weight"])
+    for number in range(count):
+        logging.getLogger("theirs").error("%d %s", number, "and so on " * 30)
+    return (images,)
+
+
+@their(serial="STRING")
+def Handlers(serial):
+    return {"ui": {"names": [type(handler).__name__ for handler in logging.getLogger().handlers]}}
+
+
 @their("IMAGE", images="IMAGE")
 def Blocker(images):
     return (ExecutionBlocker(None),)

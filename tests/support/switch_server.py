@@ -1,6 +1,7 @@
 """A real server that also has the nodes of `other_pack`, and a stock workflow that runs on it in under a second."""
 
 import asyncio
+import itertools
 import shutil
 import tempfile
 import time
@@ -10,6 +11,8 @@ from pathlib import Path
 import aiohttp
 import numpy as np
 from places import COMFYUI, MODELS
+from safetensors import safe_open
+from safetensors.numpy import save_file
 
 from rocm_ninodes.host.server import Host, serve
 from rocm_ninodes.layout import copy_pack
@@ -31,6 +34,31 @@ SWITCH, OFF = "/rocm-ninodes/switch", {"on": False, "precision": "auto", "foreca
 
 def changed(workflow, key, **inputs):
     return {**workflow, key: workflow[key] | {"inputs": workflow[key]["inputs"] | inputs}}
+
+
+_seeds = itertools.count(1000)
+
+
+def fresh(workflow):
+    """With a new seed, so that its sampler is not served from the cache."""
+    return changed(workflow, "5", seed=next(_seeds))
+
+
+def with_lora(server, workflow, name, fits=(), misfits=(), strangers=(), key="lora"):
+    """With a new LoRA before the sampler. It has layers of WAN's in the right size and in a wrong one, and of SD's."""
+    with safe_open(MODELS / "diffusion_models" / "seeded_wan.safetensors", "np") as model:
+        width = model.get_slice(next(each for each in model.keys() if each.endswith("attn.q.weight"))).get_shape()[0]  # noqa: SIM118
+    sizes = {f"diffusion_model.blocks.0.self_attn.{layer}": width for layer in fits}
+    sizes |= {f"diffusion_model.blocks.0.self_attn.{layer}": width + 8 for layer in misfits}
+    sizes |= {f"lora_unet_mid_block_attentions_0_{layer}": 8 for layer in strangers}
+    weights = {}
+    for layer, size in sizes.items():
+        weights[f"{layer}.lora_up.weight"] = np.full((size, 2), 0.1, np.float32)
+        weights[f"{layer}.lora_down.weight"] = np.full((2, size), 0.1, np.float32)
+    (folder := server.folder / "models" / "loras").mkdir(parents=True, exist_ok=True)
+    save_file(weights, folder / f"{name}.safetensors")
+    inputs = {"model": workflow["5"]["inputs"]["model"], "lora_name": f"{name}.safetensors", "strength_model": 1.0}
+    return changed(workflow, "5", model=[key, 0]) | {key: node("LoraLoaderModelOnly", **inputs)}
 
 
 @contextmanager
@@ -61,14 +89,17 @@ def meddle(server, action="look"):
     return entry["outputs"]["0"]["changed"]
 
 
-def messages(server, workflow, cancel_in=None):
+def messages(server, workflow, cancel_in=None, client="api"):
     """What an API client hears on its websocket. It presses Cancel at the first progress of the node `cancel_in`."""
 
     async def listen():
         waiting = cancel_in is not None
-        async with aiohttp.ClientSession() as session, session.ws_connect(f"{server.url}/ws?clientId=api") as socket:
+        async with (
+            aiohttp.ClientSession() as session,
+            session.ws_connect(f"{server.url}/ws?clientId={client}") as socket,
+        ):
             heard = [await socket.receive_json()]
-            await session.post(f"{server.url}/prompt", json={"prompt": workflow, "client_id": "api"})
+            await session.post(f"{server.url}/prompt", json={"prompt": workflow, "client_id": client})
             while heard[-1]["type"] not in ("execution_success", "execution_error", "execution_interrupted"):
                 heard.append(await socket.receive_json(timeout=60))
                 if waiting and heard[-1]["type"] == "progress" and heard[-1]["data"]["node"] == cancel_in:

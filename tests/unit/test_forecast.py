@@ -132,5 +132,5 @@ def test_the_advice_names_the_next_speed_that_makes_a_difference():
     uni_pc = Needs(calls=8, steps=20, speed=2.0, per_change=0, spacing_weight=0)
     advised = [speed_advice(miss, 5, 20, uni_pc) for miss in (0.05, None, 0.2, math.nan)]
     assert [advice and advice.value for advice in advised] == [None, None, 2, 2]
-    assert advised[2].text == "For a closer picture, set speed to 2. It runs 2 more real steps."
+    assert advised[2].text == "For a closer picture, set speed to 2. The model then runs 2 more times."
     assert speed_advice(0.5, 2, 20, uni_pc).value == 1

@@ -5,10 +5,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rocm_ninodes.accuracy import MIXED_WORDS
-from rocm_ninodes.records.outcome import Advice, Aside, Fidelity, Gain, RunOutcome, Steps, set_precision
-from rocm_ninodes.report.account import Account
+from rocm_ninodes.records.outcome import Advice, Aside, Fidelity, RunOutcome, Steps, set_precision
+from rocm_ninodes.report.account import Account, Logged
 from rocm_ninodes.report.stages import Trace, stages_of
-from rocm_ninodes.report.wording import NOTHING, report
+from rocm_ninodes.report.wording import TUNING, report
 from rocm_ninodes.workflows.building import node
 from rocm_ninodes.workflows.kinds import OTHER_PACK, OUR_PACK, Kind, TypedPrompt
 
@@ -57,34 +57,78 @@ def decoded(**changes):
 
 
 def forecast(miss, **changes):
-    steps, gains = Steps(20, 10, 10, miss=miss), [Gain("forecast steps", counted=True)]
-    return RunOutcome("any name", "forecast", "NinodesKSampler", seconds=3.9, steps=steps, gains=gains, **changes)
+    fields = {"work": "the model ran on 10 of 20 steps", "steps": Steps(20, 10, 10, miss=miss), "seconds": 3.9}
+    return RunOutcome("any name", "forecast", "NinodesKSampler", used=["forecast steps"], **fields | changes)
 
 
 def through(kind, sampler="NinodesKSampler"):
     return {"patch": node(kind, model=["load", 0]), "sample": node(sampler, model=["patch", 0])}
 
 
-def written(nodes=None, cached=(), trace=None, account=None, **outcomes):
+def reported(nodes=None, cached=(), trace=None, account=None, **outcomes):
     outcomes = {key: each for key, each in {"sample": [sampled()], "decode": [decoded()], **outcomes}.items() if each}
     prompt = TypedPrompt(GRAPH | (nodes or {}), catalog)
     saves = [key for key, kind in prompt.kinds.items() if kind.is_output]
     stages = stages_of(Trace(prompt, saves, outcomes, outcomes.keys() - set(cached), **trace or {}))
-    return report(Account(stages, on_gpu=True, **account or {})).text
+    return report(Account(stages, on_gpu=True, **account or {}))
 
 
-def test_a_good_run_has_a_verdict_each_node_and_nothing_to_change():
-    assert written(decode=[decoded(gains=[Gain("ROCm's own decoder", 1.0)])]).split("\n\n") == [
-        "The picture is exact. What helped: ROCm's own decoder. By times taken on this device, about 1.0 s were saved.",
-        "KSampler: 4.0 s, 0.0 MB of extra memory.\n  Sampled 20 steps in fp32.",
-        "VAEDecode: 1.5 s, 1.00 GB of extra memory.\n  Decoded 1 picture at 1024x768 pixels with precision fp32. "
-        "What helped: ROCm's own decoder (about 1.0 s). Exact.",
-        NOTHING,
+def written(*arguments, **options):
+    return reported(*arguments, **options).text
+
+
+def test_a_first_run_has_its_tuning_as_a_row_and_no_verdict_on_speed():
+    outcomes = {"decode": [decoded(used=["fused convolutions"], tuning_seconds=10)]}
+    result = reported(trace={"elapsed": {"sample": 6.0, "decode": 13.0}}, **outcomes)
+    assert result.text.split("\n\n") == [
+        "The picture is exact.",
+        f"Where the time went, of 19 s:\n  {TUNING}: 10 s (53%)\n  KSampler: 6.0 s (32%)\n  VAEDecode: 3.0 s (16%)",
+        "KSampler:\n  Sampled 20 steps in fp32.",
+        "VAEDecode: 1.00 GB of extra memory.\n  Decoded 1 picture at 1024x768 pixels with precision fp32. Exact. "
+        "Used: fused convolutions.",
     ]
+    assert result.notice == (
+        "The picture is exact. Tuning took 10 s (53%): that is once for a new model or size. Used: fused convolutions."
+    )
+    assert [row.node for row in result.times] == ["", "sample", "decode"]
+    assert TUNING not in written(cached=["decode"], trace={"elapsed": {"sample": 6.0, "decode": 0.1}}, **outcomes)
 
 
-FUSED = {"gains": [Gain("fused attention", 21), Gain("padded weight", 9)]}
-UNTIMED = {"gains": [Gain("prompt projections reused"), Gain("padded weight", 0.001)]}
+def test_tuning_within_an_inner_run_counts_once():
+    inner = forecast(0.1, tuning_seconds=2)
+    result = reported(trace={"elapsed": {"sample": 5.0}}, sample=[inner, sampled(tuning_seconds=2)])
+    assert [(row.title, row.seconds) for row in result.times] == [("KSampler", 3), (TUNING, 2)]
+
+
+def test_two_nodes_with_one_title_are_told_apart():
+    second = {"again": node("NinodesKSampler", model=["load", 0], latent=["sample", 0])}
+    second["decode"] = node("NinodesVAEDecode", samples=["again", 0], vae=["load", 2])
+    result = reported(second, trace={"elapsed": {"sample": 2.0, "again": 1.0}}, again=[sampled()])
+    assert [(row.title, row.node) for row in result.times] == [
+        ("KSampler #sample", "sample"),
+        ("KSampler #again", "again"),
+    ]
+    assert [key for key, _ in result.sections] == ["sample", "again", "decode"]
+
+
+@pytest.mark.parametrize("nodes", [{}, through("NinodesForecastSteps")], ids=["the setting", "the node"])
+def test_the_notice_of_a_forecast_says_how_close_it_was_and_has_the_advice(nodes):
+    far = forecast(0.5, advice=[Advice("Set speed to 1.5.", "speed")])
+    notice = reported(nodes, sample=[far, sampled()]).notice
+    assert re.search(r"ran on 10 of 20 steps\. The picture will differ clearly\. .*: Set speed to 1\.5\.", notice)
+    assert "very near the full run's" in reported(nodes, sample=[forecast(0.04), sampled()]).notice
+
+
+def test_what_comfyui_logged_stays_text_and_only_a_fault_reaches_the_notice():
+    harmless = Logged(7, ("clip missing:\n\x1b[31m{x}",))
+    result = reported(trace={"logged": {"load": harmless}})
+    assert "CheckpointLoaderSimple:\n  ComfyUI logged 7 warnings, first:\n    clip missing:  [31m{x}\n" in result.text
+    assert result.notice == "The picture is exact."
+    fault = reported(trace={"logged": {"load": Logged(fault='"{title}" is wrong.')}})
+    assert fault.notice == '"CheckpointLoaderSimple" is wrong. The picture is exact.'
+
+
+FUSED = {"used": ["fused attention", "padded weight"]}
 LOST = {"aside": [Aside("fused attention is not used", "it needs 16 bits", True)]}
 STOCK = {"decode": {**GRAPH["decode"], "class_type": "VAEDecode"}}
 TUNED = {
@@ -116,18 +160,14 @@ CASES = {
         written(sample=[sampled(precision="bf16", stock_precision="fp32")]),
         ['because of precision bf16 in "KSampler"', "where stock uses fp32"],
     ),
-    "a gain that was not timed": (
-        written(sample=[sampled(**UNTIMED)]),
-        ["No gain was measured", "no gain measured: prompt projections reused and padded weight."],
-    ),
-    "a lost gain": (written(sample=[sampled(**LOST)]), ["A gain was lost: fused attention is not used, because it"]),
+    "a lost gain": (written(sample=[sampled(**LOST)]), ["Fused attention is not used, because it needs 16 bits."]),
     "a precision that the switch lacks": (
         written(STOCK, account={"switch_on": True}, decode=[decoded(advice=[set_precision("bf16")])]),
         ["(first swap it for its ROCm twin, which the node's menu does): Set precision to bf16."],
     ),
     "a forecast that missed": (
         written(through("NinodesForecastSteps"), sample=[forecast(0.5, advice=[Advice("Lower.", "speed")]), sampled()]),
-        ['approximate, because of "ForecastSteps".', "KSampler: 4.0 s", '1. "ForecastSteps": Lower.'],
+        ['approximate, because of "ForecastSteps".', "The model ran on 10 of 20 steps.", '1. "ForecastSteps": Lower.'],
     ),
     "no picture": (written({"save": node("Save", samples=["sample", 0])}), ["No picture was made"]),
     "a picture that only became a latent again": (
@@ -161,21 +201,21 @@ CASES = {
     ),
     "a tuned VAE in a stock node": (
         written(TUNED, decode=[decoded(advice=[set_precision("fp32")])] * 2),
-        ["VAEDecode: 3.0 s", '1. "VAEDecode" (its precision is set in "TuneVAE"): Set precision to fp32.'],
+        ['1. "VAEDecode" (its precision is set in "TuneVAE"): Set precision to fp32.'],
     ),
     "fused attention": (
         written(sample=[sampled(**FUSED)], decode=[decoded(route="stock", reason="it is new", **FUSED)]),
-        ["What helped: fused attention and padded weight.", "about 60 s were saved", "fused attention (about 21 s)"],
+        ["in fp32. Used: fused attention and padded weight.", "by stock's code, because it is new"],
     ),
     "no kernels": (written(account={"kernels_off": "Triton is missing"}), ["because Triton is missing."]),
     "a long run": (
-        written(sample=[sampled({"forecastable": True}, seconds=60)], decode=[decoded(seconds=60)]),
+        written(sample=[sampled({"forecastable": True})], trace={"elapsed": {"sample": 60, "decode": 60}}),
         ['put ROCm Forecast Steps before "KSampler"', "Set precision to mixed"],
     ),
     "a clip": (written(decode=[decoded(size=[1, 81, 640, 480])]), ["1 clip of 81 frames at 640x480 pixels"]),
     "a title with a line break": (
         written({"sample": {**GRAPH["sample"], "_meta": {"title": "A\nB"}}}),
-        ["\nA B: 4.0 s"],
+        ["\nA B:\n"],
     ),
     "none of ours": (
         written({"sample": node("KSampler", model=["load", 0]), "decode": node("VAEDecode")}, sample=[], decode=[]),
@@ -190,7 +230,7 @@ def test_the_words_follow_from_the_run_and_the_graph(case):
     assert [each for each in words if each not in text] == [], text
 
 
-SAVINGS = st.sampled_from([{}, {}, UNTIMED, FUSED, LOST])
+SAVINGS = st.sampled_from([{}, {}, FUSED, LOST])
 TROUBLE = st.sampled_from([{}, {}, {"warnings": ["redone"]}, {"warnings": ["slow"], "advice": [Advice("Mend it.")]}])
 SECONDS = st.sampled_from([0.5, 60.0])
 SAMPLERS = st.builds(
@@ -224,7 +264,9 @@ def test_no_report_contradicts_itself(sampler, forecasts, decodes, cached, saves
         nodes["decode"] = {**GRAPH["decode"], "class_type": "VAEDecode"}
     if not saves_picture:
         nodes["save"], decodes = node("Save", samples=["sample", 0]), []
-    text = written(nodes, cached, sample=[*forecasts, sampler], decode=decodes)
+    elapsed = {"sample": sampler.seconds, "decode": sum(each.seconds for each in decodes)}
+    result = reported(nodes, cached, {"elapsed": elapsed}, sample=[*forecasts, sampler], decode=decodes)
+    text = result.text
     verdict, _, body = text.partition("\n\n")
     outcomes = [sampler, *forecasts, *decodes]
     fresh = [*([] if "sample" in cached else [sampler]), *([] if "decode" in cached else decodes)]
@@ -238,11 +280,12 @@ def test_no_report_contradicts_itself(sampler, forecasts, decodes, cached, saves
     assert bool(lines) == any(each.fidelity != Fidelity.EXACT for each in outcomes)
     for line in body.splitlines():
         assert not ("Exact." in line and re.search("bf16|fp16|mixed|tiles", line))
-    assert ("fused attention" in verdict) == ("saved" in verdict) == any(each.gains == FUSED["gains"] for each in fresh)
-    assert "reused" not in verdict
-    assert ("warning" in verdict) == ("Warning:" in body)
+    assert result.notice.startswith(verdict)
+    assert ("padded weight" in result.notice) == any(each.used for each in fresh)
+    assert ("is not used" in result.notice) == any(each.aside for each in fresh)
+    assert ("warning" in result.notice) == ("Warning:" in body)
     assert all(step.text in text for each in outcomes for step in each.advice)
-    assert NOTHING not in text or not (unknown or re.search("Warning|Next steps|lost|not checked", text))
+    assert not re.search(r"saved|helped|\bgain|Nothing to change|as fast", text + result.notice)
     assert not re.search(r"\[\d|policy|fast path|None|nan", text, re.IGNORECASE)
 
 
@@ -256,9 +299,9 @@ def test_the_time_of_every_noticeable_node_is_listed_and_the_first_step_is_about
     )
     assert text.split("\n\n")[1].splitlines() == [
         "Where the time went, of 41 s:",
-        "  VAEDecode: 25 s, 62%",
-        "  KSampler: 12 s, 30%",
-        "  CheckpointLoaderSimple: 3.0 s, 7%",
-        "  All other nodes: 0.6 s, 1%",
+        "  VAEDecode: 25 s (62%)",
+        "  KSampler: 12 s (30%)",
+        "  CheckpointLoaderSimple: 3.0 s (7%)",
+        "  All other nodes: 0.6 s (1%)",
     ]
-    assert re.search('1. "VAEDecode": Set precision to mixed.*\n2. "KSampler": Do this.', text)
+    assert re.search('1. "VAEDecode": Set precision to mixed.*\n  2. "KSampler": Do this.', text)
