@@ -4,6 +4,7 @@ import { app } from "../../scripts/app.js";
 
 export const PACK = "ROCm Ninodes";
 export const rootGraph = () => app.rootGraph ?? app.graph;
+export const allGraphs = () => [rootGraph(), ...(rootGraph().subgraphs?.values() ?? [])];
 export const activeWorkflow = () => app.extensionManager.workflow.activeWorkflow;
 
 /** A workflow becomes the active one some time after it is loaded, by an action of the editor's store. */
@@ -16,7 +17,9 @@ document.head.append(element("link", { rel: "stylesheet", href: new URL("ninodes
 /** GET a path of the server, or POST a body to it. A refusal is thrown with the server's sentence. */
 export async function call(path, body) {
   const post = { method: "POST", headers: { "Content-Type": "application/json" }, body: JSON.stringify(body) };
-  const response = await api.fetchApi(path, body === undefined ? { cache: "no-store" } : post);
+  const response = await api.fetchApi(path, body === undefined ? { cache: "no-store" } : post).catch((cause) => {
+    throw new Error("ComfyUI does not answer. Check that it is running, and try again.", { cause });
+  });
   const answer = await response.json().catch(() => null);
   if (response.ok) return answer;
   const { error } = answer ?? {};
@@ -28,13 +31,31 @@ export function tell(severity, detail, summary = PACK) {
   app.extensionManager.toast.add({ severity, summary, detail, life: severity === "info" ? 15000 : 30000 });
 }
 
+export const complain = (error) => tell("error", error.message);
+
 export function element(tag, properties = {}, ...children) {
   const made = Object.assign(document.createElement(tag), properties);
   made.append(...children);
   return made;
 }
 
-export const button = (label, onclick, className = "") => element("button", { onclick, className }, label);
+export const paragraph = (text, className = "") => element("p", { className }, text);
+
+/** It ignores the second click of a double click, which may have been meant for the button that was here before. */
+export function button(label, action, className = "") {
+  return element("button", { className, onclick: (event) => event.detail < 2 && action() }, label);
+}
+
+const notices = document.body.appendChild(element("div", { id: "ninodes-notices" }));
+
+/** A message at the foot of the window. It stays until it is dismissed, or another one of its `kind` takes its place. */
+export function showNotice(kind, content, actions = []) {
+  const notice = element("div", { className: "ninodes-notice", role: "status" });
+  notice.dataset.kind = kind;
+  notice.append(element("div", {}, ...content), element("footer", {}, ...actions, button("Dismiss", () => notice.remove())));
+  for (const earlier of [...notices.children]) if (earlier.dataset.kind === kind) earlier.remove();
+  return notices.appendChild(notice);
+}
 
 /** A modal window. `show` replaces its content and its buttons. */
 export function openDialog(title) {

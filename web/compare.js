@@ -1,15 +1,14 @@
 // Compare with stock. The server plans the runs and judges them; they go through ComfyUI's queue like any others.
 import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
-import { PACK, button, call, copyButton, element, openDialog } from "./common.js";
+import { PACK, button, call, copyButton, element, openDialog, paragraph } from "./common.js";
 
 const TITLE = "Compare with stock";
 const SIDES = { stock: "Stock", ours: "ROCm" };
 const POLL_MILLISECONDS = 400;
-const paragraph = (text, className = "") => element("p", { className }, text);
 
-function ask() {
-  if (document.querySelector(".ninodes-dialog")) return;
+export function askToCompare() {
+  if (document.querySelector(".ninodes-dialog[open]")) return;
   const modal = openDialog(TITLE);
   const start = (timed) => () => compare(modal, timed);
   const words = [
@@ -55,7 +54,7 @@ async function compare({ dialog, show, close }, timed) {
     show([paragraph(error.message, "ninodes-verdict")], [button("Close", close)]);
   } finally {
     window.removeEventListener("pagehide", leave);
-    if (id) await call(end(), {});
+    if (id) await call(end(), {}).catch(console.warn);
   }
 }
 
@@ -92,7 +91,7 @@ function shown(result) {
 
 app.registerExtension({
   name: "rocm-ninodes.compare",
-  commands: [{ id: "RocmNinodes.Compare", label: TITLE, function: ask }],
+  commands: [{ id: "RocmNinodes.Compare", label: TITLE, function: askToCompare }],
   menuCommands: [{ path: [PACK], commands: ["RocmNinodes.Compare"] }],
-  getCanvasMenuItems: () => [{ content: `ROCm: ${TITLE.toLowerCase()}`, callback: ask }],
+  getCanvasMenuItems: () => [{ content: `ROCm: ${TITLE.toLowerCase()}`, callback: askToCompare }],
 });

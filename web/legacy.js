@@ -1,87 +1,83 @@
 // Opens workflows of the earlier rocm-ninodes pack with its nodes replaced, where that pack is not installed.
 import { app } from "../../scripts/app.js";
-import { call, tell } from "./common.js";
+import { call, complain, element, paragraph, rootGraph, showNotice } from "./common.js";
+import { convertOpenWorkflow } from "./converting.js";
 
 const OLD = /^ROCM/i;
-const PRECISIONS = ["auto", "fp32", "fp16", "bf16"]; // as in workflows/legacy.py: the old "mixed" was not ours
-const OPENING = "This workflow has nodes of the earlier rocm-ninodes pack.";
-const MOST_OUTPUTS = 8;
-const aliases = new Set();
-const lines = [];
+const DISPLAY_OUTPUTS = 8;
+const standIns = new Set();
+let isUpgrading = false;
 
 function hasOldNodes(graph) {
-  const missing = (type) => aliases.has(type) || (OLD.test(type) && !window.LiteGraph.registered_node_types[type]);
+  const missing = (type) => standIns.has(type) || (OLD.test(type) && !window.LiteGraph.registered_node_types[type]);
   return graph.nodes?.some((node) => missing(node.type)) || graph.definitions?.subgraphs?.some(hasOldNodes);
 }
 
 /**
- * The editor opens a file in the API format without asking any extension, and drops each node that it does not know.
- * So each old name is known, hidden, and makes the node that replaces it.
+ * The editor opens a file in the API format without asking any extension, and loses what an unknown node holds.
+ * So each old name is a hidden node that takes the old values and links, until the server has converted it.
  */
-function registerAlias(old, { new_node_id: successor, input_mapping: inputs }) {
+function registerStandIn(old, { title, node: successor, widgets, sockets, outputs }) {
   const { LiteGraph } = window;
   const Successor = LiteGraph.registered_node_types[successor];
-  if (!Successor || LiteGraph.registered_node_types[old]) return;
 
-  class Alias extends Successor {
-    onAdded(...given) {
-      super.onAdded?.(...given);
-      // Stock has two nodes for the old LoRA loader. The server picks one by its links, at a run or the next opening.
-      if (successor === "LoraLoader") this.comfyClass = old;
-      else this.type = successor;
-      queueMicrotask(() => note(`"${this.title}" is now ${Successor.title}`));
-      for (const { old_id, new_id } of inputs.filter((each) => each.old_id !== each.new_id)) {
-        const widget = this.widgets.find((each) => each.name === new_id);
-        const callback = (value) => PRECISIONS.includes(value) && (widget.value = value);
-        const receiver = this.addWidget("text", old_id, "", callback, { serialize: false });
-        queueMicrotask(() => this.removeWidget(receiver));
+  class StandIn extends LiteGraph.LGraphNode {
+    static title = title;
+
+    constructor() {
+      super(title);
+      this.comfyClass = old;
+      this.serialize_widgets = true;
+      const typeOf = (name) => Successor.nodeData.inputs[name]?.type ?? "*";
+      for (const name of sockets) this.addInput(name, typeOf(name));
+      for (const name of widgets) {
+        this.addWidget("text", name, Successor.nodeData.inputs[name]?.default ?? "", () => {});
+        this.addInput(name, typeOf(name), { widget: { name } });
+      }
+      for (let slot = 0; slot < (outputs ?? DISPLAY_OUTPUTS); slot++) {
+        const { name = "text", type = "*" } = Successor?.nodeData.outputs[slot] ?? {};
+        this.addOutput(name, type);
       }
     }
-  }
-  register(old, Alias);
-}
 
-/** One that only gave text for a person goes again once its links are made, with the nodes that only showed that. */
-function registerDisplay(old) {
-  class Display extends window.LiteGraph.LGraphNode {
-    onAdded(graph) {
-      for (let slot = 0; slot < MOST_OUTPUTS; slot++) this.addOutput("text", "*");
-      queueMicrotask(() => {
-        const readers = this.outputs.flatMap((_, slot) => this.getOutputNodes(slot) ?? []);
-        graph.remove(this);
-        const idle = readers.filter((node) => !node.isAnyOutputConnected() && node.inputs.every((input) => !input.link));
-        for (const node of idle) graph.remove(node);
-        for (const node of [this, ...idle]) note(`"${node.title}" is removed`);
-      });
+    onAdded() {
+      if (!isUpgrading) setTimeout(upgrade); // once the file's links are made
+      isUpgrading = true;
     }
   }
-  if (!window.LiteGraph.registered_node_types[old]) register(old, Display);
+  LiteGraph.registerNodeType(old, StandIn);
+  Object.defineProperty(StandIn, "skip_list", { value: true });
+  standIns.add(old);
 }
 
-function register(old, kind) {
-  window.LiteGraph.registerNodeType(old, kind);
-  Object.defineProperty(kind, "skip_list", { value: true });
-  aliases.add(old);
+async function upgrade() {
+  try {
+    let result;
+    while (!result && hasOldNodes(rootGraph().serialize())) result = await convertOpenWorkflow({ only: "legacy" });
+    if (result) announce(result);
+  } catch (error) {
+    complain(error);
+  } finally {
+    isUpgrading = false;
+  }
 }
 
-/** All lines of one opening make one notice. */
-function note(line) {
-  if (!lines.length) setTimeout(() => tell("info", [OPENING, ...lines.splice(0)].join("\n")));
-  lines.push(line);
+/** What needs a look comes first. */
+function announce({ changes, lost, left }) {
+  const lines = [...left, ...lost, ...changes.filter((line) => !lost.includes(line))];
+  const list = element("ul", {}, ...lines.map((line) => element("li", {}, `${line}.`)));
+  if (lines.length) showNotice("legacy", [paragraph("This workflow was made with the earlier rocm-ninodes pack."), list]);
 }
 
 app.registerExtension({
   name: "rocm-ninodes.legacy",
   async registerCustomNodes() {
-    for (const [old, [replacement]] of Object.entries(await call("/node_replacements"))) {
-      if (OLD.test(old) && /^(Ninodes|LoraLoader$)/.test(replacement.new_node_id)) registerAlias(old, replacement);
-    }
-    for (const old of await call("/rocm-ninodes/displays")) registerDisplay(old);
+    for (const [old, form] of Object.entries(await call("/rocm-ninodes/legacy"))) registerStandIn(old, form);
   },
   async beforeConfigureGraph(workflow) {
     if (!hasOldNodes(workflow)) return;
     const result = await call("/rocm-ninodes/convert", { workflow, only: "legacy" });
     Object.assign(workflow, result.workflow);
-    for (const line of [...result.changes, ...result.left]) note(line);
+    announce(result);
   },
 });

@@ -1,16 +1,14 @@
 // Shows the text of a ROCm Report node inside the node. The text is kept for the browser tab and not in the workflow,
 // so it survives a reload, a switch of workflows and an undo, and is in no picture that the user shares.
-import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
-import { activeWorkflow, call, element, onWorkflowOpened, rootGraph } from "./common.js";
+import { activeWorkflow, allGraphs, element, onWorkflowOpened, rootGraph } from "./common.js";
+import { onReport } from "./runs.js";
 
 const TYPE = "NinodesReport";
 const PREFIX = "rocm-ninodes.report";
-const UNFINISHED = "The last run did not finish, so there is no report.";
 const NO_ID = "00000000-0000-0000-0000-000000000000";
 const boxes = new WeakMap();
 const tokens = new WeakMap(); // by workflow, which stays the same when a save gives it another path
-const waiting = new Set(); // the keys of reports that were queued, and have not come
 
 // Two copies of one workflow share its id, and a later workflow may get an earlier one's path. So a tab is both.
 const tabName = (workflow) => `${PREFIX}.tab:${workflow?.path}`;
@@ -39,36 +37,24 @@ function keepTokens() {
 const key = (tab, id) => `${PREFIX}:${tab}:${String(id).split(":").at(-1)}`;
 
 function showAll() {
-  for (const graph of [rootGraph(), ...(rootGraph().subgraphs?.values() ?? [])]) {
-    for (const node of graph.nodes.filter((each) => boxes.has(each))) {
-      boxes.get(node).value = sessionStorage.getItem(key(tab(), node.id)) ?? "";
-    }
+  for (const node of allGraphs().flatMap((graph) => graph.nodes)) {
+    if (boxes.has(node)) boxes.get(node).value = sessionStorage.getItem(key(tab(), node.id)) ?? "";
   }
 }
 
-function store(name, text) {
-  waiting.delete(name);
-  sessionStorage.setItem(name, text);
+function store(report) {
+  for (const [id, token] of Object.entries(report.boxes)) if (token) sessionStorage.setItem(key(token, id), report.text);
   showAll();
 }
 
 app.registerExtension({
   name: "rocm-ninodes.report",
+  init() {
+    onReport(store);
+  },
   setup() {
     onWorkflowOpened(showAll);
     window.addEventListener("pagehide", keepTokens);
-    api.addEventListener("executed", ({ detail: { node, output } }) => {
-      if (output?.tab?.[0] && output.text) store(key(output.tab[0], node), output.text.join("\n"));
-    });
-    for (const event of ["execution_error", "execution_interrupted"]) {
-      api.addEventListener(event, async ({ detail }) => {
-        if (!waiting.size) return;
-        for (const [id, node] of Object.entries(await promptOf(detail.prompt_id))) {
-          const name = key(node.inputs?.report, id);
-          if (node.class_type === TYPE && waiting.has(name)) store(name, UNFINISHED);
-        }
-      });
-    }
   },
   nodeCreated(node) {
     if (node.comfyClass !== TYPE) return;
@@ -79,25 +65,14 @@ app.registerExtension({
     const widget = node.addDOMWidget("report", "ninodes-report", box, { getMinHeight: () => 220, hideOnZoom: false });
     boxes.set(node, area);
     widget.serialize = false; // keeps it out of the workflow
-    // A queued prompt carries the tab's token, and the node hands it back. An exported one carries nothing.
+    // A queued prompt carries the tab's token, and its report hands it back. An exported one carries nothing.
     widget.options.serialize = false;
     widget.beforeQueued = () => (widget.options.serialize = true);
     widget.serializeValue = () => {
       widget.options.serialize = false;
-      waiting.add(key(queuedTab(), node.id));
-      return tab();
+      return queuedTab();
     };
     node.setSize([560, 460]);
     setTimeout(showAll);
   },
 });
-
-/** ComfyUI announces the end of a run just before that enters its history. */
-async function promptOf(id) {
-  for (let attempt = 0; attempt < 20; attempt++) {
-    const entry = (await call(`/history/${encodeURIComponent(id)}`))[id];
-    if (entry) return entry.prompt[2];
-    await new Promise((resolve) => setTimeout(resolve, 250));
-  }
-  return {};
-}

@@ -62,12 +62,15 @@ async function mirror() {
 
 async function change(field, value) {
   if (!server || server[field] === value) return;
+  const saved = server[field];
   server[field] = value;
   try {
     await call("/rocm-ninodes/switch", { [field]: value });
   } catch (error) {
-    tell("warn", error.message);
-    await mirror();
+    tell("warn", `The setting was not changed. ${error.message}`);
+    server[field] = saved;
+    // This shows the saved value at once, also where ComfyUI then fails to store its copy.
+    await app.extensionManager.setting.set(SETTINGS[field].id, saved).catch(console.warn);
   }
 }
 

@@ -1,6 +1,7 @@
-// Swaps a node, or all nodes, for their twins. The server does the work, with the code of `convert`.
+// Swaps a node, or all nodes, for their twins.
 import { app } from "../../scripts/app.js";
-import { PACK, activeWorkflow, call, rootGraph, tell } from "./common.js";
+import { PACK, allGraphs, complain, tell } from "./common.js";
+import { change, convertOpenWorkflow } from "./converting.js";
 
 const PREFIX = "Ninodes";
 const WITHOUT_TWIN = /^(Ninodes)?(TuneModel|TuneVAE|ForecastSteps|Report)$/; // whatever another pack calls its nodes
@@ -8,7 +9,7 @@ const known = (type) => window.LiteGraph.registered_node_types[type];
 
 /** The editor sets aside the first values of an old blueprint, and puts them back over the user's at each load. */
 function dropStaleValues() {
-  for (const graph of [rootGraph(), ...(rootGraph().subgraphs?.values() ?? [])]) {
+  for (const graph of allGraphs()) {
     for (const node of graph.nodes) {
       const isStale = ({ originalEntry: [source, name] }) => source === "-1" && node.widgets?.some((w) => w.name === name);
       for (const entry of node.properties?.proxyWidgetErrorQuarantine?.filter(isStale) ?? []) delete entry.hostValue;
@@ -16,37 +17,17 @@ function dropStaleValues() {
   }
 }
 
-/** One step to undo. */
-function change(action) {
-  app.canvas.emitBeforeChange();
-  try {
-    action();
-  } finally {
-    app.canvas.emitAfterChange();
-  }
-}
-
 async function swap(toStock, node) {
   change(dropStaleValues);
-  const [workflow, before] = [activeWorkflow(), rootGraph().serialize()];
-  const only = node && { graph: node.graph.id, node: node.id };
-  const result = await call("/rocm-ninodes/convert", { workflow: before, to_stock: toStock, only });
+  const result = await convertOpenWorkflow({ to_stock: toStock, only: node && { graph: node.graph.id, node: node.id } });
+  if (!result) return tell("warn", "The workflow changed meanwhile, so nothing was swapped.");
   if (!result.changes.length) return tell("info", "There is nothing to swap in this workflow.");
-  const contents = ({ nodes, links, definitions }) => JSON.stringify([nodes, links, definitions]);
-  if (activeWorkflow() !== workflow || contents(rootGraph().serialize()) !== contents(before)) {
-    return tell("warn", "The workflow changed meanwhile, so nothing was swapped.");
-  }
-  const shown = app.canvas.graph.id;
-  change(() => {
-    rootGraph().configure(result.workflow);
-    app.canvas.setGraph(rootGraph().subgraphs?.get(shown) ?? rootGraph());
-  });
   const notes = [...result.lost, ...result.left];
   if (notes.length) tell("warn", notes.join("\n"));
   else if (!node) tell("info", `Swapped ${result.changes.length === 1 ? "1 node" : `${result.changes.length} nodes`}.`);
 }
 
-const swapping = (toStock, node) => () => swap(toStock, node).catch((error) => tell("error", error.message));
+const swapping = (toStock, node) => () => swap(toStock, node).catch(complain);
 
 app.registerExtension({
   name: "rocm-ninodes.twins",
