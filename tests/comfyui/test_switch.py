@@ -12,7 +12,7 @@ import torch
 from comfy_host import BASE, call, pack
 from counting import python_calls
 from PIL import Image
-from switch_server import CLIP, OFF, SAVER, SWITCH, changed, meddle, messages, pixels, run
+from switch_server import CLIP, OFF, SAVER, SWITCH, changed, meddle, messages, pixels, run, wait_until
 
 from rocm_ninodes.errors import NinodesError
 from rocm_ninodes.workflows.building import node
@@ -68,6 +68,7 @@ def test_on_gives_stocks_picture_and_everyone_sees_the_prompt_as_it_was_queued(s
 
 def test_an_api_client_hears_what_it_hears_from_stock(server):
     def heard(seed):
+        wait_until(lambda: not server.call("/queue")["queue_running"])  # or ComfyUI repeats the last prompt's node
         kinds = [(each["type"], each["data"].get("node")) for each in messages(server, changed(CLIP, "5", seed=seed))]
         # The last message of a prompt comes after its success, so it may be heard with the next.
         return Counter(kind for kind in kinds if kind[0] != "progress_state" and kind != ("executing", None))
