@@ -1,6 +1,6 @@
 """What our convolutions save outside the VAE engine, on the paper clock: `python -m benchmarks.convolutions`."""
 
-from rocm_ninodes.host.server import Host
+from rocm_ninodes.commands.server import Host
 from tools import environment
 
 from .support import run_support

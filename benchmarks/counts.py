@@ -14,7 +14,7 @@ from pathlib import Path
 from rocm_ninodes.bench.case import Case, Variant
 from rocm_ninodes.bench.runner import record_of, run_once
 from rocm_ninodes.bench.workflows import video_workflow, with_ours
-from rocm_ninodes.host.server import Host, serve
+from rocm_ninodes.commands.server import Host, serve
 from tools import environment
 from tools.check import SIMULATION
 

@@ -5,7 +5,7 @@
 
 import argparse
 
-from rocm_ninodes.host.server import Host
+from rocm_ninodes.commands.server import Host
 from tools import environment
 
 from .support import run_support

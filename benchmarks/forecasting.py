@@ -66,7 +66,7 @@ class Bench:
         ours = self.sample(
             self.host.call("NinodesForecastSteps", model=self.model, speed=speed), STEPS, sampler, scheduler
         )
-        miss = self.host.pack("nodes.run").RECENT[-1].steps.miss
+        miss = self.host.pack("nodes.run.running").RECENT[-1].steps.miss
         fewer = self.sample(self.model, ours.calls // 2 + 1 if sampler == "heun" else ours.calls, sampler, scheduler)
         return {
             "speed": speed,

@@ -8,9 +8,9 @@ import json
 from dataclasses import asdict
 from pathlib import Path
 
+from rocm_ninodes.commands.server import Host
 from rocm_ninodes.device.rates import Rates
 from rocm_ninodes.errors import NinodesError
-from rocm_ninodes.host.server import Host
 from rocm_ninodes.selftest.rates import read_rates
 from rocm_ninodes.text import printable
 from tools import environment

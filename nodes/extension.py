@@ -2,8 +2,13 @@
 
 from comfy_api.latest import ComfyExtension, io
 
+from ..rocm_ninodes.log import logger
 from .compare.instruments import Keep, Look, Stopwatch
-from .host import prompt_server
+from .editor.replacements import register_replacements, upgrade_prompt
+from .editor.report_node import NinodesReport
+from .editor.routes import add_routes
+from .host.needs import REQUESTS, what_is_off
+from .host.server import prompt_server
 from .loading.schemas import (
     NinodesCheckpointLoaderSimple,
     NinodesCLIPLoader,
@@ -11,9 +16,6 @@ from .loading.schemas import (
     NinodesUNETLoader,
     NinodesVAELoader,
 )
-from .replacements import register_replacements, upgrade_prompt
-from .report_node import NinodesReport
-from .routes import add_routes
 from .sampling.schemas import (
     NinodesForecastSteps,
     NinodesKSampler,
@@ -22,7 +24,7 @@ from .sampling.schemas import (
     NinodesSamplerCustomAdvanced,
     NinodesTuneModel,
 )
-from .switch.overrides import on_prompt
+from .switch.queueing import on_prompt
 from .upscaling.schemas import NinodesImageUpscaleWithModel
 from .vae.schemas import (
     NinodesTuneVAE,
@@ -59,10 +61,13 @@ class Ninodes(ComfyExtension):
 
     async def on_load(self) -> None:
         """Called once, before the nodes are listed."""
+        for sentence in what_is_off():
+            logger.warning("%s", sentence)
         if (server := prompt_server()) is None:
             return
-        server.add_on_prompt_handler(upgrade_prompt)
-        server.add_on_prompt_handler(on_prompt)
+        if not REQUESTS.lack:
+            server.add_on_prompt_handler(upgrade_prompt)
+            server.add_on_prompt_handler(on_prompt)
         add_routes(server.routes)
         await register_replacements()
 

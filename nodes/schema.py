@@ -7,7 +7,7 @@ from comfy_api.latest import io
 
 from ..rocm_ninodes.accuracy import MIXED_WORDS
 from ..rocm_ninodes.policy import PRECISIONS, VAE_PRECISIONS
-from . import watching
+from .run import life
 
 
 class Node(io.ComfyNode):
@@ -15,7 +15,7 @@ class Node(io.ComfyNode):
 
     @classmethod
     def fingerprint_inputs(cls, **inputs: Any) -> Any:
-        return watching.fingerprint(cls.state(**inputs))
+        return life.fingerprint(cls.state(**inputs))
 
     @classmethod
     def state(cls, **inputs: Any) -> object:

@@ -12,8 +12,8 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from . import __version__
+from .commands.server import Host
 from .errors import NinodesError, is_out_of_memory
-from .host.server import Host
 from .layout import PACK, surrounding_comfyui
 from .text import printable
 
@@ -157,7 +157,7 @@ def _own_comfyui(arguments: Arguments) -> Path | None:
 
 def _install(arguments: Arguments) -> int:
     """copy the pack into a ComfyUI's custom_nodes"""
-    from .host.install import install
+    from .commands.install import install
 
     print(*map(printable, install(arguments.comfyui).split("\n")), sep="\n")
     return 0
@@ -224,8 +224,8 @@ def _prove(arguments: Arguments) -> int:
 
 def _replay(arguments: Arguments) -> int:
     """run captures again and compare; with --comfyui, the whole node"""
-    from .capture.commands import replay_all
     from .capture.replay import Settings
+    from .commands.captures import replay_all
 
     host = Host(arguments.comfyui, arguments.python, arguments.flag) if arguments.comfyui else None
     settings = Settings(arguments.tile_size, arguments.precision, arguments.device)
@@ -234,7 +234,7 @@ def _replay(arguments: Arguments) -> int:
 
 def _inspect(arguments: Arguments) -> int:
     """show what captures hold"""
-    from .capture.commands import inspect_all
+    from .commands.captures import inspect_all
 
     return inspect_all(arguments.paths)
 

@@ -15,6 +15,10 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--all-renames", action="store_true", help="rename each of ComfyUI's names, and not a seeded few")
+
+
 def pytest_collection_finish():
     """A full collection would otherwise take 0.4 s to go through what torch and ComfyUI have imported."""
     gc.freeze()

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
-from rocm_ninodes.host.server import Host, serve
+from rocm_ninodes.commands.server import Host, serve
 
 from . import environment
 

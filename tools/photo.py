@@ -16,8 +16,8 @@ from rocm_ninodes.accuracy import LEVELS, error_of, in_levels
 from rocm_ninodes.bench.case import Case, Variant
 from rocm_ninodes.bench.runner import machine_facts, record_of, run_once
 from rocm_ninodes.cli import add_host_options
+from rocm_ninodes.commands.server import Host, Server, Workflow, serve
 from rocm_ninodes.errors import NinodesError
-from rocm_ninodes.host.server import Host, Server, Workflow, serve
 from rocm_ninodes.log import size_text
 from rocm_ninodes.workflows.building import node
 

@@ -15,7 +15,7 @@ from rocm_ninodes.bench.case import Case, Variant
 from rocm_ninodes.bench.runner import run_once
 from rocm_ninodes.bench.workflows import image_workflow, seeded_files, video_workflow, with_ours
 from rocm_ninodes.capture.reader import load_capture
-from rocm_ninodes.host.server import Host, Workflow, serve
+from rocm_ninodes.commands.server import Host, Workflow, serve
 from rocm_ninodes.workflows.twins import WIDGETS
 
 from . import environment

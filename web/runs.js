@@ -1,7 +1,7 @@
 // Fetches the report of each of this editor's runs, also of those that ended while its page was loading.
 import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
-import { call } from "./common.js";
+import { call, tell } from "./common.js";
 import { workflowOf } from "./tabs.js";
 
 const LAST = "rocm-ninodes.last-run";
@@ -18,7 +18,8 @@ function introduce() {
   if (!api.clientId || introduced === api.clientId) return;
   introduced = api.clientId;
   inTurn(async () => {
-    const { ended } = await call("/rocm-ninodes/editor", { client: api.clientId });
+    const { ended, changes } = await call("/rocm-ninodes/editor", { client: api.clientId });
+    for (const sentence of changes) tell("warn", sentence);
     for (const id of ended.slice(ended.indexOf(lastReport()?.id) + 1)) await conclude(id);
   });
 }

@@ -4,40 +4,39 @@ from contextlib import ExitStack
 from typing import Any
 
 import comfy.model_management as management
-from comfy.quant_ops import QuantizedTensor
 from comfy_api.latest import io
-from comfy_execution.progress import ProgressHandler, add_progress_handler
 
 from ...rocm_ninodes.device.meter import Reading, measure
 from ...rocm_ninodes.hardware import synchronize
 from ...rocm_ninodes.policy import dtype_name
 from ...rocm_ninodes.workflows.comparing import KEEP, LOOK, STOPWATCH
-from .. import history, host, watching
-from ..host import compute_dtype
+from ..host.patchers import compute_dtype
+from ..host.quantized import is_quantized
+from ..host.server import is_connected, running_editor
+from ..run import history, life
 from . import session
 
 
-class Timer(ProgressHandler):
-    """ComfyUI tells it when each node of one prompt starts and ends, stock's too."""
+class Timer:
+    """Measures each node of one prompt, stock's too."""
 
-    def __init__(self, comparison: session.Comparison, run: int) -> None:
-        super().__init__("rocm_ninodes_compare")
-        self._readings, self._device = comparison.readings[run], management.get_torch_device()
+    def __init__(self, readings: dict[str, Reading]) -> None:
+        self._readings = readings
+        self._device = management.get_torch_device()
         self._measuring = ExitStack()
         self._current: tuple[str, Reading] | None = None
 
-    def start_handler(self, node_id: str, state: Any, prompt_id: str) -> None:
-        self.reset()  # a node with a lazy input starts again when it has that
+    def start(self, key: str) -> None:
+        self.stop()  # a node with a lazy input starts again when it has that
         synchronize(self._device)
-        self._current = node_id, self._measuring.enter_context(measure(self._device))
+        self._current = key, self._measuring.enter_context(measure(self._device))
 
-    def finish_handler(self, node_id: str, state: Any, prompt_id: str) -> None:
-        if (current := self._current) is not None and current[0] == node_id:
-            self.reset()
-            self._readings[node_id] = current[1]
+    def finish(self, key: str) -> None:
+        if (current := self._current) is not None and current[0] == key:
+            self.stop()
+            self._readings[key] = current[1]
 
-    def reset(self) -> None:
-        """ComfyUI also calls this when its next prompt starts."""
+    def stop(self) -> None:
         self._current = None
         self._measuring.close()
 
@@ -54,9 +53,9 @@ def _schema(node_id: str, title: str, *inputs: Any) -> io.Schema:
     )
 
 
-def _end_if_left(comparison: str, client: str | None) -> None:
+def _end_if_left(comparison: str, editor: str | None) -> None:
     """A tab that has crashed cannot say that it has gone."""
-    if client in host.EDITORS and client not in host.prompt_server().sockets:
+    if editor is not None and not is_connected(editor):
         session.end(comparison)
 
 
@@ -69,10 +68,11 @@ class Stopwatch(io.ComfyNode):
 
     @classmethod
     def execute(cls, comparison: str, run: int) -> io.NodeOutput:
-        add_progress_handler(timer := Timer(session.find(comparison), run))
-        if watch := watching.current():
-            watch.on_end.callback(timer.reset)  # after an error or Cancel, no node ends
-            watch.on_end.callback(_end_if_left, comparison, host.prompt_server().client_id)
+        timer = Timer(session.find(comparison).readings[run])
+        if (watch := life.watched()) and watch.execution:
+            watch.execution.listen("rocm_ninodes_compare", timer.start, timer.finish)
+            watch.on_end.callback(timer.stop)  # after an error or Cancel, no node ends
+            watch.on_end.callback(_end_if_left, comparison, running_editor())
         return io.NodeOutput()
 
 
@@ -88,7 +88,7 @@ class Keep(io.ComfyNode):
     @classmethod
     def execute(cls, comparison: list[str], run: list[int], index: list[int], value: list[Any]) -> io.NodeOutput:
         found = session.find(comparison[0])
-        found.outcomes += history.outcomes_so_far()
+        found.outcomes += history.outcomes_so_far(life.in_force())
         found.keep(run[0], index[0], value)
         return io.NodeOutput()
 
@@ -107,7 +107,7 @@ class Look(io.ComfyNode):
         found, model = session.find(comparison), getattr(value, "model_patcher", value)
         if hasattr(model, "get_model_object"):
             found.precisions[True].add(dtype_name(compute_dtype(model)))
-            found.quantized |= any(isinstance(weight, QuantizedTensor) for weight in model.model.parameters())
+            found.quantized |= any(map(is_quantized, model.model.parameters()))
         elif hasattr(model, "vae_dtype"):
             found.precisions[False].add(dtype_name(model.vae_dtype))
         return io.NodeOutput(value)

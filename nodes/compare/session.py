@@ -22,9 +22,9 @@ from ...rocm_ninodes.hardware import describe
 from ...rocm_ninodes.latents import is_finite
 from ...rocm_ninodes.records.outcome import BLENDED, RunOutcome
 from ...rocm_ninodes.workflows.comparing import OURS, SIDES, STOCK, Plan, stage_nodes, tag_of
-from .. import host
+from ..host.server import Job, delete_job, running_job, waiting_jobs
+from ..host.version import host_version
 from ..kept.memory import expire
-from ..recording import host_version
 
 MOST_TIMED = 3
 _MOST_OPEN = 4
@@ -120,9 +120,9 @@ class Comparison:
             ) from error
         return {**result(measured, worst, self._facts()), "pictures": pairs}
 
-    def jobs(self) -> list[Sequence[Any]]:
+    def jobs(self) -> list[Job]:
         """Its prompts that run, or have yet to."""
-        return [job for job in host.waiting_jobs() if tag_of(job[2]).get("comparison") == self.id]
+        return [job for job in waiting_jobs() if tag_of(job.prompt).get("comparison") == self.id]
 
     def _measured(self) -> list[Measured]:
         stock, found = self.plan.sides[STOCK], []
@@ -198,8 +198,8 @@ def end(comparison_id: str) -> None:
     """Stop its runs and nobody else's, and let go of its pictures and of kept weights."""
     if (comparison := _open.pop(comparison_id, None)) is not None:
         for job in comparison.jobs():
-            host.prompt_server().prompt_queue.delete_queue_item(lambda queued, own=job[1]: queued[1] == own)
-            if host.running_job(job[1]):
+            delete_job(job.id)
+            if running_job(job.id):
                 management.interrupt_current_processing()
         expire()
 

@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import DisableTorchFunction
 from torch.compiler import is_compiling
 from torch.nn import functional
 
@@ -19,11 +18,13 @@ from ...rocm_ninodes.log import size_text
 from ...rocm_ninodes.records.outcome import Aside, RunOutcome
 from ...rocm_ninodes.sampling.weight_cache import LEAST_SAVING, VARIABLE, Entry, Payoff, cap, most_saving, spare
 from ...rocm_ninodes.sampling.weight_check import are_equal, checksum
-from ..foreign import runs_within
-from ..given import holding
-from ..layers import linear_shapes, note_uses
+from ..host.patchers import holding
+from ..host.quantized import METHOD, Operands, is_ggufs, remade_layers, sources_of, state_of
+from ..host.sampling import HOOKED
+from ..host.survey import runs_within
+from ..host.torch_insides import without_modes
+from ..run.operations import linear_shapes, note_uses
 from . import memory
-from .layers import METHOD, Operands, is_ggufs, remade_layers, sources_of, state_of
 
 GAIN, ABSENCE = "weights dequantized once", "weights are dequantized on every call"
 PAGED = "ComfyUI pages this model's weights (DynamicVRAM)"
@@ -37,7 +38,7 @@ def objection_to(patcher: Any, options: Any, size: int = 0) -> str | None:
     if patcher.is_dynamic():
         return PAGED
     if patcher.hook_patches or patcher.forced_hooks:
-        return "hooks can change the weights between steps"
+        return HOOKED
     if size >= _too_large.get(patcher.model, math.inf):
         return "a run like this one has run out of memory beside kept weights"
     if runs_within(patcher, options, is_ggufs):
@@ -125,7 +126,7 @@ class Serving:
 
     def _drop_stale(self) -> None:
         """Another pack may write into a stored weight, and tell nobody."""
-        with DisableTorchFunction():
+        with without_modes():
             entries = {name: entry for name in self._chosen if (entry := self._entry(name))}
             sums = {name: checksum(sources_of(self._layers[name][0])) for name in entries}
             sound = {name for name, entry in entries.items() if are_equal(entry.checksum, sums[name])}
@@ -140,7 +141,7 @@ class Serving:
         if is_compiling() or type(x) is not self._plain or any(options.values()) or self._is_capturing():
             return stock(x, *args, **options)
         self._calls[name] += 1
-        with DisableTorchFunction():  # under a mode, each attribute would be a Python call
+        with without_modes():
             call = x.dtype, x.device, args, options
             if self._calls[name] == self._patience + 1:
                 self._note_work(name, x.shape)
@@ -174,7 +175,7 @@ class Serving:
         size = weight.nbytes + (0 if bias is None else bias.nbytes)
         if size <= allowed and weight.device == self._device:
             bias = None if bias is None else bias.clone()  # it may lie in one of ComfyUI's buffers
-            with DisableTorchFunction():
+            with without_modes():
                 self._cache.entries[key] = Entry(weight, bias, found, size, state, call, checksum(sources_of(layer)))
         return result
 

@@ -2,8 +2,9 @@
 
 from ...rocm_ninodes.workflows.kinds import OTHER_PACK, TypedPrompt, UnreadableError
 from ...rocm_ninodes.workflows.twins import PREFIX
-from .. import history
-from ..catalog import kind_of
+from ..host.catalog import kind_of
+from ..host.execution import running_node
+from ..host.server import running_job
 
 _PARTS = {1: ("text encoder", "CLIP", "Load CLIP"), 2: ("VAE", "VAE", "Load VAE")}
 """By output: what it is, its type, and the node that loads one."""
@@ -18,16 +19,16 @@ def note_outputs(name: str, outputs: tuple[object, ...]) -> None:
 
 def missing_in_use(name: str | None) -> str | None:
     """A sentence, if the running prompt cannot do without a part that the current loader's file is known to lack."""
-    if not _lacking.get(name) or (now := history.running()) is None:
+    if not _lacking.get(name) or (node := running_node()) is None or (job := running_job(node.prompt_id)) is None:
         return None
     try:
-        prompt = TypedPrompt(now[1], kind_of)
+        prompt = TypedPrompt(node.prompt, kind_of)
     except UnreadableError:
         return None
-    needed = prompt.surely_needed(history.requested_outputs(now[0]))
+    needed = prompt.surely_needed(job.outputs)
     for index in _lacking[name]:
         part, kind, loader = _PARTS[index]
-        if user := _first_user(prompt, needed, [now[2], index], kind):
+        if user := _first_user(prompt, needed, [node.key, index], kind):
             return (
                 f'{name} has no {part}, which "{prompt.title(user)}" needs. Load the {part} with a {loader} node, and '
                 "connect that instead. A file that holds only the model belongs in Load Diffusion Model."

@@ -6,8 +6,6 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-import comfy.diffusers_convert
-import comfy.model_detection
 import comfy.model_management as management
 import comfy.sd
 import comfy.utils
@@ -20,15 +18,14 @@ from ...rocm_ninodes.errors import NinodesError, UnsupportedError
 from ...rocm_ninodes.loading.completeness import check_complete, listing
 from ...rocm_ninodes.loading.identity import bad_file
 from ...rocm_ninodes.policy import MIXED, dtype_name, requested_vae_dtype
-from ...rocm_ninodes.records.outcome import STOCK
 from ...rocm_ninodes.vae.networks import NETWORKS, find_network
-from ..run import Run, perform
-from ..vae.structure import is_customised, recognise
+from ..host.loading import checkpoint_reloads, set_reload, vae_part, vae_reload, vae_weight_names
+from ..host.vae_structure import is_customised, recognise
+from ..run.running import Run, perform
 from ..vae.tuned import tune
 from .absent import missing_in_use, note_outputs
 from .files import ModelFile, model_files
 from .refusals import check_scales, explained, known_cause, unrecognised
-from .reloading import checkpoint_reloads, set_reload, vae_reload
 from .unset import Unset, guard_layers, is_guarded, mostly_unset, refuse_to_run, trained, unset_weights
 
 WEIGHT_DTYPES: dict[str, dict[str, Any]] = {
@@ -37,7 +34,6 @@ WEIGHT_DTYPES: dict[str, dict[str, Any]] = {
     "fp8_e4m3fn_fast": {"dtype": torch.float8_e4m3fn, "fp8_optimizations": True},
     "fp8_e5m2": {"dtype": torch.float8_e5m2},
 }
-_DIFFUSERS_VAE = "decoder.up_blocks.0.resnets.0.norm1.weight"
 
 
 def load_checkpoint(
@@ -71,7 +67,7 @@ def load_checkpoint(
         if clip is not None:
             _check_text_encoders(clip, [file], unset_in_clip)
         if vae is None and only in (None, 2):
-            vae, problem = _build_vae(run, _vae_part(vae_tensors, model, file), file, precision)
+            vae, problem = _build_vae(run, vae_part(vae_tensors, model, file.metadata), file, precision)
             if problem:  # the model may still be used with another VAE
                 run.warn(f"the VAE in {ckpt_name} {problem}. Use a separate VAE.")
         vae_tensors.clear()
@@ -145,8 +141,7 @@ def load_vae(run: Run, vae_name: str, precision: str, **flags: bool) -> tuple[An
     _stored_dtype(precision)
     loader = stock.VAELoader
     if vae_name in ("pixel_space", *loader.image_taes) or os.path.splitext(vae_name)[0] in loader.video_taes:
-        run.outcome.work = f"{vae_name} by stock's loader"
-        run.outcome.route, run.outcome.reason = STOCK, "it is a built-in VAE"
+        run.leave_to_stock(f"{vae_name} by stock's loader", "it is a built-in VAE")
         return (_tuned(loader().load_vae(vae_name)[0], precision),)
     with model_files(run, "vae", [vae_name]) as (file,), explained([file], "a VAE"):
         vae, problem = _build_vae(run, file.tensors, file, precision)
@@ -161,7 +156,7 @@ def load_vae(run: Run, vae_name: str, precision: str, **flags: bool) -> tuple[An
 
 def _build_vae(run: Run, tensors: Mapping[str, Tensor], file: ModelFile, precision: str) -> tuple[Any, str | None]:
     """The VAE, and what it lacks. The dtype is chosen first, so that no weight is rounded on its way in."""
-    names = comfy.diffusers_convert.convert_vae_state_dict(_shapes(tensors)) if _DIFFUSERS_VAE in tensors else tensors
+    names = vae_weight_names(tensors)
     missing: set[str] = set()
 
     def build(dtype: torch.dtype | None) -> Any:
@@ -221,16 +216,6 @@ def _tuned(vae: Any, precision: str) -> Any:
     return vae if is_customised(vae) else tune(vae, precision)
 
 
-def _vae_part(tensors: dict[str, Tensor], model: Any, file: ModelFile) -> dict[str, Tensor]:
-    if model is not None:
-        config = model.model.model_config
-    else:
-        prefix = comfy.model_detection.unet_prefix_from_state_dict(tensors)
-        config = comfy.model_detection.model_config_from_unet(tensors, prefix, metadata=file.metadata)
-    part = comfy.utils.state_dict_prefix_replace(tensors, dict.fromkeys(config.vae_key_prefix, ""), filter_keys=True)
-    return dict(config.process_vae_state_dict(part))
-
-
 def _check_denoiser(run: Run, file: ModelFile, wanted: str, unset: Unset) -> None:
     for denoiser, keys in unset.items():
         check_scales([file], denoiser)
@@ -246,12 +231,6 @@ def _check_denoiser(run: Run, file: ModelFile, wanted: str, unset: Unset) -> Non
         run.warn(
             f"{file.name} lacks {listing(others)}. If the model comes to need one of those, it stops with an error."
         )
-
-
-def _shapes(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """The same names and shapes with no data, because ComfyUI's constructors empty the dicts that they are given."""
-    described = ((key, value) for key, value in tensors.items() if isinstance(value, Tensor))
-    return {key: torch.empty(value.shape, dtype=value.dtype, device="meta") for key, value in described}
 
 
 def _differs_from_stocks(part: Any) -> bool:

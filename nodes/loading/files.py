@@ -7,11 +7,9 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import BinaryIO
 
-import comfy.memory_management
 import comfy.model_management as management
 import comfy.utils
 import folder_paths
-from comfy.quant_ops import QUANT_ALGOS
 from torch import Size, Tensor
 
 from ...rocm_ninodes.errors import UnsupportedError, is_out_of_memory
@@ -24,9 +22,11 @@ from ...rocm_ninodes.loading.pickles import check_named, unreadable
 from ...rocm_ninodes.loading.reader import Reader
 from ...rocm_ninodes.log import size_text
 from ...rocm_ninodes.records.outcome import STOCK, Advice
-from .. import host
+from ..host.execution import progress_reporter
+from ..host.memory import is_paging
+from ..host.quantized import known_quantizations
 from ..kept.memory import relieve
-from ..run import Run
+from ..run.running import Run
 
 _PICKLE = "it is not a safetensors file"
 _COPIED_SHARE = 0.05
@@ -89,7 +89,7 @@ def model_files(run: Run, folder: str, names: Sequence[str]) -> Iterator[list[Mo
                 stack.callback(reader.close)
                 tensors, metadata = stack.enter_context(lazy_state_dict(reader, header.entries)), header.metadata
                 readers.append(reader)
-            form = quantization_of(tensors, metadata, QUANT_ALGOS), naming_of(tensors), scaled_shapes(tensors)
+            form = quantization_of(tensors, metadata, known_quantizations()), naming_of(tensors), scaled_shapes(tensors)
             opened.append(ModelFile(name, path, kind_of(tensors), tensors, metadata, *form))
         if reasons := dict.fromkeys(header for header in headers if isinstance(header, str)):
             run.outcome.route, run.outcome.reason = STOCK, " and ".join(reasons)
@@ -145,11 +145,11 @@ def _check(run: Run, name: str, file: BinaryIO, size: int) -> Header | str:
     check_filled(name, file, header.entries.values())
     if header.stray_bytes:
         run.warn(f"{name} has {header.stray_bytes:,} stray bytes after its last tensor. They are ignored.")
-    return "DynamicVRAM maps weights itself" if comfy.memory_management.aimdo_enabled else header
+    return "DynamicVRAM maps weights itself" if is_paging() else header
 
 
 def _progress(total: int) -> Callable[[int], None]:
-    report, done = host.progress_reporter(), 0
+    report, done = progress_reporter(), 0
 
     def on_read(count: int) -> None:
         nonlocal done

@@ -3,12 +3,13 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from comfy.quant_ops import QuantizedTensor
 from torch import nn
 
 from ...rocm_ninodes.errors import RAW_ERRORS, NinodesError, is_out_of_memory
 from ...rocm_ninodes.loading.formats import REPACKAGED, UNREAD_SCALES, Format, holds_bare_numbers, shard_of
 from ...rocm_ninodes.loading.identity import bad_file, wrong_kind
+from ..host.quantized import is_quantized
+from ..run.fallback import is_own_failure
 from .files import ModelFile
 
 
@@ -35,7 +36,7 @@ def unrecognised(file: ModelFile, wanted: str) -> NinodesError:
 def check_scales(files: Sequence[ModelFile], built: nn.Module) -> None:
     """Raise if quantized numbers had the right shapes, so that ComfyUI has taken them without their scales."""
     scaled = [file for file in files if file.scaled]
-    if not scaled or any(isinstance(parameter, QuantizedTensor) for parameter in built.parameters()):
+    if not scaled or any(map(is_quantized, built.parameters())):
         return
     for file in scaled:
         if holds_bare_numbers(built.parameters(), file.scaled):
@@ -52,6 +53,8 @@ def explained(files: Sequence[ModelFile], wanted: str) -> Iterator[None]:
             raise unusable from error
         raise
     except RAW_ERRORS as error:
+        if is_own_failure(error):
+            raise
         # From the shapes of packed weights, ComfyUI may take a model to be far larger than any memory.
         if is_out_of_memory(error) and not any(file.quantization for file in files):
             raise

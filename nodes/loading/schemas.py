@@ -7,12 +7,13 @@ import nodes as stock
 from comfy_api.latest import io
 
 from ...rocm_ninodes.workflows.twins import PREFIX
-from ..bypassed import may_be_shared, unless_changed
+from ..host.bypassed import may_be_shared
 from ..kept.text import tune_clip
-from ..run import perform
+from ..run.fallback import unless_changed
+from ..run.life import in_force
+from ..run.running import perform
 from ..sampling.forecasting import set_forecasting
 from ..schema import Node, node_schema, vae_precision_input
-from ..switch.queued import in_force
 from . import building
 from .absent import missing_in_use
 from .files import file_state

@@ -13,6 +13,7 @@ from torch.nn.modules.module import register_module_module_registration_hook
 from ...rocm_ninodes.loading.completeness import listing
 from ...rocm_ninodes.loading.formats import shard_of
 from ...rocm_ninodes.loading.identity import bad_file
+from ..host.torch_insides import before_loading, hooks_of
 
 Unset = dict[nn.Module, set[str] | None]
 """By part: the keys that no load has had for it, or None if nothing was loaded into it."""
@@ -37,7 +38,7 @@ def unset_weights(part: str, *, parent: bool = False) -> Iterator[Unset]:
         if name.endswith(part) and module is not None and threading.current_thread() is thread:
             watched = owner if parent else module
             found[watched] = None
-            undo.enter_context(watched._register_load_state_dict_pre_hook(loading, with_module=True))
+            undo.enter_context(before_loading(watched, loading))
             undo.enter_context(watched.register_load_state_dict_post_hook(loaded))
 
     with ExitStack() as undo:
@@ -71,7 +72,7 @@ def guard_layers(root: nn.Module, file: str, missing: Iterable[str]) -> None:
 
 def is_guarded(model: nn.Module) -> bool:
     """Whether any of its layers refuses to run."""
-    hooks = (hook for layer in model.modules() for hook in layer._forward_pre_hooks.values())
+    hooks = (hook for layer in model.modules() for hook in hooks_of(layer))
     return any(getattr(hook, "func", None) is _refuse for hook in hooks)
 
 

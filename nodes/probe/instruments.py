@@ -33,10 +33,11 @@ from ...rocm_ninodes.operations.convolution import choice
 from ...rocm_ninodes.policy import dtype_name, policy_for
 from ...rocm_ninodes.records.outcome import BLENDED, OURS, STOCK, Fidelity, RunOutcome
 from ...rocm_ninodes.store import store_for
-from ..host import compute_dtype
-from ..layers import router_for
-from ..recording import host_version, weight_sample
-from ..run import Run
+from ..host.patchers import compute_dtype
+from ..host.version import host_version
+from ..run.operations import router_for
+from ..run.recording import weight_sample
+from ..run.running import Run
 from .seeded import h3_vae
 from .trained import trained_model
 
@@ -275,8 +276,8 @@ def _drop_cached_pages(inputs: dict[str, Any]) -> None:
 
 def _recent() -> Sequence[RunOutcome]:
     """Of the pack itself. The probe has a copy of its code, in which no node runs."""
-    pack = stock.NODE_CLASS_MAPPINGS["NinodesReport"].__module__.rpartition(".")[0]
-    recent: Sequence[RunOutcome] = sys.modules[f"{pack}.run"].RECENT
+    pack = stock.NODE_CLASS_MAPPINGS["NinodesReport"].__module__.removesuffix(".editor.report_node")
+    recent: Sequence[RunOutcome] = sys.modules[f"{pack}.run.running"].RECENT
     return recent
 
 

@@ -11,8 +11,9 @@ from torch import Tensor
 
 from ...rocm_ninodes.sampling.needs import Needs, RunInfo, needs_of, sampler_objection
 from ...rocm_ninodes.sampling.schedule import Schedule
-from ..foreign import Survey, is_foreign
-from .changes import Changes, cfg_of
+from ..host.changes import Changes, cfg_of
+from ..host.foreign import is_foreign
+from ..host.survey import Survey
 from .smooth import evenly_spaced, rehearsed, smooth_name
 
 ONE_OF_TWO = "Keep only one of the two"

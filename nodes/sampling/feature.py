@@ -9,9 +9,11 @@ from typing import Any
 from comfy.model_patcher import ModelPatcher
 
 from ...rocm_ninodes.records.outcome import Aside
-from ..foreign import Survey
-from ..layers import note_uses
-from ..run import Run
+from ..host import needs
+from ..host.survey import Survey
+from ..run.fallback import optional
+from ..run.operations import note_uses
+from ..run.running import Run
 
 WITHIN = "NinodesTuneModel.sample"
 """Names a run within a sampler that is not ours."""
@@ -22,9 +24,13 @@ class Feature(ABC):
 
     absence = ""
     """What the log says if it stands aside."""
+    service = needs.SAMPLING
+    """What it needs of the host."""
 
     def __init__(self, run: Run, guider: Any, survey: Survey) -> None:
-        self.run, self.guider, self.survey = run, guider, survey
+        self.run = run
+        self.guider = guider
+        self.survey = survey
         self.counts: Counter[str] = Counter()
         """How often it has been of use, by name."""
 
@@ -70,17 +76,27 @@ class Feature(ABC):
 @contextmanager
 def attached(run: Run, features: Sequence[Feature]) -> Iterator[None]:
     """One attempt with those of the features that apply. If it ends well, the run's outcome gets what they did."""
-    objections = {feature: feature.objection() for feature in features if feature.concerns_model()}
+    willing = []
+    objections = {}
+    for feature in features:
+        with optional(run, feature.absence):
+            if not feature.concerns_model():
+                continue
+            if objection := feature.service.lack or feature.objection():
+                objections[feature] = objection
+            else:
+                willing.append(feature)
+    active = []
     with ExitStack() as undo:
-        for feature, objection in objections.items():
-            if objection is None:
+        for feature in willing:
+            with optional(run, feature.absence):
                 undo.enter_context(feature.attached())
+                active.append(feature)
         yield
-    for feature, objection in objections.items():
-        if objection is not None:
-            run.outcome.aside.append(feature.aside(objection))
-        else:
-            note_uses(run.outcome, feature.counts)
+    run.outcome.aside += [feature.aside(objection) for feature, objection in objections.items()]
+    for feature in active:
+        note_uses(run.outcome, feature.counts)
+        with optional(run, feature.absence):
             feature.conclude()
 
 

@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -14,11 +14,13 @@ from ...rocm_ninodes.records.outcome import STOCK, Advice, Aside
 from ...rocm_ninodes.sampling import advice
 from ...rocm_ninodes.sampling.forecast import Forecaster
 from ...rocm_ninodes.sampling.schedule import allowed_calls
-from ..foreign import Survey, survey
-from ..given import Attributes
-from ..run import Run, perform
-from ..switch.queued import for_current_node, in_force
-from .changes import State
+from ..host import needs
+from ..host.changes import State
+from ..host.patchers import Attributes
+from ..host.survey import Survey, survey
+from ..run.fallback import optional
+from ..run.life import for_current_node, in_force
+from ..run.running import Run, perform
 from .eligibility import ONE_OF_TWO, Eligibility
 from .feature import Feature, attached
 from .skips import Skips, watching_skips
@@ -38,7 +40,8 @@ def forecasting(model: Any, speed: float | None) -> Attributes:
 
 def set_forecasting(model: Any) -> Attributes:
     """The same if the setting asks for it. That yields to a node which the user has placed."""
-    return forecasting(model, None) if for_current_node().forecast and not _forecasts(model) else {}
+    is_wanted = for_current_node().forecast and not needs.FORECASTS.lack
+    return forecasting(model, None) if is_wanted and not _forecasts(model) else {}
 
 
 def _forecasts(model: Any) -> bool:
@@ -49,10 +52,14 @@ class Forecast(Feature):
     """The model runs on some steps, and its output is forecast on the others."""
 
     absence = "nothing is forecast"
+    service = needs.FORECASTS
 
     def __init__(self, run: Run, guider: Any, survey: Survey, rules: Eligibility, given: Any, skips: Skips) -> None:
         super().__init__(run, guider, survey)
-        self.rules, self.skips, self._shape, self._mask = rules, skips, given["noise"].shape, given.get("denoise_mask")
+        self.rules = rules
+        self.skips = skips
+        self._shape = given["noise"].shape
+        self._mask = given.get("denoise_mask")
         self.wary = False
         """Whether it allows for a change of guidance that nothing announces."""
         self.extra = self.changes = 0
@@ -68,14 +75,15 @@ class Forecast(Feature):
 
     @contextmanager
     def attached(self) -> Iterator[None]:
-        schedule, needs = self.rules.schedule, self.rules.needs
+        schedule = self.rules.schedule
+        least = self.rules.needs
         due = self.rules.changes.among([call.sigma for call in schedule.calls])
         # Another pack's wrapper may set cfg on any step, and the run must then still have something left to save.
         wrappers = self.guider.model_options["transformer_options"]["wrappers"][WrappersMP.PREDICT_NOISE]
         self.wary = not due and any(not str(key).startswith("rocm_ninodes") for key in wrappers)
-        self.extra = (1 if self.wary else len(due)) * (2 + needs.per_change)
-        allowed = allowed_calls(len(schedule.calls), self.rules.speed, needs.calls, self.extra)
-        self.forecaster = Forecaster(schedule, allowed, due, _packed_sizes(self.guider), self._mask, needs.per_change)
+        self.extra = (1 if self.wary else len(due)) * (2 + least.per_change)
+        allowed = allowed_calls(len(schedule.calls), self.rules.speed, least.calls, self.extra)
+        self.forecaster = Forecaster(schedule, allowed, due, _packed_sizes(self.guider), self._mask, least.per_change)
         # Innermost, where other wrappers have set this step's cfg.
         with self.wrapping(WrappersMP.PREDICT_NOISE, partial(self._predict, self.forecaster)):
             yield
@@ -116,19 +124,21 @@ class Forecast(Feature):
 class ForecastCheck(Feature):
     """After a long run without forecasts: whether the report may advise them."""
 
+    absence = "forecast steps are not suggested"
     forecastable = False
 
     def concerns_model(self) -> bool:
-        return not _forecasts(self.guider.model_patcher)
+        return not (_forecasts(self.guider.model_patcher) or needs.FORECASTS.lack)
 
     def attached(self) -> AbstractContextManager[object]:
         def sample(executor: Any, guider: Any, sigmas: Tensor, *args: Any, **kwargs: Any) -> Any:
             started = time.perf_counter()
             result = executor(guider, sigmas, *args, **kwargs)
             if time.perf_counter() - started >= advice.LONG_SECONDS:
-                masked = (dict(zip(_ARGUMENTS, args, strict=False)) | kwargs).get("denoise_mask") is not None
-                rules = Eligibility(guider, executor.class_obj, sigmas, masked, advice.DEFAULT_SPEED, self.survey)
-                self.forecastable = not (self.survey.foreign or rules.objection() or rules.run_info.changes)
+                with optional(self.run, self.absence):
+                    masked = (dict(zip(_ARGUMENTS, args, strict=False)) | kwargs).get("denoise_mask") is not None
+                    rules = Eligibility(guider, executor.class_obj, sigmas, masked, advice.DEFAULT_SPEED, self.survey)
+                    self.forecastable = not (self.survey.foreign or rules.objection() or rules.run_info.changes)
             return result
 
         return self.wrapping(WrappersMP.SAMPLER_SAMPLE, sample)
@@ -141,12 +151,18 @@ def _sample(placed: float | None, executor: Any, guider: Any, sigmas: Tensor, *a
         return executor(guider, sigmas, *args, **kwargs)
 
     def work(run: Run, **recorded: Any) -> Tensor:
-        found = survey(guider, executor.class_obj)
-        rules = Eligibility(guider, executor.class_obj, sigmas, given.get("denoise_mask") is not None, speed, found)
-        with watching_skips(guider, found) as skips:
-            feature = Forecast(run, guider, found, rules, given, skips)
-            with attached(run, [feature]):
-                result: Tensor = executor(guider, sigmas, *args, **kwargs)
+        feature = None
+        with ExitStack() as undo:
+            with optional(run, Forecast.absence):
+                found = survey(guider, executor.class_obj)
+                masked = given.get("denoise_mask") is not None
+                rules = Eligibility(guider, executor.class_obj, sigmas, masked, speed, found)
+                feature = Forecast(run, guider, found, rules, given, undo.enter_context(watching_skips(guider, found)))
+                undo.enter_context(attached(run, [feature]))
+            result: Tensor = executor(guider, sigmas, *args, **kwargs)
+        if feature is None:
+            run.leave_to_stock("nothing was forecast", run.outcome.aside.pop().cause)
+            return result
         if feature.forecaster and (remainder := feature.forecaster.remainder()) is not None:
             result = result + guider.inner_model.model_sampling.inverse_noise_scaling(sigmas[-1], remainder)
         _record(run, feature)
@@ -159,7 +175,10 @@ def _sample(placed: float | None, executor: Any, guider: Any, sigmas: Tensor, *a
 
 
 def _record(run: Run, feature: Forecast) -> None:
-    outcome, rules, forecaster, calls = run.outcome, feature.rules, feature.forecaster, feature.skips.calls
+    outcome = run.outcome
+    rules = feature.rules
+    forecaster = feature.forecaster
+    calls = feature.skips.calls
     steps = outcome.steps = feature.skips.steps(rules.schedule.steps, feature.survey)
     steps.forecast = feature.skips.forecasts
     steps.real += forecaster.repeats if forecaster else 0

@@ -8,16 +8,14 @@ from typing import Any
 import torch
 from comfy.patcher_extension import WrappersMP
 from torch.compiler import is_compiling
-from torch.utils._pytree import tree_leaves
 
 from ...rocm_ninodes.records.outcome import Advice
 from ...rocm_ninodes.sampling.slowdown import Pass, slowdown
-from ..foreign import Survey
-from ..run import Run
+from ..host.survey import WITHIN_THE_MODEL, Survey
+from ..host.torch_insides import leaves_of
+from ..run.running import Run
 from .feature import Feature
 
-_BY_STEP = ("patches", "patches_replace", "optimized_attention_override")
-"""Each of these may give the model more work from some step on, as Deep Shrink and sparse attention do."""
 _CAUSES = Advice(
     "To keep full speed, keep the display on and a laptop's lid open, give the machine air, and close programs that "
     "take memory. If memory has spilled, lower ROCM_NINODES_MEMORY_GB."
@@ -27,13 +25,16 @@ _CAUSES = Advice(
 class Pacing(Feature):
     """A forecast step makes no pass, and a change of guidance makes passes of another shape or number."""
 
+    absence = "the pace of the steps is not watched"
+
     def __init__(self, run: Run, guider: Any, survey: Survey, steps_done: Callable[[], int]) -> None:
         super().__init__(run, guider, survey)
         self._steps_done = steps_done
         self._passes: list[tuple[Hashable, int, Any, Any]] = []
 
     def concerns_model(self) -> bool:
-        patched = any(map(self.guider.model_options["transformer_options"].get, _BY_STEP))
+        # A patch may give the model more work from some step on, as Deep Shrink and sparse attention do.
+        patched = any(map(self.guider.model_options["transformer_options"].get, WITHIN_THE_MODEL))
         return not (patched or self.survey.may_skip or self.survey.opaque)
 
     @contextmanager
@@ -44,7 +45,7 @@ class Pacing(Feature):
             given = (
                 value for value in (*args, *kwargs.values()) if not (isinstance(value, dict) and "sigmas" in value)
             )
-            shapes = tuple(leaf.shape for leaf in tree_leaves(list(given)) if isinstance(leaf, torch.Tensor))
+            shapes = tuple(leaf.shape for leaf in leaves_of(list(given)) if isinstance(leaf, torch.Tensor))
             started = self._mark()
             result = executor(*args, **kwargs)
             self._passes.append(((id(executor.class_obj), shapes), self._steps_done() + 1, started, self._mark()))

@@ -6,14 +6,11 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 from typing import Any
 
 import comfy.model_management as management
-import comfy.sampler_helpers as helpers
 import torch
-from comfy.ldm.wan import model as wan
 from comfy.patcher_extension import WrappersMP
 from torch import nn
 from torch.compiler import is_compiling
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_map_only
 
 from ...rocm_ninodes.operations.attention.routing import DirectCalls
 from ...rocm_ninodes.operations.linear import LinearForms, scratch_bytes
@@ -21,15 +18,27 @@ from ...rocm_ninodes.policy import ATTENTION_MARGIN
 from ...rocm_ninodes.records.outcome import Advice, Aside
 from ...rocm_ninodes.sampling.prompt import PromptMemo, shared_pass
 from ...rocm_ninodes.sampling.weight_cache import cap
-from .. import host
-from ..foreign import COMPILED, Survey, is_foreign, swapped_in_class, swapped_in_torch
-from ..kept.layers import remade_layers
+from ..host import needs
+from ..host.patchers import compute_dtype
+from ..host.quantized import remade_layers
+from ..host.sampling import (
+    ATTENTION_OVERRIDE,
+    changes_prompt_work,
+    chooses_its_attention,
+    estimated_memory,
+    first_self_attention,
+    is_wan,
+    other_models,
+    prompt_layers,
+)
+from ..host.survey import COMPILED, Survey
+from ..host.torch_insides import with_tensors_cloned
 from ..kept.serving import ABSENCE, PAGED, Serving, objection_to, weights_to_come
-from ..layers import attention_scratch, linear_shapes, note_attention, races_layers, router_for, tuner_for
-from ..run import Run
+from ..run.fallback import optional
+from ..run.operations import attention_scratch, linear_shapes, note_attention, races_layers, router_for, tuner_for
+from ..run.running import Run
 from .feature import WITHIN, Feature, models_of
 
-_OVERRIDE = "optimized_attention_override"
 _MEMO_SHARE = 0.05
 """Of the memory budget, for a prompt's projections."""
 _SCRATCH_SHARE = 0.1
@@ -47,41 +56,41 @@ class PromptReuse(Feature):
     """WAN's prompt keys and values, made once."""
 
     absence = "prompt work is not reused"
+    service = needs.WAN
 
     def __init__(self, run: Run, guider: Any, survey: Survey) -> None:
         super().__init__(run, guider, survey)
         self.memo = PromptMemo(int(_MEMO_SHARE * run.policy.budget), self.counts)
 
     def concerns_model(self) -> bool:
-        return isinstance(self.denoiser, wan.WanModel)
+        return is_wan(self.denoiser)
 
     def objection(self) -> str | None:
         patcher = self.guider.model_patcher
         if patcher.is_dynamic() and patcher.patches:
             # The call that pages a weight in uses it as merged, and later calls use it as rounded again.
             return "DynamicVRAM merges the LoRA as it pages weights in, so they differ from step to step"
-        return _untouchable(self.survey) or _changes_prompt_work(self.guider)
+        return _untouchable(self.survey) or changes_prompt_work(self.guider)
 
     def attached(self) -> AbstractContextManager[object]:
-        return self.memo.attached(_prompt_layers(self.denoiser))
+        return self.memo.attached(prompt_layers(self.denoiser))
 
 
 class SharedPass(Feature):
     """WAN's first self-attention, once for the positive and the negative pass."""
 
     absence = "the first attention is not shared"
+    service = needs.WAN
 
     def concerns_model(self) -> bool:
-        return (
-            isinstance(self.denoiser, wan.WanModel) and type(self.denoiser.blocks[0].self_attn) is wan.WanSelfAttention
-        )
+        return is_wan(self.denoiser) and bool(needs.WAN.lack or first_self_attention(self.denoiser))
 
     def objection(self) -> str | None:
         options = self.guider.model_options["transformer_options"]
         in_conds = any("gligen" in cond for conds in self.guider.conds.values() for cond in conds)
-        if in_conds or options.get("patches") or options.get(_OVERRIDE):
+        if in_conds or options.get("patches") or options.get(ATTENTION_OVERRIDE):
             return "a patch might treat the two passes differently"
-        return _untouchable(self.survey) or _changes_prompt_work(self.guider)
+        return _untouchable(self.survey) or changes_prompt_work(self.guider)
 
     def attached(self) -> AbstractContextManager[object]:
         return shared_pass(self.denoiser.blocks[0].self_attn, self.counts)
@@ -116,6 +125,7 @@ class AttentionRewrites(Intercepting):
     """The raced ways to do an attention call, behind any override that is there already."""
 
     absence = "attention is left as it is"
+    service = needs.ATTENTION
 
     def __init__(self, run: Run, guider: Any, survey: Survey, memo: PromptMemo) -> None:
         super().__init__(run, guider, survey)
@@ -127,13 +137,11 @@ class AttentionRewrites(Intercepting):
     @contextmanager
     def attached(self) -> Iterator[None]:
         router = self._router = router_for(self.run, self.counts, self._memo.distinct_rows)
-        options, direct = self.guider.model_options["transformer_options"], DirectCalls(router)  # the run's own copy
-        previous = options.get(_OVERRIDE)
-        # An override would bypass a checkpoint's own choice. Its dense calls still reach us through torch.
-        if not any(
-            getattr(getattr(module, "comfy_attention", None), "function", None) for module in _modules(self.denoiser)
-        ):
-            options[_OVERRIDE] = router.override(previous)
+        options = self.guider.model_options["transformer_options"]  # the run's own copy
+        direct = DirectCalls(router)
+        previous = options.get(ATTENTION_OVERRIDE)
+        if not chooses_its_attention(self.denoiser):  # if it does, its dense calls still reach us through torch
+            options[ATTENTION_OVERRIDE] = router.override(previous)
         try:
             with (
                 self.intercepting(direct, lambda: direct.calls)
@@ -142,12 +150,12 @@ class AttentionRewrites(Intercepting):
             ):
                 yield
         finally:
-            options.pop(_OVERRIDE, None)
+            options.pop(ATTENTION_OVERRIDE, None)
             if previous is not None:
-                options[_OVERRIDE] = previous
+                options[ATTENTION_OVERRIDE] = previous
 
     def aside(self, objection: str) -> Aside:
-        lost = attention_scratch(self.run, host.compute_dtype(self.guider.model_patcher)) > 0
+        lost = attention_scratch(self.run, compute_dtype(self.guider.model_patcher)) > 0
         remedy = Advice(
             "To let fused attention run, bypass the node that compiles the model. Keep the faster of the two."
         )
@@ -184,6 +192,7 @@ class KeptWeights(Feature):
     """Quantized weights, dequantized once."""
 
     absence = ABSENCE
+    service = needs.KEPT_WEIGHTS
 
     def __init__(self, run: Run, guider: Any, survey: Survey, shape: Sequence[int]) -> None:
         super().__init__(run, guider, survey)
@@ -191,10 +200,12 @@ class KeptWeights(Feature):
         self._servings: dict[nn.Module, Serving] = {}
 
     def concerns_model(self) -> bool:
-        return cap() > 0 and any(remade_layers(patcher.model) for patcher in models_of(self.guider).values())
+        patchers = models_of(self.guider).values()
+        return cap() > 0 and bool(self.service.lack or any(remade_layers(patcher.model) for patcher in patchers))
 
     def objection(self) -> str | None:
-        options, size = self.guider.model_options, math.prod(self._shape)
+        options = self.guider.model_options
+        size = math.prod(self._shape)
         objections = (objection_to(patcher, options, size) for patcher in models_of(self.guider).values())
         return self.survey.opaque or next(filter(None, objections), None)
 
@@ -203,9 +214,11 @@ class KeptWeights(Feature):
 
     @contextmanager
     def attached(self) -> Iterator[None]:
-        patchers, self._servings = list(models_of(self.guider).values()), {}
-        estimate = helpers.estimate_memory(self.guider.model_patcher, self._shape, self.guider.conds)[0]
-        extras, their_memory = helpers.get_additional_models(self.guider.conds, patchers[0].model_dtype())
+        patchers = list(models_of(self.guider).values())
+        waiting = {patcher.model: patcher for patcher in reversed(patchers)}
+        self._servings = {}
+        estimate = estimated_memory(self.guider.model_patcher, self._shape, self.guider.conds)[0]
+        extras, their_memory = other_models(patchers[0], self.guider.conds)
         # With less than this free, ComfyUI would stop batching the positive and the negative pass.
         reserve = ATTENTION_MARGIN * estimate + their_memory + management.minimum_inference_memory()
 
@@ -217,10 +230,12 @@ class KeptWeights(Feature):
                 pass
             elif model in self._servings:
                 self._servings[model].before_next_pass()
-            elif patcher := next((patcher for patcher in patchers if patcher.model is model), None):
-                coming = weights_to_come([*patchers, *extras]) + scratch_for(self.run, patcher)
-                self._servings[model] = Serving(patcher, host.compute_dtype(patcher), reserve + coming, wary=wary)
-                undo.enter_context(self._servings[model].attached())
+            elif patcher := waiting.pop(model, None):
+                with optional(self.run, ABSENCE):
+                    coming = weights_to_come([*patchers, *extras]) + scratch_for(self.run, patcher)
+                    serving = Serving(patcher, compute_dtype(patcher), reserve + coming, wary=wary)
+                    undo.enter_context(serving.attached())
+                    self._servings[model] = serving
             return executor(*args, **kwargs)
 
         with ExitStack() as undo, self.wrapping(WrappersMP.APPLY_MODEL, apply):
@@ -234,9 +249,11 @@ class KeptWeights(Feature):
 class OwnInput(Feature):
     """In fp32 a denoiser gets the sampler's own latent, and not a cast of it. EasyCache writes into what it gets."""
 
+    absence = "the model gets no copy of the latent"
+
     def concerns_model(self) -> bool:
         patcher = self.guider.model_patcher
-        in_fp32 = isinstance(self.denoiser, nn.Module) and host.compute_dtype(patcher) == torch.float32
+        in_fp32 = isinstance(self.denoiser, nn.Module) and compute_dtype(patcher) == torch.float32
         return in_fp32 and self.survey.opaque != COMPILED
 
     @contextmanager
@@ -244,7 +261,7 @@ class OwnInput(Feature):
         def copied(_: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
             if is_compiling():
                 return args
-            return *tree_map_only(torch.Tensor, torch.clone, args[:1]), *args[1:]
+            return *with_tensors_cloned(args[:1]), *args[1:]
 
         patcher = self.guider.model_patcher
         with ExitStack() as undo:
@@ -255,53 +272,15 @@ class OwnInput(Feature):
 
 def scratch_for(run: Run, model: Any) -> int:
     """The most memory that the savings take besides the model's own."""
-    return linear_scratch(run, model) + attention_scratch(run, host.compute_dtype(model))
+    return linear_scratch(run, model) + attention_scratch(run, compute_dtype(model))
 
 
 def linear_scratch(run: Run, model: Any) -> int:
     """The memory that a model's linear layers may need for their races and copies."""
     if not races_layers(run):
         return 0
-    return scratch_bytes(linear_shapes(model.model.diffusion_model), host.compute_dtype(model).itemsize)
+    return scratch_bytes(linear_shapes(model.model.diffusion_model), compute_dtype(model).itemsize)
 
 
 def _untouchable(survey: Survey) -> str | None:
     return survey.opaque or ("gradients are on" if torch.is_grad_enabled() else None)
-
-
-def _changes_prompt_work(guider: Any) -> str | None:
-    """Why the same prompt might not give the same projections at every step."""
-    patcher, options = guider.model_patcher, guider.model_options
-    hooked = any(cond.get("hooks") for conds in guider.conds.values() for cond in conds)
-    if hooked or patcher.forced_hooks or patcher.weight_wrapper_patches or patcher.injections:
-        return "hooks can change the weights between steps"
-    wrapped = "model_function_wrapper" in options or options["transformer_options"].get("patches_replace")
-    if wrapped or any(key.startswith("diffusion_model") for key in patcher.object_patches):
-        return "another node has replaced a part of the model"
-    for name, module in patcher.model.diffusion_model.named_modules(prefix="diffusion_model"):
-        # What the previous run's clone has patched is undone when this one loads.
-        own = None if f"{name}.forward" in patcher.object_patches_backup else vars(module).get("forward")
-        replaced = own is not None and getattr(own, "__func__", None) is not type(module).forward
-        if (
-            replaced
-            or swapped_in_class(type(module), ["forward"])
-            or module._forward_hooks
-            or module._forward_pre_hooks
-        ):
-            return "another pack has patched the model's layers"
-    if any(is_foreign(getattr(patcher.model, name)) for name in ("apply_model", "_apply_model")):
-        return "another pack has wrapped the model"
-    return swapped_in_torch(["linear"])
-
-
-def _prompt_layers(denoiser: nn.Module) -> list[nn.Module]:
-    embedding = getattr(denoiser, "text_embedding", None)
-    layers: list[nn.Module] = [embedding] if type(embedding) is nn.Sequential else []
-    for module in denoiser.modules():
-        if type(module) in (wan.WanT2VCrossAttention, wan.WanI2VCrossAttention):
-            layers += [layer for name, layer in module.named_children() if name in ("k", "v", "k_img", "v_img")]
-    return layers
-
-
-def _modules(denoiser: object) -> Iterator[nn.Module]:
-    return denoiser.modules() if isinstance(denoiser, nn.Module) else iter(())

@@ -7,18 +7,18 @@ import comfy.samplers
 from comfy_api.latest import io
 
 from ...rocm_ninodes.policy import dtype_name
-from ...rocm_ninodes.records.outcome import STOCK
 from ...rocm_ninodes.sampling.advice import DEFAULT_SPEED, SPEEDS
 from ...rocm_ninodes.workflows.twins import PREFIX
-from ..bypassed import call_stock
-from ..host import compute_dtype
-from ..run import Run, perform
+from ..host import needs
+from ..host.bypassed import call_stock
+from ..host.patchers import compute_dtype
+from ..run.life import in_force
+from ..run.running import Run, perform
 from ..schema import Node, node_schema, precision_input
-from ..switch.queued import in_force
 from .feature import models_of
 from .forecasting import forecasting
 from .models import changed_clone, tuned_for_a_run
-from .tuning import check_start, tuning
+from .wrappers import check_start, tuning
 
 _PRECISION = (
     "How finely the model calculates. auto keeps ComfyUI's choice, and samples again in fp32 if the picture would be "
@@ -92,20 +92,18 @@ def _sample(name: str, run: Run, precision: str, **inputs: Any) -> Any:
     """Stock's node `name`, with its model or its guider's tuned meanwhile. As in a capture, one output is bare."""
     check_start(inputs["latent_image"]["samples"])
     run.outcome.work = _IDLE
-    if "guider" not in inputs:
-        with tuned_for_a_run([inputs["model"]], precision):
-            result = call_stock(name, **inputs)
-        return result if len(result) > 1 else result[0]
-    with tuned_for_a_run(models_of(inputs["guider"]).values(), precision):
+    with tuned_for_a_run(models_of(inputs["guider"]).values() if "guider" in inputs else [inputs["model"]], precision):
         result = call_stock(name, **inputs)
-    if run.outcome.steps is None and len(inputs["sigmas"]):
-        run.outcome.route, run.outcome.work = STOCK, "sampled as stock does"
-        run.outcome.reason = "the guider comes from another pack and samples by itself. Put ROCm Tune Model before it"
-    return result
+    if needs.SAMPLING.lack:
+        run.leave_to_stock("sampled as stock does", needs.SAMPLING.lack)
+    elif "guider" in inputs and len(inputs["sigmas"]) and run.outcome.work == _IDLE:
+        reason = "the guider comes from another pack and samples by itself. Put ROCm Tune Model before it"
+        run.leave_to_stock("sampled as stock does", reason)
+    return result if len(result) > 1 else result[0]
 
 
 def _tune(run: Run, model: Any, precision: str) -> Any:
-    tuned = changed_clone(run, model, partial(tuning, precision=precision))
+    tuned = changed_clone(run, model, partial(tuning, precision=precision), needs.SAMPLING)
     if tuned is not model:
         run.outcome.work = f"{type(model.model).__name__} set to sample in {dtype_name(compute_dtype(tuned))}"
     return tuned
@@ -113,7 +111,7 @@ def _tune(run: Run, model: Any, precision: str) -> Any:
 
 def _forecast(run: Run, model: Any, speed: float) -> Any:
     run.outcome.work = f"{type(model.model).__name__} set to forecast at speed {speed:g}"
-    return changed_clone(run, model, partial(forecasting, speed=speed))
+    return changed_clone(run, model, partial(forecasting, speed=speed), needs.FORECASTS)
 
 
 class _Sampler(Node):
@@ -123,10 +121,8 @@ class _Sampler(Node):
 
     @classmethod
     def execute(cls, precision: str = "auto", **inputs: Any) -> io.NodeOutput:
-        name, model = (
-            cls.define_schema().node_id,
-            inputs["guider"].model_patcher if "guider" in inputs else inputs["model"],
-        )
+        name = cls.define_schema().node_id
+        model = inputs["guider"].model_patcher if "guider" in inputs else inputs["model"]
         work = partial(_sample, name.removeprefix(PREFIX))
         result = perform(name, "sample", model.load_device, work, precision=precision, **inputs)
         return io.NodeOutput(*result) if isinstance(result, tuple) else io.NodeOutput(result)

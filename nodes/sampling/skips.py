@@ -11,7 +11,7 @@ from torch import nn
 from torch.compiler import is_compiling
 
 from ...rocm_ninodes.records.outcome import Steps
-from ..foreign import Survey
+from ..host.survey import Survey
 
 _KEY = "rocm_ninodes_skips"
 _PROBES = 32
@@ -70,7 +70,7 @@ class Skips:
         real = self.calls - self.forecasts - skipped
         return Steps(total, real, 0, skipped, stock_cache=survey.stock_cache, foreign=survey.foreign, unseen=unseen)
 
-    def _predict(self, executor: Any, *args: Any, **kwargs: Any) -> Any:
+    def predict(self, executor: Any, *args: Any, **kwargs: Any) -> Any:
         self._calls.append(_Call())
         self._open = True
         try:
@@ -78,11 +78,11 @@ class Skips:
         finally:
             self._open = False
 
-    def _pass_begins(self, *hook_arguments: object) -> None:
+    def pass_begins(self, *hook_arguments: object) -> None:
         if not is_compiling() and self._open:
             self._calls[-1].passes.append(set())
 
-    def _layer_runs(self, probe: int, *hook_arguments: object) -> None:
+    def layer_runs(self, probe: int, *hook_arguments: object) -> None:
         if not is_compiling() and self._open:
             passes = self._calls[-1].passes
             if not passes:  # a patch has called the model's own code, and so passed its hook by
@@ -101,20 +101,20 @@ def watching_skips(guider: Any, survey: Survey) -> Iterator[Skips]:
     skips = options[_KEY] = Skips()
     kinds = options["transformer_options"].setdefault("wrappers", {})
     # Outermost, because a cache may answer in a wrapper of this kind.
-    wrappers = kinds[WrappersMP.PREDICT_NOISE] = {_KEY: [skips._predict], **kinds.get(WrappersMP.PREDICT_NOISE, {})}
+    wrappers = kinds[WrappersMP.PREDICT_NOISE] = {_KEY: [skips.predict], **kinds.get(WrappersMP.PREDICT_NOISE, {})}
     with ExitStack() as undo:
         undo.callback(options.pop, _KEY)
         undo.callback(wrappers.pop, _KEY)
         denoiser = guider.model_patcher.model.diffusion_model
         if isinstance(denoiser, nn.Module) and not survey.opaque:  # a hook would break a graph, or miss other GPUs
-            undo.enter_context(denoiser.register_forward_pre_hook(skips._pass_begins))
+            undo.enter_context(denoiser.register_forward_pre_hook(skips.pass_begins))
             for probe, layer in enumerate(_layers_to_watch(denoiser)):
-                undo.enter_context(layer.register_forward_pre_hook(partial(skips._layer_runs, probe)))
+                undo.enter_context(layer.register_forward_pre_hook(partial(skips.layer_runs, probe)))
         yield skips
 
 
 def _layers_to_watch(denoiser: nn.Module) -> list[nn.Module]:
-    leaves = [module for module in denoiser.modules() if not module._modules]
-    layers = [leaf for leaf in leaves if "weight" in leaf._parameters] or leaves
+    leaves = [module for module in denoiser.modules() if not list(module.children())]
+    layers = [leaf for leaf in leaves if "weight" in dict(leaf.named_parameters())] or leaves
     count = min(_PROBES, len(layers))
     return [layers[index * len(layers) // count] for index in range(count)]

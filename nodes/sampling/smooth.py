@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ...rocm_ninodes.sampling.needs import MAGNIFYING
 from ...rocm_ninodes.sampling.schedule import Denoise, Schedule
-from ..foreign import is_foreign
+from ..host.foreign import is_foreign
 
 _WITHOUT_ETA = ("euler_ancestral", "dpmpp_2m_sde", "dpmpp_2m_sde_gpu")
 _ALWAYS = ("euler", "dpmpp_2m", "res_multistep", "unipc", "unipc_bh2", "heun", "dpm_2", "exp_heun_2_x0", *MAGNIFYING)

@@ -6,8 +6,8 @@ from comfy_api.latest import io
 from torch import Tensor
 
 from ...rocm_ninodes.accuracy import UPSCALE_MIXED_WORDS, UPSCALE_PRECISIONS
-from ..bypassed import unless_changed
-from ..run import perform
+from ..run.fallback import unless_changed
+from ..run.running import perform
 from ..schema import Node, node_schema, precision_input
 from .tiles import upscale
 

@@ -17,12 +17,15 @@ from ...rocm_ninodes.device.retries import Retry, is_non_finite, with_retries
 from ...rocm_ninodes.errors import RAW_ERRORS, NinodesError, NonFiniteError, is_out_of_memory
 from ...rocm_ninodes.latents import check_values, is_finite
 from ...rocm_ninodes.policy import MEMORY_SHARE, MIXED, dtype_name
-from ...rocm_ninodes.records.outcome import BLENDED, STOCK, Advice, Aside, set_precision
-from .. import host, memory
-from ..bypassed import call_stock
-from ..foreign import COMPILED, has_compiled_parts, home_of
-from ..layers import CONVOLUTION_SCRATCH, convolutions_for, note_convolutions
-from ..run import Run
+from ...rocm_ninodes.records.outcome import BLENDED, Advice, Aside, set_precision
+from ..host.bypassed import call_stock
+from ..host.execution import progress_reporter
+from ..host.foreign import home_of
+from ..host.memory import end_attempt
+from ..host.survey import COMPILED, has_compiled_parts
+from ..run import room
+from ..run.operations import CONVOLUTION_SCRATCH, convolutions_for, note_convolutions
+from ..run.running import Run
 
 _TILE, _OVERLAP = 512, 32
 """Stock's. After running out of memory it halves the tile, twice at most."""
@@ -80,9 +83,7 @@ def upscale(run: Run, upscale_model: Any, image: Tensor, precision: str) -> Tens
     """`[B, H, W, C] -> [B, H * scale, W * scale, 3 or 4]`, a frame at a time into an output that is allocated once."""
     check_values(image, "picture", "Check the node that made it.")
     if not any(map(is_spandrels, type(upscale_model).__mro__)):
-        run.outcome.route = STOCK
-        run.outcome.work = "stock's node ran"
-        run.outcome.reason = "the upscale model is another pack's own kind"
+        run.leave_to_stock("stock's node ran", "the upscale model is another pack's own kind")
         pictures: Tensor = call_stock("ImageUpscaleWithModel", upscale_model=upscale_model, image=image)[0]
         return pictures
     if upscale_model.output_channels not in (1, 3):
@@ -102,7 +103,7 @@ def upscale(run: Run, upscale_model: Any, image: Tensor, precision: str) -> Tens
     tile_bytes = min(height, _TILE) * min(width, _TILE) * max(scale, 1) * _BYTES_PER_PIXEL
     with _loaded(run, upscale_model, tile_bytes + CONVOLUTION_SCRATCH * (run.device.type != "cpu")):
         if (size := math.prod(shape) * dtype.itemsize) > run.policy.output_budget:
-            memory.make_room(run, getattr(upscale_model, "patcher", None), size / MEMORY_SHARE, on_host=True)
+            room.make_room(run, getattr(upscale_model, "patcher", None), size / MEMORY_SHARE, on_host=True)
         run.policy.room(size)
         output = torch.empty(shape, dtype=dtype, device=management.intermediate_device())
         tiles = Tiles(run, upscale_model.model, upscale_model, precision)
@@ -124,7 +125,7 @@ def upscale(run: Run, upscale_model: Any, image: Tensor, precision: str) -> Tens
 
 
 def _halved(edge: int, failure: str) -> int:
-    host.end_attempt()
+    end_attempt()
     return edge // 2
 
 
@@ -163,7 +164,7 @@ def _showing_progress(network: nn.Module, tiles: int) -> Iterator[Callable[[], N
     layers = (
         [] if has_compiled_parts(network) else [x for x in network.modules() if isinstance(x, nn.Conv2d | nn.Linear)]
     )
-    report, done, within = host.progress_reporter(), 0, 0
+    report, done, within = progress_reporter(), 0, 0
 
     def before_layer(*given: object) -> None:
         nonlocal within

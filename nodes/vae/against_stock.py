@@ -14,12 +14,12 @@ from ...rocm_ninodes.tuning.candidates import Candidate
 from ...rocm_ninodes.tuning.tuner import Race
 from ...rocm_ninodes.vae.networks import family_of
 from ...rocm_ninodes.vae.plan import Job
-from ..layers import tuner_for
-from ..recording import host_identity
-from ..run import Run
+from ..host.vae_weights import stocks_dtype
+from ..host.version import host_identity
+from ..run.operations import tuner_for
+from ..run.running import Run
 from .clips import from_clip
 from .stock import in_dtype
-from .weights import stocks_dtype
 
 SAMPLE_EDGES = {"picture": 512, "clip": 256}
 """In pixels. A clip's sample has two latent frames."""

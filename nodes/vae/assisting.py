@@ -1,6 +1,5 @@
 """The raced attention, linear layers and convolutions, inside a VAE that ComfyUI's own code runs in its own dtype."""
 
-import math
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -12,9 +11,11 @@ from torch import Tensor, nn
 from ...rocm_ninodes.device.pace import Pace
 from ...rocm_ninodes.operations.attention.routing import DirectCalls
 from ...rocm_ninodes.operations.linear import LinearForms, scratch_bytes
-from .. import host
-from ..foreign import home_of, is_compiled
-from ..layers import (
+from ..host.execution import progress_reporter
+from ..host.survey import is_compiled
+from ..host.vae_structure import h3_blocks, is_h3
+from ..run.fallback import optional
+from ..run.operations import (
     CONVOLUTION_SCRATCH,
     convolutions_for,
     linear_shapes,
@@ -25,7 +26,7 @@ from ..layers import (
     router_for,
     tuner_for,
 )
-from ..run import Run
+from ..run.running import Run
 
 
 @contextmanager
@@ -47,7 +48,8 @@ def assisted(run: Run, vae: Any, latent: Tensor | None) -> Iterator[None]:
         if races_layers(run) and run.policy.budget > 2 * CONVOLUTION_SCRATCH:
             stack.enter_context(convolutions)
         if latent is not None and latent.ndim == 5 and is_h3(model):
-            stack.enter_context(_showing_progress(run, model, latent))
+            with optional(run, "no progress is shown"):
+                stack.enter_context(_showing_progress(run, model, latent))
         yield
     run.outcome.choices.clear()
     run.outcome.used.clear()
@@ -57,20 +59,14 @@ def assisted(run: Run, vae: Any, latent: Tensor | None) -> Iterator[None]:
     note_convolutions(run.outcome, convolutions)
 
 
-def is_h3(model: Any) -> bool:
-    """Whether it is MiniMax H3's VAE, whose own tiles define its output."""
-    return home_of(model) == "comfy.ldm.minimax.vae"
-
-
 @contextmanager
 def _showing_progress(run: Run, model: Any, latent: Tensor) -> Iterator[None]:
     """H3's decode takes minutes. Before each block, the host keeps pace with the device and meets Cancel."""
-    blocks = model.decoder.transformer_blocks
-    chunks = math.ceil((latent.shape[2] + model.token_drop) / model.tokens_chunk_size) - (model.token_drop > 0)
-    tiles = math.prod(len(model.split_tiles(edge * model.vae_ratio)[0]) for edge in latent.shape[3:])
-    total = len(latent) * max(1, chunks) * tiles * len(blocks)
+    blocks, calls = h3_blocks(model, latent)
+    total = calls * len(blocks)
     weights = sum(weight.numel() for weight in blocks[0].parameters())
-    report, pace = host.progress_reporter(), Pace(run.device)
+    report = progress_reporter()
+    pace = Pace(run.device)
     done = flops = 0
 
     def before_block(block: nn.Module, args: tuple[Tensor, ...]) -> None:

@@ -22,13 +22,15 @@ from ...rocm_ninodes.vae.engine import Outcome, run_plan
 from ...rocm_ninodes.vae.networks import family_of
 from ...rocm_ninodes.vae.plan import Job, Plan, best_plan, cancellable, make_plan
 from ...rocm_ninodes.vae.tiles import blend, tile_plan
-from .. import host, memory
-from ..run import Run
+from ..host.execution import progress_reporter
+from ..host.memory import end_attempt, on_device
+from ..host.vae_weights import BorrowedWeights, stocks_dtype
+from ..run import room
+from ..run.running import Run
 from .against_stock import benchmark_against_stock
 from .clips import from_clip, to_clip
 from .stock import REFUSAL, SHORT_OF_MEMORY
 from .verification import verify
-from .weights import BorrowedWeights, stocks_dtype
 
 SMALL_EDGE = 256
 """On less than this squared, preparing weights and racing cost a picture more than the engine saves."""
@@ -51,7 +53,7 @@ class EngineRun:
         output_dtype = vae.vae_output_dtype() if hasattr(vae, "vae_output_dtype") else torch.float32
         self._job = Job(network, self._weights.shapes, tuple(clip.shape), dtype, output_dtype, vae.device.type, mixed)
         self._scales = family_of(network).scales(self._weights)
-        self._show_progress = host.progress_reporter()
+        self._show_progress = progress_reporter()
         self._coarse_share = 0.0
 
     def result(self) -> Tensor:
@@ -61,11 +63,11 @@ class EngineRun:
         """
         run, job = self._run, self._job
         self._check_size()
-        with host.on_device(self._vae.device), cancellable(management.throw_exception_if_processing_interrupted):
+        with on_device(self._vae.device), cancellable(management.throw_exception_if_processing_interrupted):
             # Ask for the room of the best plan, so that ComfyUI evicts other models before we settle for less.
             best = best_plan(job, run.policy, self._tile_size)
             beside = best.output_bytes if run.policy.shared else 0
-            load = partial(memory.load_vae, run, self._vae, (best.scratch_bytes + beside) / MEMORY_SHARE)
+            load = partial(room.load_vae, run, self._vae, (best.scratch_bytes + beside) / MEMORY_SHARE)
             load()
             verify(run, self._vae, job.network)
             if self._decodes and not (job.mixed or self._tile_size):
@@ -76,7 +78,7 @@ class EngineRun:
                 assert isinstance(run.plan, Plan)
                 policy = replace(policy, budget=run.plan.scratch_bytes // 2 + beside)
                 run.warn(f"the device ran out of memory, so it tries again within {size_text(policy.budget)}.")
-                host.end_attempt()
+                end_attempt()
                 return policy
 
             attempt = partial(self._within, best=best)
@@ -93,7 +95,7 @@ class EngineRun:
             batch * (1 + (frames - 1) * scales.frames) * pixels * self._vae.output_channels * job.output_dtype.itemsize
         )
         if self._decodes and output_bytes > run.policy.output_budget:
-            memory.make_room(run, self._vae.patcher, output_bytes / MEMORY_SHARE, on_host=True)
+            room.make_room(run, self._vae.patcher, output_bytes / MEMORY_SHARE, on_host=True)
             run.policy.room(output_bytes)
 
     def _race_stock(self, load: Callable[[], None]) -> None:

@@ -12,14 +12,14 @@ from ...rocm_ninodes.errors import NinodesError, UnsupportedError
 from ...rocm_ninodes.latents import check_layout, check_values, diagnosed
 from ...rocm_ninodes.policy import DTYPES, MIXED, dtype_name, requested_vae_dtype
 from ...rocm_ninodes.records.outcome import STOCK, Advice, set_precision
-from .. import host
-from ..bypassed import changed_tiling
-from ..run import Run
+from ..host.bypassed import changed_tiling
+from ..host.memory import end_attempt
+from ..host.vae_structure import recognise
+from ..host.vae_weights import stocks_dtype, stored_precision
+from ..run.running import Run
 from .clips import from_clip, to_clip
 from .exact import EngineRun, SlowerError
 from .stock import Tiles, run_stock
-from .structure import recognise
-from .weights import stocks_dtype, stored_precision
 
 
 def require_vae(vae: Any) -> None:
@@ -144,7 +144,7 @@ def _route(
             set_precision("fp32", ", which saves the first attempt"),
         )
         run.outcome.reason = None
-        host.end_attempt()
+        end_attempt()
         return "fp32"
 
     return with_retries(attempt, precision, [Retry(overflows, in_fp32)])

@@ -8,15 +8,16 @@ from torch import Tensor
 
 from ...rocm_ninodes.errors import UnsupportedError
 from ...rocm_ninodes.policy import AUTO_TILES, requested_vae_dtype
-from ...rocm_ninodes.records.outcome import STOCK, Role
+from ...rocm_ninodes.records.outcome import Role
 from ...rocm_ninodes.vae.plan import check_tile_size
 from ...rocm_ninodes.workflows.twins import PREFIX
-from ..bypassed import unless_changed
-from ..run import Run, perform
+from ..host import needs
+from ..host.vae_structure import is_customised, recognise
+from ..run.fallback import unless_changed
+from ..run.running import Run, perform
 from ..schema import Node, node_schema, vae_precision_input
 from . import route
 from .stock import Tiles
-from .structure import is_customised, recognise
 from .tuned import tune, untune
 
 _PRECISION = "How finely it calculates. auto suits nearly everyone. A black picture is made again in fp32."
@@ -92,8 +93,9 @@ def _tune(run: Run, vae: Any, precision: str, tile_size: int) -> Any:
     check_tile_size(tile_size)
     plain, precision, tile_size = untune(vae, precision, tile_size)
     if is_customised(plain):
-        run.warn("this VAE comes from another pack, whose own decode and encode stay in use.")
-        run.outcome.route, run.outcome.work = STOCK, "VAE passed on unchanged"
+        reason = needs.VAE.lack or "this VAE comes from another pack, whose own decode and encode stay in use"
+        run.leave_to_stock("VAE passed on unchanged", reason)
+        run.warn(f"{reason}.")
         return vae
     routes = []
     for direction in ("decode", "encode"):

@@ -23,17 +23,15 @@ from ...rocm_ninodes.latents import is_finite
 from ...rocm_ninodes.policy import MEMORY_SHARE, dtype_name
 from ...rocm_ninodes.records.outcome import BLENDED, STOCK, Advice
 from ...rocm_ninodes.vae.blending import blend_arguments
-from .. import host, memory
-from ..given import casting, holding
-from ..run import Run
-from .assisting import assisted, is_h3
-from .structure import is_customised
+from ..host.memory import end_attempt
+from ..host.patchers import casting, holding
+from ..host.vae_structure import is_customised, tile_fallbacks
+from ..run import room
+from ..run.running import Run
+from .assisting import assisted
 
 _TILES = (1024, 512, 256, 128)
 _WHOLE_CLIP, _FRAME_COUNTS = 1 << 20, (64, 16)
-_OWN_FALLBACKS = ("decode_tiled_", "decode_tiled_3d", "encode_tiled_", "encode_tiled_3d")
-_MODELS_OWN = ("_decode_tiled_owned", "_encode_tiled_owned")
-"""These ask the model for its tiles. SeedVR2 blends them, and H3 gives what it always gives."""
 SHORT_OF_MEMORY = Advice("For the exact picture, close other programs or use a smaller size.")
 REFUSAL = "Use a smaller size, batch or frame count, close other programs, or raise ROCM_NINODES_MEMORY_GB."
 
@@ -70,7 +68,7 @@ def _within_budget(run: Run, vae: Any, direction: str, tensor: Tensor, tiles: Ti
 
     pixels, frames, estimate, output = sizes
     if estimate > run.policy.budget - output:
-        memory.load_vae(run, vae, (estimate + output) / MEMORY_SHARE)
+        room.load_vae(run, vae, (estimate + output) / MEMORY_SHARE)
     if estimate <= run.policy.room(output):
         return _call(run, vae, direction, tensor)
     return _under_a_limit(run, vae, direction, tensor, _smaller_tiles(pixels, frames, vae), frames)
@@ -96,7 +94,7 @@ def _under_a_limit(run: Run, vae: Any, direction: str, tensor: Tensor, smaller: 
     def take(tiles: Tiles, failed: Tiles | None, shortfall: str) -> Tiles | None:
         shortfalls.append(shortfall)
         gc.collect()  # ComfyUI's handler leaves the error, and with it the attempt's tensors, in a cycle
-        host.end_attempt()
+        end_attempt()
         return tiles
 
     try:
@@ -164,8 +162,7 @@ def _noting_tiles(vae: Any, used: list[str]) -> AbstractContextManager[None]:
         used.append(name)
         return method(*args, **options)
 
-    names = _OWN_FALLBACKS if is_h3(vae.first_stage_model) else _OWN_FALLBACKS + _MODELS_OWN
-    return holding(vae, {name: partial(noted, name, getattr(vae, name)) for name in names if hasattr(vae, name)})
+    return holding(vae, {name: partial(noted, name, getattr(vae, name)) for name in tile_fallbacks(vae)})
 
 
 def _call(

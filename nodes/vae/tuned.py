@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import comfy.sd
@@ -10,11 +11,12 @@ from torch import Tensor
 
 from ...rocm_ninodes.records.outcome import Role
 from ...rocm_ninodes.vae.plan import MIN_TILE
-from ..given import stand_in
-from ..run import perform
+from ..host.patchers import stand_in
+from ..host.vae_structure import METHODS, has_methods_of
+from ..run.fallback import or_stock
+from ..run.running import Run, perform
 from . import route
 from .stock import Tiles
-from .structure import METHODS, has_methods_of
 
 
 class TunedVAE(comfy.sd.VAE):
@@ -52,12 +54,17 @@ class TunedVAE(comfy.sd.VAE):
         return self._perform(route.encode, _tiles(sizes, named, 1), pixels=pixel_samples)
 
     def _perform(self, work: Callable[..., Tensor], tiles: Tiles, **tensor: Tensor) -> Tensor:
-        vae, (precision, tile_size) = _plain(self), self.ninodes_settings
-        tiles = replace(tiles, size=tiles.size or tile_size)
+        vae = _plain(self)
+        precision, tile_size = self.ninodes_settings
         role: Role = "decode" if work is route.decode else "encode"
-        return perform(
-            f"NinodesTuneVAE.{role}", role, vae.device, work, vae=vae, precision=precision, tiles=tiles, **tensor
-        )
+        method = getattr(vae, role if tiles.arguments is None else f"{role}_tiled")
+        stocks = partial(method, *tensor.values(), **tiles.arguments or {})
+
+        def guarded(run: Run, **inputs: Any) -> Tensor:
+            return or_stock(run, partial(work, run, **inputs), stocks)
+
+        inputs = {"vae": vae, "precision": precision, "tiles": replace(tiles, size=tiles.size or tile_size), **tensor}
+        return perform(f"NinodesTuneVAE.{role}", role, vae.device, guarded, **inputs)
 
 
 def tune(vae: Any, precision: str = "auto", tile_size: int = 0) -> Any:

@@ -5,6 +5,7 @@ from typing import Any
 
 import comfy.model_management as management
 import torch
+from torch import Tensor
 
 from ...rocm_ninodes.accuracy import STRUCTURE, error_of
 from ...rocm_ninodes.device.flags import strict_math
@@ -14,11 +15,11 @@ from ...rocm_ninodes.latents import is_finite
 from ...rocm_ninodes.vae.engine import run_plan
 from ...rocm_ninodes.vae.networks import family_of
 from ...rocm_ninodes.vae.plan import Job, best_plan
-from ..run import Run
+from ..host.vae_structure import fingerprint
+from ..host.vae_weights import BorrowedWeights
+from ..run.running import Run
 from .clips import from_clip, to_clip
 from .stock import REFUSAL
-from .structure import fingerprint
-from .weights import BorrowedWeights
 
 _PROBE_EDGES = (3, 4)
 """In latent pixels. Unequal, so that swapped axes show."""
@@ -69,4 +70,20 @@ def _difference(run: Run, vae: Any, network: str) -> str | None:
     error = error_of(ours.output, theirs, 0)
     if STRUCTURE.get(vae.vae_dtype, STRUCTURE[torch.float32]).breach(error):
         return f"its result on a tiny input differs from the engine's by {error.largest:.2g} of its largest value"
+    if not _only_scales(vae, clip, theirs, decoding):
+        return "this ComfyUI does more to its result than to scale it, which the engine would leave out"
     return None
+
+
+def _only_scales(vae: Any, clip: Tensor, raw: Tensor, decoding: bool) -> bool:
+    """Whether the VAE's own method adds to its network's `raw` result only what we add: the scaling of pixels."""
+    with torch.no_grad(), strict_math():
+        if decoding:
+            whole = vae.decode(from_clip(vae, clip))
+            expected = vae.process_output(from_clip(vae, raw)).movedim(1, -1)
+        else:
+            whole = vae.encode((clip[0].float() + 1) / 2)
+            reformat = getattr(vae, "format_encoded", None)
+            expected = reformat(from_clip(vae, raw)) if reformat else from_clip(vae, raw)
+    bound = STRUCTURE.get(vae.vae_dtype, STRUCTURE[torch.float32])
+    return bool(whole.shape == expected.shape) and not bound.breach(error_of(whole.cpu(), expected, 0))

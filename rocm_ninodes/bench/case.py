@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from ..host.server import Workflow
+from ..commands.server import Workflow
 
 STOCK, OURS = "stock", "ours"
 

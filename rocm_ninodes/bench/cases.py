@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypeVar
 
-from ..host.server import Workflow
+from ..commands.server import Workflow
 from ..workflows.building import instrument, node
 from .case import OURS, STOCK, Case, Variant
 from .forecasting import with_forecast

@@ -7,7 +7,7 @@ from dataclasses import replace
 from statistics import median
 from typing import Any
 
-from ..host.server import Server, Workflow
+from ..commands.server import Server, Workflow
 from ..workflows.building import node
 from ..workflows.twins import PREFIX, is_link
 from .case import OURS, STOCK, Case, Variant

@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 
 from ..accuracy import breach_by_fp64
+from ..commands.server import Server
 from ..errors import NinodesError
-from ..host.server import Server
 from ..workflows.building import instrument, sources_of
 from ..workflows.twins import BLENDING
 from .case import OURS, STOCK, Case, Variant

@@ -10,8 +10,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from .. import __version__
+from ..commands.server import Host, Server, serve
 from ..errors import NinodesError
-from ..host.server import Host, Server, serve
 from ..sampling.advice import check_speed
 from ..store import cache_dir
 from ..text import printable, table, write_atomically

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from ..host.server import Workflow
+from ..commands.server import Workflow
 from ..workflows.building import instrument, node
 from ..workflows.twins import PREFIX, WIDGETS
 

@@ -15,10 +15,10 @@ from .. import __version__
 from ..capture.reader import load_capture
 from ..capture.values import without_home
 from ..capture.writer import capture_dir
+from ..commands.install import version_in
 from ..device.flags import without_miopen
 from ..errors import NinodesError
 from ..hardware import Hardware, describe
-from ..host.install import version_in
 from ..kernels.launch import kernel_status
 from ..layout import copies_in
 from ..ledger.entries import MEASURED, condition_text, holds, own_entries

@@ -11,8 +11,8 @@ import torch
 
 from ..accuracy import RESULT, error_of
 from ..bench.results import is_hungrier, is_slower
-from ..capture.commands import find_captures
 from ..capture.replay import replay
+from ..commands.captures import find_captures
 from ..errors import NinodesError
 from ..text import printable, read_bytes
 from .arithmetic import can_repeat, change_since

@@ -102,3 +102,5 @@ class Account:
     on_gpu: bool = False
     kernels_off: str | None = None
     """Why, with what to do."""
+    host_changes: Sequence[str] = ()
+    """Sentences on what is off because ComfyUI has changed."""

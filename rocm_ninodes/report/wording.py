@@ -76,6 +76,7 @@ def _opening(account: Account) -> Iterator[str]:
         yield from _verdict(account.stages) if has_ours else ["No ROCm node ran in this workflow."]
         if account.forecast_on and not any(steps.forecast for stage in account.stages for steps in stage.steps):
             yield "Forecast steps (approximate) are on, but no step was forecast."
+    yield from account.host_changes
 
 
 def _summary(account: Account, times: Sequence[Share]) -> Iterator[str]:

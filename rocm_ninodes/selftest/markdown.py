@@ -34,6 +34,9 @@ def as_markdown(report: Report) -> str:
     facts = [f"device: {device['name']} ({device['arch']}), {memory}"]
     facts.append(", ".join(f"{name} {version or 'none'}" for name, version in versions.items()))
     parts = ["# ROCm Ninodes self-test", *map(_as_text, report["verdict"]), _block([*facts, *_troubles(checks)])]
+    if host := report.get("comfyui"):  # only the self-test from ComfyUI's menu has this
+        lines = (f"{title}: {f'OFF, because {lack}' if lack else 'passed'}" for title, lack in host["lacks"].items())
+        parts.append(_block([f"What the pack needs of ComfyUI {host['version']}", *lines]))
     if device["full_size"]:
         parts.append("Rates are in TFLOPS unless marked. In brackets is what the paper clock assumes.")
         parts += [_machine(report), _layers(checks), SIZES, _decodes(checks), *_kernels(report)]

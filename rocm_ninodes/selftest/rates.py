@@ -14,7 +14,7 @@ from ..errors import NinodesError
 from ..kernels.ops import VARIANTS
 from ..operations.attention.rewrites import FUSED
 from ..text import parse_json, read_bytes
-from .layers import CLIP
+from .races import CLIP
 from .stopwatch import KernelTimes, larger_launch
 from .timings import BANDWIDTH, UNFOLDED
 

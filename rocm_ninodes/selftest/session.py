@@ -11,12 +11,12 @@ from ..device.flags import without_miopen
 from ..device.subprocess import PASSED, Verdict, run_each
 from ..errors import NinodesError
 from ..hardware import Hardware
-from ..host.origin import issue_form
 from ..kernels.launch import kernel_mode
 from ..store import cache_dir, store_for
 from ..text import printable, write_atomically
 from .machine import anonymous, versions
 from .markdown import as_markdown
+from .origin import issue_form
 from .rates import FORMAT, Report, measured_rates
 from .verdict import conclusion
 from .worker import DEVICE, FAULTS, all_checks

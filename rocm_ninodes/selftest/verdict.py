@@ -7,7 +7,7 @@ from ..accuracy import MIXED_WORDS
 from ..device.subprocess import PASSED
 from ..policy import MIXED
 from ..text import printable
-from .layers import CLIP, CLIP_TFLOP
+from .races import CLIP, CLIP_TFLOP
 from .rates import Report
 from .timings import PLAIN
 from .worker import FAULTS, KERNELS, UNAVAILABLE

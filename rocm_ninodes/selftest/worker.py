@@ -10,7 +10,7 @@ from ..device.subprocess import CRASHED, FAILED, SKIPPED, WRONG, Verdict, work_t
 from ..device.trials import is_alive, on_trial, remember, verdict_of
 from ..kernels.launch import kernel_status
 from ..store import store_for
-from . import layers, paths, timings
+from . import paths, races, timings
 from .rig import Check, Rig
 
 UNAVAILABLE = "unavailable"
@@ -25,7 +25,7 @@ def all_checks() -> list[Check]:
         Check(DEVICE, lambda rig: {**asdict(rig.hardware), "full_size": rig.full}),
         *paths.checks(),
         *timings.checks(),
-        *layers.checks(),
+        *races.checks(),
         Check(KERNELS, lambda rig: kernel_status(rig.hardware, rig.device)._asdict()),
     ]
 

@@ -273,7 +273,9 @@ def test_an_encode_says_which_frames_it_drops(wan_vae, said):
     assert "frames are encoded" not in said()
     assert error_between(call("NinodesVAEEncode", vae=vae, pixels=pixels), whole) == 0
     assert "only the first 9 of the 12 frames are encoded" in said()
-    assert pack("nodes.run").RECENT[-1].advice[0].text == "Give the VAE 9 or 17 frames, so that none is dropped."
+    assert (
+        pack("nodes.run.running").RECENT[-1].advice[0].text == "Give the VAE 9 or 17 frames, so that none is dropped."
+    )
 
 
 def test_sigmas_that_are_split_at_step_0_are_named(flux):

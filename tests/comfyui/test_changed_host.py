@@ -18,7 +18,7 @@ LOADS = {
     "VAELoader": {"vae_name": "seeded_wan_vae_tiny.safetensors"},
 }
 attention = importlib.import_module("comfy.ldm.modules.attention")
-BYPASSED = pack("nodes.bypassed").BYPASSED
+BYPASSED = pack("nodes.host.bypassed").BYPASSED
 
 
 def sampled(node, model, steps=1):
@@ -178,7 +178,7 @@ def test_a_compiled_model_has_stocks_graphs_and_result(gfx1151, monkeypatch, sai
     (expected, stocks_graphs), (result, our_graphs) = found
     assert (torch.equal(result, expected), our_graphs, bool(our_graphs)) == (True, stocks_graphs, True)
     assert "the model is compiled" in said()
-    assert not pack("nodes.foreign").is_compiled(call("UNETLoader", **LOADS["UNETLoader"]))
+    assert not pack("nodes.host.survey").is_compiled(call("UNETLoader", **LOADS["UNETLoader"]))
 
 
 @on_one_host

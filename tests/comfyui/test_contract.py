@@ -125,7 +125,7 @@ def test_the_report_shows_the_latest_runs(wan_vae, gfx1151):
 
 
 def test_old_prompts_are_left_to_the_earlier_pack_where_it_is_installed(monkeypatch):
-    upgrade = pack("nodes.replacements").upgrade_prompt
+    upgrade = pack("nodes.editor.replacements").upgrade_prompt
     request = {"prompt": {"1": {"class_type": "ROCmDiffusionLoader", "inputs": {"unet_name": "a"}}, "2": None}}
     assert upgrade(json.loads(json.dumps(request)))["prompt"]["1"]["class_type"] == "NinodesUNETLoader"
     monkeypatch.setitem(nodes.NODE_CLASS_MAPPINGS, "ROCmDiffusionLoader", object)
@@ -178,4 +178,4 @@ def test_the_report_waits_for_a_slow_node_but_not_for_one_that_needs_it(monkeypa
     with CurrentNodeContext("id", "report"):
         for key, waits in (("report", False), ("reader", False), ("slow", True)):
             registry.start_progress(key)
-            assert pack("nodes.history").others_are_running("NinodesReport") == waits
+            assert pack("nodes.run.history").others_are_running("NinodesReport") == waits

@@ -17,7 +17,7 @@ TUNER = pack("rocm_ninodes.tuning.tuner")
 
 
 def last():
-    return pack("nodes.run").RECENT[-1]
+    return pack("nodes.run.running").RECENT[-1]
 
 
 def flux_inputs(model, **others):

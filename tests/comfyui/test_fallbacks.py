@@ -22,7 +22,7 @@ MemoryLimit, plans = pack("rocm_ninodes.device.memory_limit").MemoryLimit, pack(
 
 
 def outcome():
-    return pack("nodes.run").RECENT[-1]
+    return pack("nodes.run.running").RECENT[-1]
 
 
 def within(budget, monkeypatch, work):
@@ -122,9 +122,8 @@ def test_stock_decodes_whole_whenever_that_really_fits(wan_vae, monkeypatch):
 
 
 def test_time_is_cut_only_after_every_tile_size_has_failed(wan_vae):
-    attempts = [each and (each.size, each.frames) for each in pack("nodes.vae.stock")._attempts(700**2, 81, wan_vae)]
+    attempts = [(each.size, each.frames) for each in pack("nodes.vae.stock")._smaller_tiles(700**2, 81, wan_vae)]
     assert attempts == [
-        None,
         *((edge, 1 << 20) for edge in (512, 256, 128)),
         (256, 64),
         (128, 64),

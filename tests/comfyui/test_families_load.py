@@ -77,7 +77,7 @@ def loading(monkeypatch, caplog):
         monkeypatch.setattr(pack("nodes.loading.building"), "model_files", lambda *a: contextlib.nullcontext(opened))
         with META:
             call(node, **inputs)
-        return pack("nodes.run").RECENT[-1].warnings
+        return pack("nodes.run.running").RECENT[-1].warnings
 
     def stock_loads_whole(work):
         caplog.clear()

@@ -60,7 +60,9 @@ def distance(a, b):
 
 
 def outcome():
-    return next(each for each in reversed(pack("nodes.run").RECENT) if each.node == "NinodesForecastSteps.sample")
+    return next(
+        each for each in reversed(pack("nodes.run.running").RECENT) if each.node == "NinodesForecastSteps.sample"
+    )
 
 
 @pytest.mark.parametrize("flow", MODELS, ids=["flow", "noise"])
@@ -245,7 +247,7 @@ def test_beside_any_step_cache_it_stops_and_the_count_is_true(flux, where):
     settings = {"node": "NinodesKSampler", "steps": 16, "latent_image": latent(1, 16, 4, 4)}
     model, skipped = cached(flux, where)
     sample(model, 2, **settings)
-    steps, sampler = outcome().steps, pack("nodes.run").RECENT[-1]
+    steps, sampler = outcome().steps, pack("nodes.run.running").RECENT[-1]
     assert steps.skipped == sampler.steps.skipped == sum(skipped) > 0
     assert steps.real + steps.forecast + sum(skipped) == 16
     if where == "blocks":  # a patch of that kind may also steer
@@ -268,7 +270,7 @@ def test_the_steps_that_stocks_caches_skip_are_counted(cache, threshold):
     before = network.calls
     inputs = {"positive": prompt(), "negative": prompt(), "latent_image": {"samples": torch.zeros(1, 3, 32, 32)}}
     call("NinodesKSampler", model=call("NinodesForecastSteps", model=model), cfg=1.0, **inputs)
-    ran, sampler = network.calls - before, pack("nodes.run").RECENT[-1]
+    ran, sampler = network.calls - before, pack("nodes.run.running").RECENT[-1]
     assert (sampler.steps.total, sampler.steps.skipped) == (20, 20 - ran)
     assert (ran < 20) == (threshold > 0)
     assert (f"ran on {ran} of 20" if threshold else "all 20 steps ran") in outcome().summary

@@ -52,7 +52,7 @@ def test_windows_stays_awake_for_the_length_of_a_prompt(server, ending):
 
 def test_the_variable_turns_staying_awake_off(monkeypatch):
     monkeypatch.setenv("ROCM_NINODES_KEEP_AWAKE", "off")
-    assert pack("nodes.switch.setting").current().awake is False
+    assert pack("nodes.setting").current().awake is False
 
 
 def test_the_self_test_waits_for_an_empty_queue_and_gives_way_to_a_workflow(server):
@@ -84,7 +84,7 @@ def sample(flux, monkeypatch):
             patch.setattr(pack("nodes.sampling.pacing"), "time", SimpleNamespace(perf_counter=lambda: clock[0]))
             inputs = {"positive": prompt(), "negative": prompt(seed=2), "latent_image": latent(1, 16, 4, 4)}
             call("NinodesKSampler", model=model, **{**inputs, "steps": 10, "cfg": 1.0, **changes})
-        return pack("nodes.run").RECENT[-1].warnings
+        return pack("nodes.run.running").RECENT[-1].warnings
 
     return run
 

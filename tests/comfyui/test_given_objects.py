@@ -12,16 +12,16 @@ from comfy_host import call, comfy, error_between, latent, management, nodes, pa
 INPUTS = {"positive": prompt(), "negative": prompt(seed=2), "latent_image": latent(1, 16, 1, 4, 4), "steps": 2}
 WAN = {"unet_name": "seeded_wan.safetensors", "weight_dtype": "default"}
 TINY = "seeded_wan_vae_tiny.safetensors"
-ON = pack("nodes.switch.setting").Setting(on=True)
+ON = pack("nodes.setting").Setting(on=True)
 
 
 def last():
-    return pack("nodes.run").RECENT[-1]
+    return pack("nodes.run.running").RECENT[-1]
 
 
 def switched(name, **inputs):
     node = nodes.NODE_CLASS_MAPPINGS[name]
-    return pack("nodes.switch.tuned").run(name, ON, getattr(node(), node.FUNCTION), inputs)
+    return pack("nodes.switch.dispatch").run(name, ON, getattr(node(), node.FUNCTION), inputs)
 
 
 @pytest.fixture
@@ -132,7 +132,7 @@ def test_a_tuned_text_encoder_and_upscale_model_share_all_with_the_plain_ones():
     upscaler = call("UpscaleModelLoader", model_name="seeded_esrgan_shallow.safetensors")
     for plain, tuned in (
         (clip, pack("nodes.kept.text").tune_clip(clip)),
-        (upscaler, pack("nodes.upscaling.tuned").tune_upscaler(upscaler)),
+        (upscaler, pack("nodes.upscaling.stand_ins").tune_upscaler(upscaler)),
     ):
         tuned.mark = 1
         assert (type(tuned) is type(plain), plain.mark) == (False, 1)

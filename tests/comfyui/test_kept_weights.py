@@ -32,7 +32,7 @@ def _with_nothing_kept_and_much_memory(monkeypatch):
 
 
 def last():
-    return pack("nodes.run").RECENT[-1]
+    return pack("nodes.run.running").RECENT[-1]
 
 
 def uses():
@@ -265,7 +265,7 @@ def test_they_go_after_two_minutes_in_which_the_queue_was_empty(monkeypatch):
     clock, queue, polls = SimpleNamespace(now=0), ["a prompt"], []
     fake_time = SimpleNamespace(monotonic=lambda: clock.now, sleep=lambda seconds: polls.append(time.sleep(0.002)))
     monkeypatch.setattr(memory, "time", fake_time)
-    monkeypatch.setattr(memory.host, "waiting_jobs", lambda: queue)
+    monkeypatch.setattr(memory, "waiting_jobs", lambda: queue)
 
     def held_at(seconds):
         clock.now, seen = seconds, len(polls)
@@ -320,7 +320,7 @@ def test_out_of_memory_beside_kept_weights_redoes_the_run_without_them_and_unloa
         if CACHE.held():
             raise torch.cuda.OutOfMemoryError("HIP out of memory")
 
-    monkeypatch.setattr(pack("nodes.foreign"), "is_foreign", lambda value: False)
+    monkeypatch.setattr(pack("nodes.host.survey"), "is_foreign", lambda value: False)
     monkeypatch.setattr(management, "unload_all_models", pytest.fail)
     with model.model.diffusion_model.register_forward_hook(allocate):
         assert torch.equal(call("NinodesKSampler", model=model, **INPUTS)["samples"], expected)
@@ -353,7 +353,7 @@ def test_a_text_encoder_writes_the_same_text_from_kept_weights(name):
 
 
 def test_a_text_that_runs_out_of_memory_beside_kept_weights_is_written_without_them(monkeypatch):
-    monkeypatch.setattr(pack("nodes.foreign"), "is_foreign", lambda value: False)
+    monkeypatch.setattr(pack("nodes.host.survey"), "is_foreign", lambda value: False)
     clip = writer("fp8")
     expected = clip.generate([1], max_length=4)
 

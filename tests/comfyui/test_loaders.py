@@ -269,7 +269,7 @@ def test_a_host_that_looks_at_every_tensor_gets_one_copy_or_a_true_log_line(flux
         return own(tensors, *others, **options)
 
     monkeypatch.setattr(comfy.sd, "load_diffusion_model_state_dict", build)
-    monkeypatch.setattr(pack("nodes.bypassed"), "replaced", lambda paths: None)  # it stands for the host's own
+    monkeypatch.setattr(pack("nodes.host.bypassed"), "replaced", lambda paths: None)  # it stands for the host's own
     assert_same_weights(load("diffusion_models", FLUX), flux)
     assert words in said()
     assert not torch.nn.modules.module._global_module_registration_hooks

@@ -119,7 +119,7 @@ def test_an_image_vae_on_a_video_vaes_layers_is_left_to_stock(wan_vae):
     other = copy.copy(wan_vae)
     other.latent_dim = 2
     with pytest.raises(pack("rocm_ninodes.errors").UnsupportedError, match="arranges them in another way"):
-        pack("nodes.vae.structure").recognise(other, "decode")
+        pack("nodes.host.vae_structure").recognise(other, "decode")
 
 
 @pytest.mark.parametrize("place", ["linear", "class", "apply_model", "subclass"])

@@ -40,7 +40,7 @@ def qwen(reference, vae, monkeypatch):
         return self.conv1(self.encoder(x[:, :, None], [None] * 99, [0]))[:, :64, 0]
 
     monkeypatch.setattr(vae2_2.WanVAE, "decode", decode), monkeypatch.setattr(vae2_2.WanVAE, "encode", encode)
-    monkeypatch.setattr(pack("nodes.vae.structure"), "swapped_in_class", lambda *names: None)  # by those two
+    monkeypatch.setattr(pack("nodes.host.vae_structure"), "swapped_in_class", lambda *names: None)  # by those two
     monkeypatch.setattr(pack("nodes.vae.verification"), "_verdicts", {})
     made = copy.copy(vae)
     made.first_stage_model, made.latent_channels, made.upscale_ratio, made.downscale_ratio = model.eval(), 64, 16, 16

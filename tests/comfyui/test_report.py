@@ -238,7 +238,7 @@ def test_every_report_is_true_and_its_advice_does_what_it_says(server):
 
 
 def test_memory_outlasts_many_other_runs_and_then_knows_that_it_has_forgotten():
-    history, outcome = pack("nodes.history"), pack("rocm_ninodes.records.outcome").RunOutcome("NinodesKSampler")
+    history, outcome = pack("nodes.run.history"), pack("rocm_ninodes.records.outcome").RunOutcome("NinodesKSampler")
     memory = history.Memory()
     for number in range(history.MOST_OUTCOMES):
         memory.add(f"prompt {number}", "5", f"inputs {number}", outcome)

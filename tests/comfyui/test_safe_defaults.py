@@ -35,7 +35,7 @@ def test_a_checkpoints_vae_stops_at_a_missing_weight_when_that_half_is_used(name
                     call(each, vae=vae, **inputs)
             else:
                 call(each, vae=vae, **inputs)
-                assert pack("nodes.run").RECENT[-1].summary.startswith("exact")
+                assert pack("nodes.run.running").RECENT[-1].summary.startswith("exact")
 
 
 def test_a_vae_file_stops_at_a_weight_that_its_encoder_lacks():
@@ -102,7 +102,7 @@ def test_the_plain_reference_of_a_replay_is_comfyuis_own_arithmetic(wan_vae, fam
     for direction in ("decode", "encode"):
         expected = getattr(model, direction)(x)
         result = run_plainly(
-            pack("nodes.vae.structure").recognise(vae, direction), model.state_dict(), clips.to_clip(x)
+            pack("nodes.host.vae_structure").recognise(vae, direction), model.state_dict(), clips.to_clip(x)
         )
         assert error_between(result, clips.to_clip(expected)) < 1e-4
         x = expected

@@ -291,10 +291,10 @@ def test_a_retry_starts_the_features_afresh_and_they_do_not_object_to_each_other
         return own(guider, x, sigma, *arguments, **options) * (torch.nan if narrow and sigma[0] < 0.9 else 1)
 
     model = wan.clone()
-    vars(model).update(pack("nodes.given").casting(wan, torch.bfloat16))
+    vars(model).update(pack("nodes.host.patchers").casting(wan, torch.bfloat16))
     model.add_object_patch("manual_cast_dtype", torch.bfloat16)
     monkeypatch.setattr(CFGGuider, "predict_noise", poison)
     call("NinodesKSampler", **video_inputs(model))
-    outcome = pack("nodes.run").RECENT[-1]
+    outcome = pack("nodes.run.running").RECENT[-1]
     assert outcome.choices == {"collapsed padding": 8, "first attentions shared": 4, REUSED: 15}
     assert (outcome.aside, outcome.precision, len(outcome.warnings)) == ([], "fp32", 1)

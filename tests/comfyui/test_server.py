@@ -12,7 +12,7 @@ from places import COMFYUI, MODELS
 from switch_server import changed, messages
 
 from rocm_ninodes.bench.workflows import image_workflow, video_workflow, with_ours
-from rocm_ninodes.host.server import Host, serve
+from rocm_ninodes.commands.server import Host, serve
 from rocm_ninodes.workflows.building import instrument, node
 from rocm_ninodes.workflows.legacy import SUCCESSORS
 

@@ -150,11 +150,11 @@ def test_the_precision_reaches_the_vae_alone_is_remembered_and_its_advice_points
 def test_a_saved_vae_or_checkpoint_is_stocks(gfx1151, monkeypatch, precision, saver):
     import comfy.sd
 
-    monkeypatch.setattr(pack("nodes.switch.tuned").management, "vae_dtype", lambda *given: torch.bfloat16)
-    setting, inputs = pack("nodes.switch.setting").Setting(True, precision), {"ckpt_name": "seeded_flux.safetensors"}
+    monkeypatch.setattr(pack("nodes.switch.dispatch").management, "vae_dtype", lambda *given: torch.bfloat16)
+    setting, inputs = pack("nodes.setting").Setting(True, precision), {"ckpt_name": "seeded_flux.safetensors"}
     stock, ours = (
         call("CheckpointLoaderSimple", **inputs),
-        pack("nodes.switch.tuned").run("CheckpointLoaderSimple", setting, None, inputs),
+        pack("nodes.switch.dispatch").run("CheckpointLoaderSimple", setting, None, inputs),
     )
     assert (ours[2].vae_dtype, ours[2].ninodes_settings[0], ours[0].model_dtype()) == (
         torch.float32,
@@ -282,7 +282,7 @@ def test_the_earlier_packs_monitor_is_left_out(server):
 )
 def test_a_variable_decides(monkeypatch, said, variable, text, expected):
     monkeypatch.setenv(f"ROCM_NINODES_SWITCH{variable}", text)
-    setting = pack("nodes.switch.setting")
+    setting = pack("nodes.setting")
     assert (setting.fixed(), "is ignored" in said()) == (expected, not expected)
     if "forecast" in expected:
         with pytest.raises(RuntimeError, match="ROCM_NINODES_SWITCH_FORECAST decides this"):
@@ -290,7 +290,7 @@ def test_a_variable_decides(monkeypatch, said, variable, text, expected):
 
 
 def test_a_released_setting_opens_and_a_damaged_one_leaves_the_switch_off(said):
-    path, setting = BASE / "user" / "__rocm_ninodes" / "switch.json", pack("nodes.switch.setting")
+    path, setting = BASE / "user" / "__rocm_ninodes" / "switch.json", pack("nodes.setting")
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text('{"format": 1, "on": true, "precision": "mixed"}')
     assert setting.current() == setting.Setting(True, "mixed")

@@ -16,7 +16,7 @@ PICTURES = trained.pictures(48)
 
 
 def last():
-    return pack("nodes.run").RECENT[-1]
+    return pack("nodes.run.running").RECENT[-1]
 
 
 @pytest.fixture(scope="module")

@@ -54,7 +54,7 @@ def picture(*shape):
 
 
 def last():
-    return pack("nodes.run").RECENT[-1]
+    return pack("nodes.run.running").RECENT[-1]
 
 
 def both(model, image, **options):
@@ -216,7 +216,7 @@ def test_a_compiled_model_is_left_as_it_is(esrgan, monkeypatch):
 
 
 def test_a_tuned_model_gains_in_any_node_and_stocks_stays_plain(esrgan):
-    tuned, image = pack("nodes.upscaling.tuned").tune_upscaler(esrgan), picture(1, 8, 8, 3)
+    tuned, image = pack("nodes.upscaling.stand_ins").tune_upscaler(esrgan), picture(1, 8, 8, 3)
     assert isinstance(tuned, spandrel.ImageModelDescriptor)
     expected = call(NAME[7:], upscale_model=esrgan, image=image)
     for name, part in ((NAME[7:], ".tile"), (NAME, "")):
@@ -233,7 +233,7 @@ def test_a_latent_upscaler_gives_stocks_latent_in_stocks_layout(gfx1151):
     def stock(samples):
         return ({"samples": network(samples["samples"])},)
 
-    (ours,) = pack("nodes.upscaling.tuned").upscale_latent("a node", stock, {"samples": samples})
+    (ours,) = pack("nodes.upscaling.stand_ins").upscale_latent("a node", stock, {"samples": samples})
     assert error_between(ours, stock(samples)[0]) < EXACT
     assert (last().choices[OURS], ours["samples"].is_contiguous()) == (5, True)
 

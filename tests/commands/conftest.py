@@ -1,7 +1,7 @@
 import pytest
 from places import COMFYUI, MODELS, SEEDED, lacks
 
-from rocm_ninodes.host.server import Host
+from rocm_ninodes.commands.server import Host
 
 if lacks("ComfyUI", (COMFYUI / "main.py").is_file()):
     collect_ignore_glob = ["*"]

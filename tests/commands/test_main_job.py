@@ -18,7 +18,7 @@ from rocm_ninodes.bench.results import faults
 from rocm_ninodes.bench.runner import run_case
 from rocm_ninodes.bench.workflows import video_workflow, with_ours
 from rocm_ninodes.capture.reader import load_capture
-from rocm_ninodes.host.server import Host, serve
+from rocm_ninodes.commands.server import Host, serve
 from rocm_ninodes.workflows.building import node
 from rocm_ninodes.workflows.convert import convert
 from tools import photo, trained

@@ -16,7 +16,7 @@ from rocm_ninodes.accuracy import EXACT
 from rocm_ninodes.bench.case import Case, Variant
 from rocm_ninodes.bench.runner import run_once
 from rocm_ninodes.bench.workflows import video_workflow, with_ours
-from rocm_ninodes.host.server import Host, serve
+from rocm_ninodes.commands.server import Host, serve
 from rocm_ninodes.workflows.building import node
 
 pytestmark = pytest.mark.skipif(lacks("torch's CUDA build", bool(torch.version.cuda)), reason="the simulation needs it")

@@ -16,11 +16,11 @@ import pytest
 from places import CAPTURES, COMFYUI, MODELS, ROOT
 
 from rocm_ninodes.bench.workflows import image_workflow, video_workflow, with_ours
-from rocm_ninodes.capture import commands
 from rocm_ninodes.capture.reader import load_capture
 from rocm_ninodes.capture.replay import Settings
-from rocm_ninodes.capture.rerun import rerunner
-from rocm_ninodes.host.server import Host, serve
+from rocm_ninodes.commands import captures
+from rocm_ninodes.commands.rerun import rerunner
+from rocm_ninodes.commands.server import Host, serve
 from rocm_ninodes.layout import copy_pack
 from rocm_ninodes.workflows.building import node
 
@@ -168,7 +168,7 @@ def test_replay_reruns_whole_nodes_with_their_recorded_races_and_says_what_it_sk
             choices = load_capture(next(rerun.folder.glob("*Advanced.pkl")))["outcome"]["choices"]
             assert ("collapsed padding" in choices) == (winner != "stock")
 
-        monkeypatch.setattr(commands, "rerunner", lambda *host: nullcontext(rerun))
+        monkeypatch.setattr(captures, "rerunner", lambda *host: nullcontext(rerun))
         status, output = cli("replay", *files, tune, "--comfyui", COMFYUI, "--models", MODELS)
     assert (status, output.count("the whole node, in ComfyUI  error")) == (0, len(files)), output
     assert re.search("^skipped .*TuneModel.* because this node only hands on", output, re.MULTILINE)

@@ -9,8 +9,8 @@ import pytest
 from places import ROOT
 
 from rocm_ninodes import __version__
+from rocm_ninodes.commands import install
 from rocm_ninodes.doctor.findings import examine
-from rocm_ninodes.host import install
 
 PROJECT = (ROOT / "pyproject.toml").read_text(encoding="utf-8")
 HOST = {"comfy", "comfy_api", "comfy_execution", "comfyui_version", "folder_paths", "nodes", "server"}

@@ -19,7 +19,7 @@ fused, routing = pack("rocm_ninodes.operations.attention.fused"), pack("rocm_nin
 
 
 def last():
-    return pack("nodes.run").RECENT[-1]
+    return pack("nodes.run.running").RECENT[-1]
 
 
 @pytest.fixture

@@ -20,7 +20,7 @@ SAMPLING = {"positive": prompt(length=16), "negative": prompt(length=16, seed=2)
 
 
 def last():
-    return pack("nodes.run").RECENT[-1]
+    return pack("nodes.run.running").RECENT[-1]
 
 
 @pytest.fixture
@@ -91,7 +91,7 @@ def test_before_a_redo_comes_what_comfyui_does_after_a_node(turn_on, monkeypatch
         if len(events) == 1:
             raise torch.cuda.OutOfMemoryError("HIP out of memory")
 
-    monkeypatch.setattr(pack("nodes.foreign"), "is_foreign", lambda value: False)
+    monkeypatch.setattr(pack("nodes.host.survey"), "is_foreign", lambda value: False)
     with model.model.diffusion_model.register_forward_pre_hook(short_of_memory):
         call("NinodesKSampler", model=model, latent_image=SAMPLES, **SAMPLING)
     assert events[:3] == ["ran", "tidied", "ran"]

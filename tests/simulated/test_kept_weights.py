@@ -19,7 +19,7 @@ INPUTS = {"positive": prompt(32), "negative": prompt(32, seed=2), "latent_image"
 
 
 def last():
-    return pack("nodes.run").RECENT[-1]
+    return pack("nodes.run.running").RECENT[-1]
 
 
 @pytest.mark.parametrize("name", ["fp8", "scaled fp8", "int8", "Q4_K"])

@@ -14,7 +14,7 @@ FUSED, SAMPLES = "fused attention", latent(1, 24, 7, 2, 5)
 
 
 def last():
-    return pack("nodes.run").RECENT[-1]
+    return pack("nodes.run.running").RECENT[-1]
 
 
 def small_h3(dtype=None):

@@ -16,7 +16,7 @@ BOUNDS = {"auto": EXACT, "mixed": SEEDED_MIXED}
 
 
 def last():
-    return pack("nodes.run").RECENT[-1]
+    return pack("nodes.run.running").RECENT[-1]
 
 
 def in_fp32(vae):

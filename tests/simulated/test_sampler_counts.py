@@ -104,6 +104,6 @@ def test_each_form_under_the_other_library_gives_stocks_latent_and_frees_its_scr
     with counted() as count:
         result = call("NinodesKSampler", **inputs, steps=1)
     assert error_between(result, expected) < 2 * torch.finfo(torch.bfloat16).eps
-    assert list(pack("nodes.run").RECENT[-1].choices) == [f"{form}+hipblaslt"]
+    assert list(pack("nodes.run.running").RECENT[-1].choices) == [f"{form}+hipblaslt"]
     assert ("cublaslt" in count.libraries, torch.backends.cuda.preferred_blas_library()) == (True, library)
     assert [each.buffers for each in scratches] == [{}]

@@ -7,7 +7,7 @@ import pytest
 
 from rocm_ninodes.device.rates import Rates
 from rocm_ninodes.kernels.ops import VARIANTS
-from rocm_ninodes.selftest import layers, session
+from rocm_ninodes.selftest import races, session
 from rocm_ninodes.selftest.markdown import as_markdown
 from rocm_ninodes.selftest.rates import kernel_times, read_rates
 
@@ -15,7 +15,7 @@ pytestmark = pytest.mark.gpu
 
 
 def test_every_shipped_variant_is_timed_and_a_chip_as_on_paper_gives_the_papers_rates(tmp_path):
-    timed = {check.name for check in layers.checks() if "linear" not in check.name} | {"Flux linear 3072x9216"}
+    timed = {check.name for check in races.checks() if "linear" not in check.name} | {"Flux linear 3072x9216"}
     timed -= {"attention at 4,096 tokens", "attention at 16,000 tokens"}
     checks, seconds = counted_selftest.full_size(timed.__contains__)
     assert {check["status"] for check in checks.values()} == {"passed"}

@@ -21,7 +21,9 @@ def test_the_kernels_give_stocks_picture(precision, bound, monkeypatch):
     }
     ours = call("NinodesImageUpscaleWithModel", **inputs, precision=precision)
     assert error_between(ours, call("ImageUpscaleWithModel", **inputs)) < bound
-    assert pack("nodes.run").RECENT[-1].choices["fused-winograd" if precision == "auto" else "fused-paired"] >= 19
+    assert (
+        pack("nodes.run.running").RECENT[-1].choices["fused-winograd" if precision == "auto" else "fused-paired"] >= 19
+    )
 
 
 @pytest.mark.no_cover

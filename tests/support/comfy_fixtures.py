@@ -6,7 +6,7 @@ import pytest
 import torch
 from places import COMFYUI, MODELS, SEEDED
 
-from rocm_ninodes.host.server import Host
+from rocm_ninodes.commands.server import Host
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -139,6 +139,6 @@ def reference_kernels():
     launches = {each: lambda grid, *arguments, each=each: each.reference(*arguments) for each in variants}
     kernels = pack("rocm_ninodes.kernels.launch").Kernels(launches, "references", forced=True)
     with ExitStack() as undo:
-        for module in ("nodes.vae.exact", "nodes.layers"):
+        for module in ("nodes.vae.exact", "nodes.run.operations"):
             undo.enter_context(mock.patch.object(pack(module), "kernels_for", return_value=kernels))
         yield

@@ -84,7 +84,7 @@ NETWORKS = {
 
 def with_and_without(build):
     """The counts of a network by itself: stock's, and with the service."""
-    layers, run = pack("nodes.layers"), pack("nodes.run").Run("count", "upscale", GPU)
+    layers, run = pack("nodes.run.operations"), pack("nodes.run.running").Run("count", "upscale", GPU)
     run.refresh()
     for dtype in (torch.float16, torch.bfloat16):  # their trials need real values
         layers.kernels_for(run.hardware, GPU, dtype)

@@ -83,9 +83,9 @@ def upscales(name, edges):
     for side in sides(8):
         side()
     if SIMULATED:
-        run = pack("nodes.run").Run("trials", "upscale", management.get_torch_device())
+        run = pack("nodes.run.running").Run("trials", "upscale", management.get_torch_device())
         run.refresh()
-        pack("nodes.layers").kernels_for(run.hardware, run.device, torch.float32)
+        pack("nodes.run.operations").kernels_for(run.hardware, run.device, torch.float32)
     with shapes_only(model.patcher) if SIMULATED else nullcontext():
         return {edge: compared(*sides(edge)) for edge in edges}
 

@@ -51,6 +51,12 @@ def Prompt(text):
     return ([[torch.randn(1, 8, 4096, generator=torch.Generator().manual_seed(len(text))), {}]],)
 
 
+@their("CONDITIONING")
+def PooledPrompt():
+    rows = torch.randn(1, 8, 4096, generator=torch.Generator().manual_seed(0))
+    return ([[rows, {"pooled_output": rows[:, 0, :768]}]],)
+
+
 @their("VAE")
 def EmptyLoader():
     """As a checkpoint that holds no VAE."""
@@ -163,7 +169,7 @@ def Windows(serial):
     ours("rocm_ninodes.device.awake").ctypes = SimpleNamespace(
         windll=SimpleNamespace(kernel32=kernel32), c_uint32=c_uint32
     )
-    ours("nodes.watching")._hardware = lambda: SimpleNamespace(arch="gfx1151")
+    ours("nodes.run.watch")._hardware = lambda: SimpleNamespace(arch="gfx1151")
     return {"ui": {"asked": list(ASKED)}}
 
 

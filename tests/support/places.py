@@ -12,6 +12,7 @@ SEEDED = [
     "checkpoints/seeded_sd15.safetensors",
     "checkpoints/seeded_flux_narrow.safetensors",
     "diffusion_models/seeded_flux.safetensors",
+    "diffusion_models/seeded_flux_fp8_tiny.safetensors",
     "diffusion_models/seeded_wan.safetensors",
     "diffusion_models/seeded_wan_i2v.safetensors",
     "text_encoders/seeded_clip_l.safetensors",

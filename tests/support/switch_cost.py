@@ -9,7 +9,7 @@ import pytest
 from comfy_host import pack
 from switch_server import CLIP, changed
 
-overrides, host = pack("nodes.switch.overrides"), pack("nodes.host")
+overrides, queueing, host = (pack(f"nodes.{name}") for name in ("switch.overrides", "switch.queueing", "host.server"))
 
 
 def fingerprinting(monkeypatch, state):
@@ -19,14 +19,15 @@ def fingerprinting(monkeypatch, state):
 
     prompt = {f"{copy}:{key}": changed(CLIP, key)[key] for copy in range(125) for key in "1567"}
     prompt |= {f"{copy}:1": changed(CLIP, "7")["7"] for copy in range(125)}
-    running = {0: (0, "id", prompt)}
+    running = {0: (0, "id", prompt, {}, [])}
     queue = SimpleNamespace(currently_running=running, get_current_queue_volatile=lambda: ([], []))
-    server = SimpleNamespace(prompt_queue=queue, loop=SimpleNamespace(call_soon_threadsafe=lambda work: None))
+    queue.get_history = lambda *given, **options: {}
+    server = SimpleNamespace(prompt_queue=queue)
     monkeypatch.setattr(host, "prompt_server", lambda: server), monkeypatch.setenv("ROCM_NINODES_SWITCH", state)
 
     async def work():
         started = time.perf_counter()
-        overrides.on_prompt({"prompt": prompt, "prompt_id": "id"})
+        queueing.on_prompt({"prompt": prompt, "prompt_id": "id"})
         progress.reset_progress_state("id", dynamic := graph.DynamicPrompt(prompt))
         cache = execution.IsChangedCache("id", dynamic, None)
         found = [await cache.get(key) for key in prompt]
@@ -34,7 +35,7 @@ def fingerprinting(monkeypatch, state):
         return time.perf_counter() - started, found
 
     seconds, found = asyncio.run(work())
-    running.clear(), monkeypatch.setenv("ROCM_NINODES_SWITCH", "off"), overrides.release()
+    running.clear(), monkeypatch.setenv("ROCM_NINODES_SWITCH", "off"), queueing.sweep()
     assert (sum(map(bool, found)), any("is_changed" in node for node in prompt.values())) == (
         250 * (state == "on"),
         False,

@@ -14,7 +14,7 @@ from places import COMFYUI, MODELS
 from safetensors import safe_open
 from safetensors.numpy import save_file
 
-from rocm_ninodes.host.server import Host, serve
+from rocm_ninodes.commands.server import Host, serve
 from rocm_ninodes.layout import copy_pack
 from rocm_ninodes.workflows.building import node
 
@@ -62,13 +62,13 @@ def with_lora(server, workflow, name, fits=(), misfits=(), strangers=(), key="lo
 
 
 @contextmanager
-def serve_with_another_pack(*flags):
+def serve_with_another_pack(*flags, comfyui=COMFYUI, **variables):
     """The server's list of allowed packs goes by name, so the other pack takes the probe's, in a second folder."""
     with tempfile.TemporaryDirectory() as name:
         copy_pack(Path(name, "rocm-ninodes"))
         Path(name, "rocm-ninodes-probe").mkdir()
         shutil.copy(Path(__file__).with_name("other_pack.py"), Path(name, "rocm-ninodes-probe", "__init__.py"))
-        host = Host(COMFYUI, flags=["--cpu", *flags], environment={"ROCM_NINODES_PROFILE": "gfx1151"})
+        host = Host(comfyui, flags=["--cpu", *flags], environment={"ROCM_NINODES_PROFILE": "gfx1151", **variables})
         with serve(host, [MODELS], pack=Path(name)) as server:
             yield server
 

@@ -15,8 +15,8 @@ from hypothesis import strategies as st
 from places import ROOT
 
 from rocm_ninodes.bench.results import load_results, regressions
+from rocm_ninodes.commands import install
 from rocm_ninodes.errors import NinodesError
-from rocm_ninodes.host import install
 from rocm_ninodes.ledger.gates import prove_all
 from rocm_ninodes.workflows.building import node
 from rocm_ninodes.workflows.convert import convert, convert_file

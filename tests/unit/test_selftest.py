@@ -12,12 +12,12 @@ from rocm_ninodes.device.flags import without_miopen
 from rocm_ninodes.doctor import findings
 from rocm_ninodes.doctor.findings import examine
 from rocm_ninodes.errors import NinodesError
-from rocm_ninodes.host.origin import issue_form
 from rocm_ninodes.kernels import trial
 from rocm_ninodes.kernels.backends import INTERPRETED
 from rocm_ninodes.kernels.ops import VARIANTS
 from rocm_ninodes.selftest import machine, session, worker
 from rocm_ninodes.selftest.markdown import as_markdown
+from rocm_ninodes.selftest.origin import issue_form
 from rocm_ninodes.selftest.rates import read_rates
 from rocm_ninodes.selftest.rig import Rig
 from rocm_ninodes.selftest.verdict import conclusion

@@ -1,0 +1,1 @@
+"""What the editor calls or shows: routes, the self-test, the Report node, and the earlier pack's nodes."""
