@@ -23,7 +23,8 @@ PROMPTS = Service(
     "the Report's times, and notices",
     {
         "comfy_execution.progress": "get_progress_state add_progress_handler dynprompt prompt_id NodeState Running "
-        "ProgressHandler ProgressRegistry register_handler start_handler finish_handler start_progress finish_progress",
+        "ProgressHandler ProgressRegistry register_handler start_handler finish_handler start_progress "
+        "finish_progress",
         "comfy_execution.utils": "get_executing_context node_id",
         "comfy_execution.graph": "DynamicPrompt get_original_prompt get_real_node_id get_node has_node",
         "execution": "currently_running get_current_queue_volatile get_history map_function max_items",

@@ -166,8 +166,6 @@ def _sample(placed: float | None, executor: Any, guider: Any, sigmas: Tensor, *a
         if feature.forecaster and (remainder := feature.forecaster.remainder()) is not None:
             result = result + guider.inner_model.model_sampling.inverse_noise_scaling(sigmas[-1], remainder)
         _record(run, feature)
-        if placed:
-            run.tell(run.outcome.summary)
         return result
 
     device = guider.model_patcher.load_device
