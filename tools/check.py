@@ -47,7 +47,7 @@ def main() -> int:
         return name, [*pytest, *tests], settings
 
     with tempfile.TemporaryDirectory(dir=WORK) as scratch:
-        seeded = "import places as p; from rocm_ninodes.host.server import Host;"
+        seeded = "import places as p; from rocm_ninodes.commands.server import Host;"
         seeded += "Host(p.COMFYUI).write_seeded(p.MODELS, p.SEEDED)"
         first: list[Step] = [
             ("ruff", [python, "-m", "ruff", "check", "."], {}),

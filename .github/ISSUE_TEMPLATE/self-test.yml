@@ -15,4 +15,6 @@ body:
     id: problem
     attributes:
       label: What went wrong, if anything
-      description: Say what you did and what you expected. The text of ROCm Report helps; it holds your nodes' titles.
+      description: >-
+        Say what you did and what you expected. The text of ROCm Report helps. Read it first: it holds your nodes'
+        titles and ComfyUI's warnings, which may name your files and folders.

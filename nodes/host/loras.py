@@ -26,8 +26,14 @@ def matches_nothing(record: logging.LogRecord) -> bool:
         return False
     call = inspect.getargvalues(frame)
     weights, layers = (call.locals[name] for name in call.args[:2])
-    is_first_key = record.getMessage().endswith(next(iter(weights)))
-    return is_first_key and not inside("comfy.lora").load_lora(weights, layers, log_missing=False)
+    if not record.getMessage().endswith(next(filter(_is_weight, weights), "")):
+        return False  # it is asked at the first key alone
+    return not any(map(_is_weight, inside("comfy.lora").load_lora(weights, layers, log_missing=False)))
+
+
+def _is_weight(key: object) -> bool:
+    """Newer hosts also pass on a LoRA's settings, which change no layer."""
+    return not str(key).endswith(".config")
 
 
 def _lora_file() -> Path:

@@ -51,6 +51,12 @@ def running_job(prompt_id: str) -> Job | None:
     return next((Job(*item[1:5]) for item in running if item[1] == prompt_id), None)
 
 
+def is_running(prompt_id: str) -> bool:
+    """Whether a prompt has started, and has not ended."""
+    queue = _queue()
+    return queue is not None and prompt_id in [item[1] for item in list(queue.currently_running.values())]
+
+
 def waiting_jobs() -> list[Job]:
     """The jobs that run, or have yet to."""
     running, queued = queue.get_current_queue_volatile() if (queue := _queue()) else ((), ())

@@ -6,7 +6,7 @@ from typing import Any
 from ...rocm_ninodes.policy import MIXED
 from ...rocm_ninodes.workflows.twins import PREFIX, SWITCHED
 from ..host.execution import latest_execution, running_node
-from ..host.server import running_job, waiting_jobs
+from ..host.server import is_running, waiting_jobs
 from ..setting import Setting
 from .watch import Watch
 
@@ -53,9 +53,11 @@ def find(prompt_id: str) -> Life:
 def running() -> Life | None:
     """That of the running prompt. None if ComfyUI is used as a library."""
     execution = latest_execution()
-    if execution is None or running_job(execution.prompt_id) is None:
+    if execution is None or not is_running(execution.prompt_id):
         return None
-    return _lives.setdefault(execution.prompt_id, Life(execution.prompt_id))
+    if execution.prompt_id not in _lives:
+        _lives[execution.prompt_id] = Life(execution.prompt_id)
+    return _lives[execution.prompt_id]
 
 
 def watched() -> Watch | None:

@@ -1,4 +1,4 @@
-"""The `speed` of a forecast: its range, and whether to lower it. docs/forecasting.md says how the limits were found."""
+"""The `speed` of a forecast: its range, and whether to lower it."""
 
 from ..errors import NinodesError
 from ..records.outcome import Advice

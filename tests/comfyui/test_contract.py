@@ -82,7 +82,7 @@ def test_every_node_logs_one_line_and_writes_one_capture_that_replays(captures, 
         call(name, **inputs[name])
         (line,) = said().splitlines()
         assert line.startswith(f"{name}: ")
-        assert " s; peak memory +" in line
+        assert re.search(r" s( for trials and races)?; peak memory \+", line)
         assert len(captures()) == count
         capture = pickle.loads(captures()[-1].read_bytes())
         assert capture["node"] == name

@@ -65,6 +65,9 @@ def test_a_guider_stays_as_it_is_and_one_that_samples_by_itself_is_named(flux):
     assert (error_between(*results), guider.model_patcher) == (0, flux)
     outer = types.SimpleNamespace(model_patcher=flux, sample=guider.sample)
     assert error_between(custom("NinodesSamplerCustomAdvanced", flux_inputs(flux), guider=outer)[0], results[0]) == 0
+    assert last().route == "ours"
+    outer.model_patcher = flux.clone()  # which is not the one that it samples with
+    custom("NinodesSamplerCustomAdvanced", flux_inputs(flux), guider=outer)
     assert (last().route, "Tune Model" in last().reason) == ("stock", True)
 
 
@@ -108,7 +111,6 @@ def test_padded_linear_layers_give_stocks_latent_under_a_lora_and_a_cast(flux, s
         ours, stock = (call(node, **flux_inputs(model)) for node in ("NinodesKSampler", "KSampler"))
         assert error_between(ours, stock) < bound
         assert form in last().used
-        assert f"s saved by {form}" in last().summary
     assert torch._C._len_torch_function_stack() == 0
 
 

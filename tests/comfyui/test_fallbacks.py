@@ -134,7 +134,7 @@ def test_time_is_cut_only_after_every_tile_size_has_failed(wan_vae):
 
 def test_a_callers_tile_arguments_and_stocks_defaults_reach_stock_unchanged(wan_vae, monkeypatch):
     plain, told = left_to_stock(wan_vae, monkeypatch), []
-    monkeypatch.setattr(pack("nodes.host"), "notify", told.append)
+    monkeypatch.setattr(pack("nodes.run.running"), "notify", told.append)
     tuned, pixels = call("NinodesTuneVAE", vae=plain), latent(1, 32, 200, 3)["samples"].sigmoid()
     inputs = {"pixels": pixels, "tile_size": 128, "overlap": 64}
     assert error_between(call("VAEEncodeTiled", vae=tuned, **inputs), call("VAEEncodeTiled", vae=plain, **inputs)) == 0

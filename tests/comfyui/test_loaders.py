@@ -165,7 +165,6 @@ def test_loras_cloning_saving_and_unloading_work_as_after_stock(tmp_path):
 
 
 def test_ckpt_files_and_dynamic_vram_go_to_stocks_reader(flux, said, monkeypatch):
-    from types import SimpleNamespace
 
     name = put("diffusion_models", seeded.flux(), "file.ckpt")
     assert_same_weights(load("diffusion_models", name), flux)
@@ -174,10 +173,7 @@ def test_ckpt_files_and_dynamic_vram_go_to_stocks_reader(flux, said, monkeypatch
     with pytest.raises(NinodesError, match="cut short"):
         load("diffusion_models", name)
 
-    import comfy.utils
-
-    dynamic = SimpleNamespace(utils=comfy.utils, memory_management=SimpleNamespace(aimdo_enabled=True))
-    monkeypatch.setattr(pack("nodes.loading.files"), "comfy", dynamic)  # turning it on for real needs a GPU
+    monkeypatch.setattr(pack("nodes.loading.files"), "is_paging", lambda: True)  # for real, that needs a GPU
     assert_same_weights(load("diffusion_models", FLUX), flux)
     assert "because DynamicVRAM" in said()
 

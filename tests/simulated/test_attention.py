@@ -99,12 +99,12 @@ def test_a_model_that_calls_torch_directly_or_chooses_its_own_attention_is_reach
     assert_as_stock(inputs_for(flux), torch.bfloat16)
 
 
-def test_where_it_wins_its_race_the_log_and_the_report_give_the_time_saved(flux, monkeypatch):
+def test_where_it_wins_its_race_the_log_and_the_report_name_it(flux, monkeypatch):
     monkeypatch.setattr(fused, "LEAST_SCORES", 1)
     call("NinodesReport")
     outcome = assert_as_stock(inputs_for(flux, latent_image=latent(1, 16, 96, 96), steps=1), torch.bfloat16)
     assert FUSED in outcome.used
-    assert f"s saved by {FUSED}" in outcome.line
+    assert FUSED in outcome.line
     assert FUSED in call("NinodesReport")
 
 

@@ -108,8 +108,8 @@ def main():
             ", ".join(texts)
             for texts in zip(*((in_seconds(c.seconds), size_text(c.peak_bytes)) for c in pair), strict=True)
         )
-        rows.append([title, times, f"{pair[1].seconds / pair[0].seconds:.2f}", peaks])
-    print(table(("work", "time: stock, ours", "of stock's", "peak memory: stock, ours"), rows))
+        rows.append([title, times, f"{pair[0].seconds / pair[1].seconds:.2f}", peaks])
+    print(table(("work", "time: stock, ours", "times as fast", "peak memory: stock, ours"), rows))
 
 
 if __name__ == "__main__":

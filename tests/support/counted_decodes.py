@@ -100,7 +100,7 @@ def _rows(decode, found):
     stock = next(iter(found.values()))
     for way, each in found.items():
         counts = (each.operators, each.waits, f"{each.flops / 1e12:.1f}", f"{each.moved / 2**30:.0f}")
-        yield [decode, way, *map(str, counts), f"{each.seconds:.2f} s", f"{each.seconds / stock.seconds:.2f}"]
+        yield [decode, way, *map(str, counts), f"{each.seconds:.2f} s", f"{stock.seconds / each.seconds:.2f}"]
 
 
 def main():
@@ -121,7 +121,7 @@ def main():
         stock, ours = (warm_h3(node) for node in ("VAEDecode", "NinodesVAEDecode"))
         rows += _rows("MiniMax H3 864x480x39", {"stock, fp16": figures(stock), "auto": figures(ours)})
         print(f"H3's peak memory besides its weights is {ours.peak_bytes / stock.peak_bytes:.2f} of stock's.")
-    print(table(("decode", "way", "operators", "waits", "TFLOP", "GB moved", "on paper", "of stock's"), rows))
+    print(table(("decode", "way", "operators", "waits", "TFLOP", "GB moved", "on paper", "times as fast"), rows))
 
 
 if __name__ == "__main__":

@@ -61,9 +61,9 @@ def main():
     rows = []
     for title, work in (works | {"Qwen3 4B in fp8, a token": text_tokens}).items():
         stock, first, warm, held, check = work()
-        shares = f"{warm / stock:.2f}", f"{first / stock:.2f}"
-        rows.append([title, in_seconds(stock), in_seconds(warm), *shares, size_text(held), in_seconds(check)])
-    print(table(("work", "stock", "ours, warm", "of stock's time", "in a first run", "kept", "the check"), rows))
+        speeds = f"{stock / warm:.2f}", f"{stock / first:.2f}"
+        rows.append([title, in_seconds(stock), in_seconds(warm), *speeds, size_text(held), in_seconds(check)])
+    print(table(("work", "stock", "ours, warm", "times as fast", "in a first run", "kept", "the check"), rows))
 
 
 if __name__ == "__main__":

@@ -28,7 +28,7 @@ def compared(stock, ours):
         rounds.append([seconds(work) for work in (stock, ours, ours)])
     usual, first, warm = map(median, zip(*rounds, strict=True))
     management.unload_all_models()
-    return [f"{usual:.2f} s", f"{warm:.2f} s", f"{warm / usual:.2f}", f"{first / usual:.2f}"]
+    return [f"{usual:.2f} s", f"{warm:.2f} s", f"{usual / warm:.2f}", f"{usual / first:.2f}"]
 
 
 def main():
@@ -46,7 +46,7 @@ def main():
     )
     rows.append([f"Qwen3 4B in fp8, {TOKENS} tokens", *compared(*sides)])
     table = pack("rocm_ninodes.text").table
-    print(table(("work", "stock", "ours, warm", "of stock's time", "in a first run"), rows))
+    print(table(("work", "stock", "ours, warm", "times as fast", "in a first run"), rows))
 
 
 if __name__ == "__main__":

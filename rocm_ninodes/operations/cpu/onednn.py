@@ -1,4 +1,4 @@
-"""Matrix products in oneDNN, with the signature of `vae/products.py`."""
+"""Matrix products in oneDNN, with the signature of `operations/products.py`."""
 
 import torch
 from torch import Tensor
