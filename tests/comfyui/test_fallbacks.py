@@ -83,6 +83,7 @@ def test_an_encode_blends_too(vae, monkeypatch):
     assert outcome().route == "blended"
 
 
+@on_one_host
 def test_running_out_of_memory_gives_a_leaner_exact_plan(vae, said, monkeypatch):
     exact, sizes = pack("nodes.vae.exact"), []
 
@@ -102,6 +103,7 @@ def test_running_out_of_memory_gives_a_leaner_exact_plan(vae, said, monkeypatch)
     assert "ran out of memory" in said()
 
 
+@on_one_host
 def test_stock_decodes_whole_whenever_that_really_fits(wan_vae, monkeypatch):
     vae, samples = left_to_stock(newer_video_vae("LTX-2.3", wan_vae), monkeypatch), latent(1, 128, 12, 2, 6)
     expected, peak = peak_of(lambda: call("VAEDecode", samples=samples, vae=vae))
@@ -158,6 +160,7 @@ def test_the_user_is_told_when_comfyui_turns_to_tiles_by_itself(wan_vae, monkeyp
     assert (outcome().route, "ComfyUI ran out of memory" in outcome().warnings[0]) == ("blended", True)
 
 
+@on_one_host
 def test_a_long_clip_is_cancelled_while_it_is_planned_or_refused_before_that(wan_vae, monkeypatch):
     steps = []
 

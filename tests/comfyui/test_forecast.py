@@ -110,6 +110,7 @@ def test_nor_in_the_hardest_kinds_of_run(case):
     assert all(each.calls < each.whole and each.gain > 0 for each in verdicts), verdicts
 
 
+@on_one_host
 def test_a_step_on_which_cfg_changes_unannounced_runs_both_ways_and_is_counted_so():
     model, seen = call("NinodesForecastSteps", model=MODELS[True], speed=4), []
     change = float(call("BasicScheduler", model=model, scheduler="simple")[12])
@@ -134,6 +135,7 @@ def test_a_step_on_which_cfg_changes_unannounced_runs_both_ways_and_is_counted_s
     assert error_between(sample(model, cfg=2.0, steps=8)[0], full) == 0
 
 
+@on_one_host
 @pytest.mark.parametrize("seed", [1, 41305])
 def test_a_late_change_gives_its_further_steps_to_the_run_before_it(seed):
     verdict = Trial(
@@ -142,6 +144,7 @@ def test_a_late_change_gives_its_further_steps_to_the_run_before_it(seed):
     assert (verdict.calls <= 4 + 4, verdict.gain > 3) == (True, True), verdict
 
 
+@on_one_host
 @pytest.mark.parametrize("change", ["prompt", "cfg"])
 @pytest.mark.parametrize("change_at", [0.03, 0.08, 0.13])
 @pytest.mark.parametrize(("shift", "scheduler"), [(3.0, "simple"), (8.0, "beta")])
@@ -172,6 +175,7 @@ def test_every_schedule_that_falls_is_forecast(scheduler):
         assert (len(calls), bool(ours.isfinite().all())) == (max(3, steps // 2), True), (shift, outcome().summary)
 
 
+@on_one_host
 def test_so_is_ltxs_and_one_whose_steps_are_the_smallest_that_there_are():
     from comfy_extras.nodes_lt import LTXVScheduler
 
@@ -242,6 +246,7 @@ def cached(model, where, skips=lambda count: count > 2 and count % 2):
     return model, skipped
 
 
+@on_one_host
 @pytest.mark.parametrize("where", ["function", "forward", "blocks", "diffusion_model", "apply_model", "predict_noise"])
 def test_beside_any_step_cache_it_stops_and_the_count_is_true(flux, where):
     settings = {"node": "NinodesKSampler", "steps": 16, "latent_image": latent(1, 16, 4, 4)}
@@ -276,6 +281,7 @@ def test_the_steps_that_stocks_caches_skip_are_counted(cache, threshold):
     assert (f"ran on {ran} of 20" if threshold else "all 20 steps ran") in outcome().summary
 
 
+@on_one_host
 def test_no_patch_of_another_pack_makes_it_crash():
     def with_an_empty_cell():
         def patch(given):
@@ -309,6 +315,7 @@ def test_no_patch_of_another_pack_makes_it_crash():
         assert (outcome().steps.forecast, "other pictures" in outcome().summary) == (0, True)
 
 
+@on_one_host
 @pytest.mark.parametrize("flow", MODELS, ids=["flow", "noise"])
 @pytest.mark.parametrize(("steps", "speed", "cfg"), [(20, 2, 1.0), (8, 2, 1.0), (20, 1.5, 1.0), (12, 2, 4.0)])
 def test_every_sampler_that_it_advises_is_forecast(flow, steps, speed, cfg):
@@ -341,6 +348,7 @@ def test_real_architectures_with_cfg_and_batches_and_nothing_kept(flux, sd15, wa
         assert not any(model.wrappers.values())
 
 
+@on_one_host
 def test_runs_and_clones_share_nothing_even_after_cancel(cancel_at_progress):
     model = call("NinodesForecastSteps", model=call("NinodesForecastSteps", model=MODELS[True], speed=2), speed=4)
     with pytest.raises(management.InterruptProcessingException):
@@ -431,6 +439,7 @@ def test_stocks_patches_that_have_no_range_are_forecast():
         assert outcome().steps.forecast > 0
 
 
+@on_one_host
 @pytest.mark.parametrize(
     ("settings", "alter", "words"),
     [
@@ -462,6 +471,7 @@ def test_where_it_cannot_work_every_step_runs_and_it_says_why(settings, alter, w
     assert words in outcome().reason
 
 
+@on_one_host
 def test_few_steps_run_as_many_as_are_needed_and_a_bad_speed_is_refused():
     full, _ = sample(MODELS[True], steps=6)
     ours, calls = sample(MODELS[True], 6, steps=6)

@@ -3,7 +3,7 @@ import math
 
 import pytest
 import torch
-from comfy_host import NinodesError, Operations, call, error_between, latent, management, pack
+from comfy_host import NinodesError, Operations, call, error_between, latent, management, on_one_host, pack
 
 EXACT = "exact KL decode"
 
@@ -37,6 +37,7 @@ def test_sd15_and_flux2_decode_and_encode_as_stock(sd15, said):
         assert said().count("exact KL") == 2
 
 
+@on_one_host
 @pytest.mark.parametrize("overlap", [64, 4096])
 def test_a_half_dark_latent_in_small_tiles_equals_the_untiled_decode(vae, said, overlap):
     samples = latent(1, 16, 4, 18)
@@ -45,6 +46,7 @@ def test_a_half_dark_latent_in_small_tiles_equals_the_untiled_decode(vae, said, 
     assert "tile 64" in said()
 
 
+@on_one_host
 def test_the_tile_bounds_the_area_that_an_operation_touches(vae, monkeypatch):
     monkeypatch.setattr(pack("nodes.vae.exact"), "store_for", lambda hardware: None)  # every layer stays a convolution
     call("NinodesVAEDecode", samples=latent(1, 16, 1, 1), vae=vae)
@@ -73,6 +75,7 @@ def test_the_dtype_of_the_convolutions_and_the_flags(weights, monkeypatch, tf32_
     assert ("from weights that were loaded in bf16" in text) == (profile == "gfx1151")
 
 
+@on_one_host
 def test_an_fp16_overflow_is_redone_in_fp32(weights, said):
     vae = vae_from({**weights, "decoder.conv_in.weight": weights["decoder.conv_in.weight"] * 1e5})
     assert error_between(*both(vae, latent(1, 16, 2, 2), precision="fp16")) < 1e-4
@@ -152,6 +155,7 @@ def test_a_video_latent_in_an_image_vae_gives_stocks_frame_and_a_warning(vae, sa
     assert "has 5 frames" in said()
 
 
+@on_one_host
 def test_cancel_stops_at_the_next_block_and_is_not_retried(vae, cancel_at_progress, tf32_on, said):
     with pytest.raises(management.InterruptProcessingException):
         call("NinodesVAEDecode", samples=latent(1, 16, 6, 6), vae=vae, precision="bf16")
@@ -185,6 +189,7 @@ def test_a_vae_of_another_pack_is_handed_on(vae, said):
     assert "another pack" in said()
 
 
+@on_one_host
 def test_mixed_works_on_a_cpu_within_its_bound_and_says_that_it_is_not_faster(vae, wan_vae, said):
     for each, samples in ((vae, latent(1, 16, 8, 8)), (wan_vae, latent(1, 16, 2, 6, 6))):
         assert 1e-4 < error_between(*both(each, samples, precision="mixed")) < 1.5e-3

@@ -9,7 +9,7 @@ import pytest
 import quantized
 import stand_in_gguf
 import torch
-from comfy_host import IS_OLDEST, NinodesError, call, comfy, latent, management, pack, prompt
+from comfy_host import IS_OLDEST, NinodesError, call, comfy, latent, management, on_one_host, pack, prompt
 from quantized import denoiser, large, lora_for, with_lora
 from switch_server import CLIP, OFF, SWITCH, changed, run, wait_until
 
@@ -116,6 +116,7 @@ def weaken_lora(layer):
     loras[0] = (0.5, *loras[0][1:])
 
 
+@on_one_host
 @pytest.mark.parametrize(
     ("name", "write"),
     [
@@ -134,6 +135,7 @@ def test_no_weight_is_stale_after_a_pack_has_written_into_what_it_is_made_of(nam
     assert uses() > 0
 
 
+@on_one_host
 @pytest.mark.parametrize("place", ["between passes", "hook", "block patch", "layer's class"])
 def test_no_weight_is_stale_while_a_pack_writes_during_the_run(place):
     model = denoiser("fp8")
@@ -159,6 +161,7 @@ def test_no_weight_is_stale_while_a_pack_writes_during_the_run(place):
     assert any("runs inside the model" in unused.cause for unused in last().aside) == (place != "between passes")
 
 
+@on_one_host
 def test_a_large_latent_keeps_nothing_and_frees_what_a_small_one_has_kept():
     model = denoiser("fp8", dtype=torch.float32)
     matches_stock(model)
@@ -205,6 +208,7 @@ def test_layers_with_a_kernel_of_their_own_stay_as_they_are():
     assert (uses(), CACHE.held(), last().aside) == (0, 0, [])
 
 
+@on_one_host
 @pytest.mark.parametrize("changed", ["class", "method", "cast", "patch"])
 def test_layers_that_another_pack_has_made_or_changed_stay_as_they_are(changed, monkeypatch):
     model = denoiser("Q8_0" if changed == "patch" else "fp8")
@@ -223,6 +227,7 @@ def test_layers_that_another_pack_has_made_or_changed_stay_as_they_are(changed, 
     assert (uses(), CACHE.held()) == (0, 0)
 
 
+@on_one_host
 def test_under_a_cap_the_layers_with_a_lora_are_kept_and_0_turns_it_off(monkeypatch):
     model = with_lora(denoiser("Q8_0"))
     merged = [layer for key, layer in large(model.model).items() if f"{key}.weight" in model.patches]
@@ -279,6 +284,7 @@ def test_they_go_after_two_minutes_in_which_the_queue_was_empty(monkeypatch):
     assert (held_at(1119), held_at(1121)) == (True, False)
 
 
+@on_one_host
 def test_they_outlast_their_expiry_only_until_the_run_ends():
     model, held = denoiser("fp8"), []
 
@@ -352,6 +358,7 @@ def test_a_text_encoder_writes_the_same_text_from_kept_weights(name):
         assert (last().role, uses()) == ("write", passes * layers)
 
 
+@on_one_host
 def test_a_text_that_runs_out_of_memory_beside_kept_weights_is_written_without_them(monkeypatch):
     monkeypatch.setattr(pack("nodes.host.survey"), "is_foreign", lambda value: False)
     clip = writer("fp8")

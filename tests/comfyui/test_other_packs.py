@@ -5,7 +5,7 @@ import functools
 
 import pytest
 import torch
-from comfy_host import call, error_between, latent, pack, prompt
+from comfy_host import call, error_between, latent, on_one_host, pack, prompt
 from torch.nn import functional as F
 
 TINY = "seeded_wan_vae_tiny.safetensors"
@@ -91,6 +91,7 @@ def deep_copy(vae, patch):
     return copy.deepcopy(vae)
 
 
+@on_one_host
 @pytest.mark.parametrize(
     ("change", "engine_runs"),
     [

@@ -106,6 +106,7 @@ def test_a_lora_that_does_not_work_is_named_before_the_first_step_and_again_from
     assert ("A LoRA" in report["notice"]) == bool(words)
 
 
+@on_one_host
 def test_a_lora_that_has_been_mended_or_taken_out_is_no_longer_blamed(server):
     workflow = named(with_lora(server, CLIP, "mended", strangers="a"))
     assert UNMATCHED in run(server, workflow)["notice"]
@@ -118,6 +119,7 @@ def test_a_lora_that_has_been_mended_or_taken_out_is_no_longer_blamed(server):
     assert "LoRA in" not in run(server, changed(both, "lora", model=["1", 0]))["text"]
 
 
+@on_one_host
 def test_the_log_is_bounded_raises_no_notice_reaches_no_picture_and_its_handler_goes(server):
     def handlers():
         server.call(SWITCH, OFF)
@@ -237,6 +239,7 @@ def test_every_report_is_true_and_its_advice_does_what_it_says(server):
     assert len(seen) == 9, sorted(seen)
 
 
+@on_one_host
 def test_memory_outlasts_many_other_runs_and_then_knows_that_it_has_forgotten():
     history, outcome = pack("nodes.run.history"), pack("rocm_ninodes.records.outcome").RunOutcome("NinodesKSampler")
     memory = history.Memory()

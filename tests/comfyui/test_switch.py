@@ -9,7 +9,7 @@ from collections import Counter
 import numpy as np
 import pytest
 import torch
-from comfy_host import BASE, call, pack
+from comfy_host import BASE, call, on_one_host, pack
 from counting import python_calls
 from PIL import Image
 from switch_server import CLIP, OFF, SAVER, SWITCH, changed, meddle, messages, pixels, run, wait_until
@@ -200,6 +200,7 @@ def test_forecast_steps_stand_aside_as_the_node_does_and_yield_to_one(server):
     assert "all 10 steps ran, because speed is 1" in run(server, placed)["log"]
 
 
+@on_one_host
 def test_200_mixed_prompts_toggles_and_cancels(server):
     small = changed(changed(CLIP, "4", width=16, height=16, length=1), "5", steps=4, cfg=1.0) | SAVER
     del small["7"]

@@ -16,6 +16,7 @@ def family(request, wan_vae):
         return request.param, newer_video_vae(request.param, wan_vae)
 
 
+@on_one_host
 @pytest.mark.parametrize(
     ("batch", "frames", "together", "tile", "weights"),
     [
@@ -54,6 +55,7 @@ def test_encodes_as_stock(family, said, frames):
     assert f"exact {name.removesuffix('.3')} encode to" in said()
 
 
+@on_one_host
 def test_other_precisions_captures_and_cancel(family, tmp_path, monkeypatch, request):
     _, vae = family
     samples = latent(1, vae.latent_channels, 2, 2, 2)

@@ -1,8 +1,9 @@
 import pytest
 import torch
-from comfy_host import NinodesError, Operations, call, error_between, latent, management, prompt, seeded
+from comfy_host import NinodesError, Operations, call, error_between, latent, management, on_one_host, prompt, seeded
 
 
+@on_one_host
 @pytest.mark.parametrize(
     ("shape", "frames", "sizes"),
     [
@@ -52,6 +53,7 @@ def test_an_image_latent_in_a_video_vae_is_explained(wan_vae):
         call("NinodesVAEDecode", samples=latent(1, 16, 2, 2), vae=wan_vae)
 
 
+@on_one_host
 def test_cancel_stops_a_video(wan_vae, cancel_at_progress):
     with pytest.raises(management.InterruptProcessingException):
         call("NinodesVAEDecode", samples=latent(1, 16, 9, 4, 4), vae=wan_vae)
@@ -78,6 +80,7 @@ def test_other_video_vaes_give_stocks_result_under_the_policys_flags(other, said
         call("NinodesVAEDecode", samples=latent(1, 4, 2, 2, 2), vae=other)
 
 
+@on_one_host
 @pytest.mark.parametrize("other", [16], indirect=True)
 def test_stocks_tile_inputs_matter_for_a_vae_that_is_left_to_stock(other):
     samples, base, results = (

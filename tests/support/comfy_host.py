@@ -30,7 +30,7 @@ comfy = importlib.import_module("comfy")
 management = importlib.import_module("comfy.model_management")
 VERSION = importlib.import_module("comfyui_version").__version__
 IS_OLDEST = VERSION == "0.16.3"
-on_one_host = pytest.mark.skipif(IS_OLDEST, reason="it is slow, and about our own code")
+on_one_host = pytest.mark.skipif(IS_OLDEST, reason="it is about our own code, which is the same on every host")
 
 (BASE / "custom_nodes").mkdir()
 for kind in ("checkpoints", "diffusion_models", "text_encoders", "upscale_models", "vae", "loras"):
