@@ -35,7 +35,7 @@ def main() -> None:
     ours = [
         host.call("NinodesTuneVAE", vae=vae, precision=precision, tile_size=1024) for precision in ("auto", "mixed")
     ]
-    truth, rows = host.pack("nodes.probe.instruments").in_fp64(vae), []
+    truth, rows = host.pack("nodes.probe.measuring").in_fp64(vae), []
     for name, pixels in trained.pictures(int(sys.argv[1]) if sys.argv[1:] else 256).items():
         latent = truth.encode(pixels)
         for way, given, expected in (("decode", latent, vae.decode(latent)), ("encode", pixels, latent)):

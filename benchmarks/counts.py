@@ -11,8 +11,7 @@ from functools import partial
 from itertools import product
 from pathlib import Path
 
-from rocm_ninodes.bench.case import Case, Variant
-from rocm_ninodes.bench.runner import record_of, run_once
+from rocm_ninodes.bench.runner import run_once
 from rocm_ninodes.bench.workflows import video_workflow, with_ours
 from rocm_ninodes.commands.server import Host, serve
 from tools import environment
@@ -39,10 +38,10 @@ def _print_sampling() -> None:
             stock = video_workflow(Path(name).name, "", 320, 17, steps)
             del stock["load vae"], stock["decode"]
             for label, workflow in (("stock", stock), ("ours", with_ours(stock, ["sample"]))):
-                run = partial(run_once, server, Case("", "", {}, ["sample"]), Variant(workflow))
+                run = partial(run_once, server, workflow, ["sample"])
                 if label == "ours":
                     run()  # races are no part of the work
-                counts[label, layers, steps] = record_of(run("count")[0]["sample"])["flops"]
+                counts[label, layers, steps] = run("count")[0]["sample"].record["flops"]
     weights = {(1, 1): 28 * 18, (1, 2): -28 * 19, (2, 1): -29 * 18, (2, 2): 29 * 19}  # from 1 and 2, to 30 and 20
     stock_flops, our_flops = (sum(w * counts[(label, *at)] for at, w in weights.items()) for label in ("stock", "ours"))
     saved = 1 - our_flops / stock_flops

@@ -1,7 +1,7 @@
 """The one way to measure an error, and the table of bounds that the nodes, the commands and the docs go by."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 import torch
@@ -110,9 +110,12 @@ def result_bound(precisions: Iterable[str]) -> Bound:
     return RESULT[max({"fp32", *precisions} & RESULT.keys(), key=list(RESULT).index)]
 
 
-def sampled_bound(samplers: Iterable[str], vaes: Iterable[str]) -> Bound:
-    """For a result that has been through samplers and VAEs in these precisions."""
-    coarsest, decoded = max({"fp32", *samplers} & DTYPES.keys(), key=list(SAMPLED).index), result_bound(vaes)
+def bound_for(samplers: Collection[str], vaes: Iterable[str]) -> Bound:
+    """For a result that has been through samplers, if any, and VAEs in these precisions."""
+    decoded = result_bound(vaes)
+    if not samplers:
+        return decoded
+    coarsest = max({"fp32", *samplers} & DTYPES.keys(), key=list(SAMPLED).index)
     if coarsest != "fp32":
         return SAMPLED[coarsest]
     return decoded._replace(largest=decoded.largest + SAMPLED["fp32"].largest)

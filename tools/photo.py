@@ -7,14 +7,11 @@ import time
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
-import torch
 from PIL import Image, ImageDraw, ImageFont
 from torch import Tensor
 
 from rocm_ninodes.accuracy import LEVELS, error_of, in_levels
-from rocm_ninodes.bench.case import Case, Variant
-from rocm_ninodes.bench.runner import machine_facts, record_of, run_once
+from rocm_ninodes.bench.runner import machine_facts, run_once
 from rocm_ninodes.cli import add_host_options
 from rocm_ninodes.commands.server import Host, Server, Workflow, serve
 from rocm_ninodes.errors import NinodesError
@@ -56,8 +53,10 @@ def workflows(edge: int) -> dict[str, Workflow]:
 
 def decode(server: Server, workflow: Workflow) -> Panel:
     """Run one of `workflows`."""
-    prefix = run_once(server, Case("", "", {}, ["decode"]), Variant(workflow), "keep")[0]["decode"]
-    return Panel(torch.from_numpy(np.load(prefix.with_suffix(".npy")))[0], record_of(prefix))
+    probed = run_once(server, workflow, ["decode"], "keep")[0]["decode"]
+    pixels = probed.result()
+    assert pixels is not None
+    return Panel(pixels[0], probed.record)
 
 
 def captions(label: str, panels: dict[str, Panel]) -> list[str]:

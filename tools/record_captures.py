@@ -11,7 +11,6 @@ from pathlib import Path
 import numpy as np
 
 from rocm_ninodes.accuracy import EXACT
-from rocm_ninodes.bench.case import Case, Variant
 from rocm_ninodes.bench.runner import run_once
 from rocm_ninodes.bench.workflows import image_workflow, seeded_files, video_workflow, with_ours
 from rocm_ninodes.capture.reader import load_capture
@@ -44,7 +43,7 @@ def main() -> None:
                     for key, entry in stock.items()
                     if entry["class_type"] in WIDGETS
                 }
-                kept, _ = run_once(server, Case(label, "", {}, list(keys.values())), Variant(stock), "keep")
+                kept, _ = run_once(server, stock, list(keys.values()), "keep")
                 server.run(
                     {**with_ours(stock), "show": {"class_type": "PreviewImage", "inputs": {"images": ["decode", 0]}}}
                 )
@@ -53,7 +52,7 @@ def main() -> None:
                     output = capture["output"]
                     result = output[0]["weight sample"] if isinstance(output, tuple) else output
                     result = result["samples"] if isinstance(result, dict) else result
-                    expected = np.load(kept[keys[capture["node"]]].with_suffix(".npy"))
+                    expected = np.load(kept[keys[capture["node"]]].prefix.with_suffix(".npy"))
                     error = np.abs(result.numpy() - expected).max() / max(1, np.abs(expected).max())
                     print(f"{label} {capture['node']}: {error:.1e} from stock")
                     if not error <= EXACT / 2:

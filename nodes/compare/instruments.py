@@ -1,44 +1,16 @@
-"""The nodes that a comparison adds to its prompts. They are hidden in the editor."""
+"""The nodes that Compare with stock and `bench` add to their prompts. They are hidden in the editor."""
 
-from contextlib import ExitStack
 from typing import Any
 
 import comfy.model_management as management
 from comfy_api.latest import io
 
-from ...rocm_ninodes.device.meter import Reading, measure
-from ...rocm_ninodes.hardware import synchronize
-from ...rocm_ninodes.policy import dtype_name
-from ...rocm_ninodes.workflows.comparing import KEEP, LOOK, STOPWATCH
-from ..host.patchers import compute_dtype
-from ..host.quantized import is_quantized
+from ...rocm_ninodes.comparison.prompts import KEEP, LOOK, STOPWATCH
+from ...rocm_ninodes.device.meter import measure
 from ..host.server import is_connected, running_editor
-from ..run import history, life
+from ..run import life
 from . import session
-
-
-class Timer:
-    """Measures each node of one prompt, stock's too."""
-
-    def __init__(self, readings: dict[str, Reading]) -> None:
-        self._readings = readings
-        self._device = management.get_torch_device()
-        self._measuring = ExitStack()
-        self._current: tuple[str, Reading] | None = None
-
-    def start(self, key: str) -> None:
-        self.stop()  # a node with a lazy input starts again when it has that
-        synchronize(self._device)
-        self._current = key, self._measuring.enter_context(measure(self._device))
-
-    def finish(self, key: str) -> None:
-        if (current := self._current) is not None and current[0] == key:
-            self.stop()
-            self._readings[key] = current[1]
-
-    def stop(self) -> None:
-        self._current = None
-        self._measuring.close()
+from .recorder import Timer, recorder_of
 
 
 def _schema(node_id: str, title: str, *inputs: Any) -> io.Schema:
@@ -68,16 +40,16 @@ class Stopwatch(io.ComfyNode):
 
     @classmethod
     def execute(cls, comparison: str, run: int) -> io.NodeOutput:
-        timer = Timer(session.find(comparison).readings[run])
+        readings = session.find(comparison).readings[run]
         if (watch := life.watched()) and watch.execution:
-            watch.execution.listen("rocm_ninodes_compare", timer.start, timer.finish)
-            watch.on_end.callback(timer.stop)  # after an error or Cancel, no node ends
+            timer = Timer(watch.execution, lambda key: measure(management.get_torch_device()), readings)
+            watch.on_end.callback(timer.stop)
             watch.on_end.callback(_end_if_left, comparison, running_editor())
         return io.NodeOutput()
 
 
 class Keep(io.ComfyNode):
-    """Takes a picture to be judged."""
+    """Takes a result to be judged."""
 
     @classmethod
     def define_schema(cls) -> io.Schema:
@@ -87,9 +59,7 @@ class Keep(io.ComfyNode):
 
     @classmethod
     def execute(cls, comparison: list[str], run: list[int], index: list[int], value: list[Any]) -> io.NodeOutput:
-        found = session.find(comparison[0])
-        found.outcomes += history.outcomes_so_far(life.in_force())
-        found.keep(run[0], index[0], value)
+        recorder_of(comparison[0]).keep(run[0], index[0], value)
         return io.NodeOutput()
 
 
@@ -98,16 +68,11 @@ class Look(io.ComfyNode):
 
     @classmethod
     def define_schema(cls) -> io.Schema:
-        schema = _schema(LOOK, "look", io.AnyType.Input("value"))
-        schema.is_output_node, schema.outputs = False, [io.AnyType.Output()]
+        schema = _schema(LOOK, "look", io.AnyType.Input("value"), io.String.Input("stage", optional=True))
+        schema.is_output_node = False
+        schema.outputs = [io.AnyType.Output()]
         return schema
 
     @classmethod
-    def execute(cls, comparison: str, run: int, value: Any) -> io.NodeOutput:
-        found, model = session.find(comparison), getattr(value, "model_patcher", value)
-        if hasattr(model, "get_model_object"):
-            found.precisions[True].add(dtype_name(compute_dtype(model)))
-            found.quantized |= any(map(is_quantized, model.model.parameters()))
-        elif hasattr(model, "vae_dtype"):
-            found.precisions[False].add(dtype_name(model.vae_dtype))
-        return io.NodeOutput(value)
+    def execute(cls, comparison: str, run: int, value: Any, stage: str = "") -> io.NodeOutput:
+        return io.NodeOutput(recorder_of(comparison).look(stage, value))

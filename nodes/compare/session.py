@@ -3,90 +3,106 @@
 import uuid
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import comfy.model_management as management
 import folder_paths
 import torch
-from PIL import Image
 from torch import Tensor
 
 from ...rocm_ninodes import __version__
-from ...rocm_ninodes.accuracy import Bound, result_bound, sampled_bound
-from ...rocm_ninodes.bench.checking import difference, fault_of, psnr
-from ...rocm_ninodes.bench.comparison import Cost, Likeness, Measured, result
+from ...rocm_ninodes.accuracy import Bound, bound_for
+from ...rocm_ninodes.comparison.judging import Likeness, likeness_of
+from ...rocm_ninodes.comparison.prompts import SIDES, Pairing, stage_nodes, tag_of
+from ...rocm_ninodes.comparison.result import Measured, result
 from ...rocm_ninodes.device.meter import Reading
 from ...rocm_ninodes.errors import NinodesError
 from ...rocm_ninodes.hardware import describe
 from ...rocm_ninodes.latents import is_finite
-from ...rocm_ninodes.records.outcome import BLENDED, RunOutcome
-from ...rocm_ninodes.workflows.comparing import OURS, SIDES, STOCK, Plan, stage_nodes, tag_of
+from ...rocm_ninodes.policy import dtype_name
+from ...rocm_ninodes.records.outcome import BLENDED, OURS, STOCK, RunOutcome
+from ..host.patchers import compute_dtype
+from ..host.quantized import is_quantized
 from ..host.server import Job, delete_job, running_job, waiting_jobs
 from ..host.version import host_version
 from ..kept.memory import expire
+from ..run import history, life
+from .recorder import ENDED, RECORDERS, image_of, recorder_of
 
 MOST_TIMED = 3
 _MOST_OPEN = 4
-_FRAME_MILLISECONDS = 62
+_CLIP_OPTIONS = {"duration": 62, "quality": 95, "method": 0}
+"""For WebP. The duration is that of a frame, in milliseconds."""
 
 
 class Comparison:
     """Stock's runs come first. Each side's first run warms it up: it loads the models, and runs our races."""
 
-    def __init__(self, plan: Plan, timed: int) -> None:
-        self.id, self.plan, self._each = uuid.uuid4().hex, plan, timed + 1
+    def __init__(self, pairing: Pairing, timed: int) -> None:
+        self.id = uuid.uuid4().hex
+        self.pairing = pairing
+        self._each = timed + 1
         self.readings: dict[int, dict[str, Reading]] = defaultdict(dict)
         """By run and node."""
         self.outcomes: list[RunOutcome] = []
-        self.precisions: dict[bool, set[str]] = {True: set(), False: set()}
-        """Of the samplers, and of the VAEs."""
+        self.sampler_precisions: set[str] = set()
+        self.vae_precisions: set[str] = set()
         self.quantized = False
         """Whether a model rounds to 8 bits or fewer, which magnifies any other rounding."""
         self._pictures: dict[tuple[str, int, int], Tensor] = {}
         """By side, output, and the place of its size among those of that output."""
-        self._likeness: dict[tuple[int, int, int], Likeness] = {}
+        self._likeness: list[Likeness] = []
         self._stock_varies = False
 
     @property
-    def runs(self) -> range:
-        """Their numbers."""
-        return range(len(SIDES) * self._each)
+    def runs(self) -> dict[int, str]:
+        """The side of each run, by its number."""
+        return dict(enumerate(side for side in SIDES for _ in range(self._each)))
 
-    def side(self, run: int) -> str:
-        """Stock's or ours."""
-        return SIDES[run // self._each]
+    def look(self, stage: str, model: Any) -> Any:
+        """Note the precision of a model, a guider or a VAE."""
+        patcher = getattr(model, "model_patcher", model)
+        if hasattr(patcher, "get_model_object"):
+            self.sampler_precisions.add(dtype_name(compute_dtype(patcher)))
+            self.quantized |= any(map(is_quantized, patcher.model.parameters()))
+        elif hasattr(model, "vae_dtype"):
+            self.vae_precisions.add(dtype_name(model.vae_dtype))
+        return model
 
-    def keep(self, run: int, output: int, batches: Sequence[Tensor]) -> None:
+    def keep(self, run: int, index: int, values: Sequence[Tensor]) -> None:
         """Judge a run's batches, each `[B, H, W, C]`, against stock's first. Only those and our latest are kept."""
+        self.outcomes += history.outcomes_so_far(life.in_force())
         by_size = defaultdict(list)
-        for batch in batches:
+        for batch in values:
             by_size[batch.shape[1:]].append(batch.detach().float().cpu())
         for place, alike in enumerate(by_size.values()):
             picture = alike[0] if len(alike) == 1 else torch.cat(alike)
-            if self.side(run) == STOCK:
-                first = self._pictures.setdefault((STOCK, output, place), picture)
-                self._stock_varies |= is_finite(first) and fault_of(picture, first, self._bound()) is not None
-            elif (reference := self._pictures.get((STOCK, output, place))) is not None:
-                self._pictures[OURS, output, place] = picture
-                self._likeness[run, output, place] = self._judged(picture, reference)
+            if run < self._each:
+                first = self._pictures.setdefault((STOCK, index, place), picture)
+                self._stock_varies |= is_finite(first) and bool(likeness_of(picture, first, self._bound()).fault)
+            elif (reference := self._pictures.get((STOCK, index, place))) is not None:
+                self._pictures[OURS, index, place] = picture
+                self._likeness.append(self._judged(picture, reference))
 
     def _judged(self, picture: Tensor, reference: Tensor) -> Likeness:
-        broken = fault_of(picture, reference, None)
-        return Likeness(
-            difference(picture, reference),
-            psnr(picture, reference),
-            fault_of(picture, reference, self._bound()),
-            "" if broken else self._cause(),
-            not broken and _is_black(reference) and not _is_black(picture),
-            "the rounding of the model's quantized layers" if self.quantized else "rounding",
+        found = likeness_of(picture, reference, self._bound())
+        if found.fault and found.largest is None:  # nothing excuses NaN or another shape
+            return found
+        return replace(
+            found,
+            cause=self._cause() if found.fault else "",
+            stock_is_black=_is_black(reference) and not _is_black(picture),
+            rounding="the rounding of the model's quantized layers" if self.quantized else "rounding",
         )
 
     def _bound(self) -> Bound:
-        samplers, vaes = (set(self.precisions[samples]) for samples in (True, False))
+        samplers = {*self.sampler_precisions, *["bf16"] * self.quantized}
+        vaes = set(self.vae_precisions)
         for outcome in self.outcomes:
             (samplers if outcome.role == "sample" else vaes).update({outcome.precision, outcome.weights_in} - {""})
-        return sampled_bound([*samplers, *["bf16"] * self.quantized], vaes) if samplers else result_bound(vaes)
+        return bound_for(samplers, vaes)
 
     def _cause(self) -> str:
         sampled = [(outcome.steps, outcome.precision) for outcome in self.outcomes if outcome.steps]
@@ -98,7 +114,7 @@ class Comparison:
             "stock's own runs differ from each other too": self._stock_varies,
             "a step cache may skip other steps on each side": any(steps.skipped for steps, _ in sampled),
             "it had to blend tiles": any(outcome.route == BLENDED for outcome in self.outcomes),
-            "stock blends its tiles": self.plan.blends,
+            "stock blends its tiles": self.pairing.blends,
         }
         return next((cause for cause, holds in causes.items() if holds), "")
 
@@ -109,7 +125,7 @@ class Comparison:
         if not (self._likeness and (measured := self._measured())):
             raise NinodesError("No picture was made on both sides, so there is nothing to compare.")
         worst = max(
-            self._likeness.values(),
+            self._likeness,
             key=lambda found: (found.stock_is_black, bool(found.fault), found.largest is None, found.largest or 0),
         )
         try:
@@ -125,25 +141,21 @@ class Comparison:
         return [job for job in waiting_jobs() if tag_of(job.prompt).get("comparison") == self.id]
 
     def _measured(self) -> list[Measured]:
-        stock, found = self.plan.sides[STOCK], []
-        timed = [run for run in self.runs if run % self._each]
+        stock = self.pairing.sides[STOCK]
         stages = set(stage_nodes(stock))
-        for key in (key for key in stock.nodes if all(key in self.readings[run] for run in timed)):
-            sides = ([self.readings[run][key] for run in timed if self.side(run) == side] for side in SIDES)
-            costs = (
-                Cost([reading.seconds for reading in side], [reading.peak_bytes for reading in side]) for side in sides
-            )
-            found.append(Measured(stock.title(key), stock.name(key), key in stages, *costs))
-        return found
+        timed = [[self.readings[start + run] for run in range(1, self._each)] for start in (0, self._each)]
+        return [
+            Measured(stock.title(key), stock.name(key), key in stages, [[run[key] for run in side] for side in timed])
+            for key in stock.nodes
+            if all(key in run for side in timed for run in side)
+        ]
 
     def _facts(self) -> list[str]:
-        hardware, shapes = describe(management.get_torch_device()), []
-        for (side, _, _), picture in self._pictures.items():
-            if side == STOCK:
-                shapes.append(f"{len(picture)} x {picture.shape[2]}x{picture.shape[1]}")
-        used = sorted(
-            {*self.precisions[True], *self.precisions[False], *(outcome.precision for outcome in self.outcomes)} - {""}
-        )
+        hardware = describe(management.get_torch_device())
+        stocks = (picture for key, picture in self._pictures.items() if key[0] == STOCK)
+        shapes = [f"{len(picture)} x {picture.shape[2]}x{picture.shape[1]}" for picture in stocks]
+        ran_in = {outcome.precision for outcome in self.outcomes if outcome.precision}
+        used = sorted(self.sampler_precisions | self.vae_precisions | ran_in)
         return [
             f"Pictures or frames: {', '.join(shapes)}. Precisions: {', '.join(used)}. Weights: the workflow's own.",
             f"{hardware.name}; ROCm Ninodes {__version__}; ComfyUI {host_version()}; torch {torch.__version__}",
@@ -159,44 +171,36 @@ class Comparison:
         if not is_clip and stock.shape == ours.shape:
             at = int((stock - ours).nan_to_num(1.0).abs().flatten(1).amax(1).argmax())
             shown = slice(at, at + 1)
-        folder, names = Path(folder_paths.get_temp_directory()), {}
+        folder = Path(folder_paths.get_temp_directory())
+        names = {}
         folder.mkdir(parents=True, exist_ok=True)
         for side, pictures in zip(SIDES, (stock, ours), strict=True):
-            first, *rest = map(_image, pictures[shown])
+            first, *rest = map(image_of, pictures[shown])
             names[side] = f"rocm-compare-{self.id}-{output}-{place}-{side}.{'webp' if rest else 'png'}"
-            moving: dict[str, Any] = {
-                "save_all": True,
-                "append_images": rest,
-                "duration": _FRAME_MILLISECONDS,
-                "quality": 95,
-                "method": 0,
-            }
-            first.save(folder / names[side], **(moving if rest else {}))
+            moving = {"save_all": True, "append_images": rest, **_CLIP_OPTIONS} if rest else {}
+            first.save(folder / names[side], None, **moving)
         return names
 
 
-_open: dict[str, Comparison] = {}
-
-
-def begin(plan: Plan, timed: int) -> Comparison:
-    """Those that a closed browser has left are dropped in time, with their pictures."""
-    comparison = Comparison(plan, timed)
-    _open[comparison.id] = comparison
-    for old in list(_open)[:-_MOST_OPEN]:
+def begin(pairing: Pairing, timed: int) -> Comparison:
+    """Open a comparison. Those that a closed browser has left are dropped in time, with their pictures."""
+    comparison = Comparison(pairing, timed)
+    RECORDERS[comparison.id] = comparison
+    for old in list(RECORDERS)[:-_MOST_OPEN]:
         end(old)
     return comparison
 
 
 def find(comparison_id: str) -> Comparison:
-    """One that has begun and not ended."""
-    if (comparison := _open.get(comparison_id)) is None:
-        raise NinodesError("This comparison has ended. Start Compare with stock again.")
+    """A comparison that has begun and not ended."""
+    if not isinstance(comparison := recorder_of(comparison_id), Comparison):
+        raise NinodesError(ENDED)
     return comparison
 
 
 def end(comparison_id: str) -> None:
     """Stop its runs and nobody else's, and let go of its pictures and of kept weights."""
-    if (comparison := _open.pop(comparison_id, None)) is not None:
+    if isinstance(comparison := RECORDERS.pop(comparison_id, None), Comparison):
         for job in comparison.jobs():
             delete_job(job.id)
             if running_job(job.id):
@@ -207,8 +211,3 @@ def end(comparison_id: str) -> None:
 def _is_black(picture: Tensor) -> bool:
     """NaN is saved as black."""
     return not (is_finite(picture) and picture.any())
-
-
-def _image(picture: Tensor) -> Image.Image:
-    levels = picture.nan_to_num().clamp(0, 1).mul(255).round().byte()
-    return Image.fromarray((levels[..., :3] if levels.shape[-1] >= 3 else levels[..., 0]).contiguous().numpy())

@@ -9,10 +9,10 @@ from typing import Any
 import nodes as stock
 from aiohttp import web
 
+from ...rocm_ninodes.comparison.prompts import pairing_of, tag_of
 from ...rocm_ninodes.errors import NinodesError
 from ...rocm_ninodes.text import parse_json
 from ...rocm_ninodes.workflows.building import sources_of
-from ...rocm_ninodes.workflows.comparing import plan_comparison, tag_of
 from ...rocm_ninodes.workflows.convert import Choice, convert
 from ...rocm_ninodes.workflows.kinds import TypedPrompt
 from ...rocm_ninodes.workflows.legacy import LEGACY, ONLY_DISPLAY, SUCCESSORS, legacy_title
@@ -186,10 +186,10 @@ async def _begin_comparison(request: web.Request) -> Any:
     prompt, timed = body.get("prompt"), body.get("timed")
     if not isinstance(prompt, dict) or not prompt or type(timed) is not int or not 1 <= timed <= session.MOST_TIMED:
         raise NinodesError(f'Expected "prompt" with at least one node, and "timed" from 1 to {session.MOST_TIMED}.')
-    comparison = session.begin(plan_comparison(prompt, kind_of), timed)
+    comparison = session.begin(pairing_of(prompt, kind_of), timed)
     runs = [
-        {"side": comparison.side(run), "prompt": comparison.plan.prompt(comparison.side(run), comparison.id, run)}
-        for run in comparison.runs
+        {"side": side, "prompt": comparison.pairing.prompt(side, comparison.id, run)}
+        for run, side in comparison.runs.items()
     ]
     return {"id": comparison.id, "runs": runs}
 

@@ -8,9 +8,9 @@ import uuid
 from dataclasses import replace
 from typing import Any
 
+from ...rocm_ninodes.comparison.prompts import tag_of
 from ...rocm_ninodes.log import logger
 from ...rocm_ninodes.records.outcome import STOCK
-from ...rocm_ninodes.workflows.comparing import tag_of
 from ...rocm_ninodes.workflows.kinds import TypedPrompt
 from ...rocm_ninodes.workflows.twins import SWITCHED
 from .. import setting

@@ -5,8 +5,6 @@ from dataclasses import dataclass
 
 from ..commands.server import Workflow
 
-STOCK, OURS = "stock", "ours"
-
 
 @dataclass(frozen=True)
 class Variant:

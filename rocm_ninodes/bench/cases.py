@@ -6,8 +6,9 @@ from functools import partial
 from typing import Any, TypeVar
 
 from ..commands.server import Workflow
-from ..workflows.building import instrument, node
-from .case import OURS, STOCK, Case, Variant
+from ..records.outcome import OURS, STOCK
+from ..workflows.building import node, probe_node
+from .case import Case, Variant
 from .forecasting import with_forecast
 from .workflows import image_workflow, sampler_node, video_workflow, with_ours
 
@@ -53,7 +54,7 @@ def _decode(setup: Setup, vae: str, shape: list[int], title: str, baselines: Seq
     links = {"samples": ["latent", 0], "vae": ["vae", 0]}
     stock = {
         "vae": node("VAELoader", vae_name=vae),
-        "latent": instrument("Noise", shape=shape),
+        "latent": probe_node("Noise", shape=shape),
         "decode": node("VAEDecode", **links),
     }
     variants = _pair(setup, stock, ["decode"])
@@ -117,7 +118,7 @@ def _encode(vae: str, name: str, frames: int, edge: int, setup: Setup) -> Case:
     edge, frames = setup.pick((edge, frames), (edge // 2, min(frames, 9)), (32, min(frames, 5)))
     stock = {
         "vae": node("VAELoader", vae_name=vae),
-        "pixels": instrument("Noise", shape=[frames, edge, edge, 3]),
+        "pixels": probe_node("Noise", shape=[frames, edge, edge, 3]),
         "encode": node("VAEEncode", pixels=["pixels", 1], vae=["vae", 0]),
     }
     ours = with_ours(stock, ["encode"])
@@ -129,7 +130,7 @@ def _upscale(setup: Setup) -> Case:
     edge, name = setup.pick(256 if setup.cpu else 1024, 128, 48), setup.pick("", "", "_shallow")
     stock = {
         "load": node("UpscaleModelLoader", model_name=f"seeded_esrgan{name}.safetensors"),
-        "pixels": instrument("Noise", shape=[1, edge, edge, 3]),
+        "pixels": probe_node("Noise", shape=[1, edge, edge, 3]),
         "upscale": node("ImageUpscaleWithModel", upscale_model=["load", 0], image=["pixels", 1]),
     }
     ours = with_ours(stock)
@@ -153,7 +154,7 @@ def _load(setup: Setup) -> Case:
         STOCK: Variant(stock, ("cold",)),
         OURS: Variant(with_ours(stock), ("cold",)),
         "stock, no mmap": Variant(stock, ("cold", "no mmap")),
-        "plain read": Variant({"load": node("NinodesProbePlainRead", unet_name=name)}, ("cold",), comparable=False),
+        "plain read": Variant({"load": probe_node("PlainRead", unet_name=name)}, ("cold",), comparable=False),
     }
     return Case("Diffusion model load, cold file cache", weights, variants, ["load"])
 
@@ -198,11 +199,9 @@ def _wan_sampling(setup: Setup) -> Case:
 
 def _attention(setup: Setup) -> Case:
     tokens, heads = setup.pick((ATTENTION_TOKENS, ATTENTION_HEADS), (2048, 2), (64, 1))
-    given = {"heads": instrument("Heads", tokens=tokens, heads=heads)}
+    given = {"heads": probe_node("Heads", tokens=tokens, heads=heads)}
     variants = {
-        label: Variant(
-            {**given, "attend": node("NinodesProbeAttention", qkv=["heads", 0], ours=label == OURS)}, conditions
-        )
+        label: Variant({**given, "attend": probe_node("Attention", qkv=["heads", 0], ours=label == OURS)}, conditions)
         for label, conditions in ((STOCK, _TODAY), (OURS, ()))
     }
     return Case(f"Attention, {heads} heads of 128 on {tokens:,} tokens", "none: seeded noise", variants, ["attend"])
@@ -224,7 +223,7 @@ def _fp8_sampling(setup: Setup) -> Case:
     name, size = setup.pick(wide, wide, ("seeded_flux_fp8_tiny.safetensors", "a tiny Flux"))
     stock = {
         "load": node("UNETLoader", unet_name=name, weight_dtype="default"),
-        **{key: instrument("Prompt", model=["load", 0], text=key) for key in ("positive", "negative")},
+        **{key: probe_node("Prompt", model=["load", 0], text=key) for key in ("positive", "negative")},
         "empty": node("EmptyLatentImage", width=edge, height=edge, batch_size=1),
         "sample": sampler_node(4, 1.0),
     }
@@ -235,8 +234,8 @@ def _fp8_sampling(setup: Setup) -> Case:
 def _h3_decode(setup: Setup) -> Case:
     heads, layers, shape = setup.pick((32, 12, (12, 30, 54)), (4, 2, (2, 16, 24)), (1, 1, (1, 2, 17)))
     stock = {
-        "vae": instrument("H3", heads=heads, layers=layers),
-        "latent": instrument("Noise", shape=[1, 24, *shape]),
+        "vae": probe_node("H3", heads=heads, layers=layers),
+        "latent": probe_node("Noise", shape=[1, 24, *shape]),
         "decode": node("VAEDecode", samples=["latent", 0], vae=["vae", 0]),
     }
     title = (
@@ -255,7 +254,7 @@ def _forecast(setup: Setup) -> Case:
         stock["load"] = node("UNETLoader", unet_name="seeded_flux_deep.safetensors", weight_dtype="default")
         stock["load vae"] = node("VAELoader", vae_name="seeded_flux_vae.safetensors")
         stock["decode"] = node("VAEDecode", samples=["sample", 0], vae=["load vae", 0])
-        stock |= {key: instrument("Prompt", model=["load", 0], text=key) for key in ("positive", "negative")}
+        stock |= {key: probe_node("Prompt", model=["load", 0], text=key) for key in ("positive", "negative")}
     measured = ["sample", "decode"]
     variants = {STOCK: Variant(stock), OURS: Variant(with_forecast(with_ours(stock, measured), 5))}
     title = f"Image workflow, {edge}x{edge}, 20 steps, forecast at speed 5"
@@ -264,7 +263,7 @@ def _forecast(setup: Setup) -> Case:
 
 def trained_model(count: int = 3) -> dict[str, Any]:
     """The node that loads the small trained model, after downloading it if need be."""
-    return instrument("Trained", count=count)
+    return probe_node("Trained", count=count)
 
 
 def _trained(setup: Setup) -> Case:
@@ -272,7 +271,7 @@ def _trained(setup: Setup) -> Case:
     stock = {
         "load": trained_model(setup.pick(6, 6, 3)),
         "sample": node("KSampler", **sampler_node(20, 1.0)["inputs"] | links),
-        "sheet": node("NinodesProbeSheet", samples=["sample", 0]),
+        "sheet": probe_node("Sheet", samples=["sample", 0]),
     }
     variants = {STOCK: Variant(stock), OURS: Variant(with_ours(stock))}
     return Case("Pictures of 32x32, 20 steps", "trained: google/ddpm-cifar10-32", variants, ["sample", "sheet"])

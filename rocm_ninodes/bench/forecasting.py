@@ -8,10 +8,11 @@ from statistics import median
 from typing import Any
 
 from ..commands.server import Server, Workflow
+from ..records.outcome import OURS, STOCK
 from ..workflows.building import node
 from ..workflows.twins import PREFIX, is_link
-from .case import OURS, STOCK, Case, Variant
-from .runner import record_of, run_once
+from .case import Case, Variant
+from .runner import run_once
 
 FORECAST, FEWER = "forecast", "fewer steps"
 _SAMPLERS = ("KSampler", "KSamplerAdvanced", "SamplerCustom")
@@ -51,7 +52,7 @@ def forecasting(server: Server, case: Case, speed: float) -> Case:
     if (forecast := with_forecast(ours, speed)) == ours:
         return case
     variants = {STOCK: case.variants[STOCK], FORECAST: Variant(forecast)}
-    real, steps = _steps(map(record_of, run_once(server, case, variants[FORECAST])[0].values()))
+    real, steps = _steps(probed.record for probed in run_once(server, forecast, case.measured)[0].values())
     if real and real < steps and (fewer := with_fewer_steps(ours, steps / real)) != ours:
         variants[FEWER] = Variant(fewer, comparable=False)
     return replace(case, title=f"{case.title}, forecast at speed {speed:g}", variants=variants, counted=False)

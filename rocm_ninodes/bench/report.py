@@ -7,7 +7,7 @@ from statistics import median
 from typing import Any
 
 from ..log import size_text
-from .case import OURS, STOCK
+from ..records.outcome import OURS, STOCK
 from .forecasting import FORECAST, captions
 from .results import COLUMNS, Results, faults, rows
 from .summary import sentences

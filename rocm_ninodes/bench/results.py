@@ -5,16 +5,16 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
+from ..comparison.judging import ALLOWED, differs, is_noisy, is_slower, spread
 from ..errors import NinodesError
 from ..log import size_text
+from ..records.outcome import OURS, STOCK
 from ..text import read_json
-from .case import OURS, STOCK
 from .forecasting import FEWER, FORECAST
 
 FORMAT = 1
 MAGIC = "rocm-ninodes benchmark"
 MAX_BYTES = 16 << 20
-ALLOWED = 0.05
 _MEMORY_NOISE = 16 << 20
 """The allocator's own granularity."""
 
@@ -52,10 +52,9 @@ def rows(case: dict[str, Any]) -> list[list[str]]:
             label: variant if key is None else variant["nodes"][key] for label, variant in case["variants"].items()
         }
         for label, part in parts.items():
-            seconds, difference, other = median(part["seconds"]), part.get("difference"), baseline_of(label, parts)
-            speed = "" if other is None else f"{median(parts[other]['seconds']) / seconds:.2f}x"
-            if other is not None and not differs(parts[other]["seconds"], part["seconds"]):
-                speed = TOO_NOISY if is_noisy(parts[other]["seconds"], part["seconds"]) else NO_DIFFERENCE
+            seconds = median(part["seconds"])
+            other = None if faults(case) else baseline_of(label, parts)
+            difference = "" if part.get("difference") is None or label == STOCK else f"{part['difference']:.1e}"
             table.append(
                 [
                     "whole workflow" if key is None else f"{key} ({part['class_type']})",
@@ -63,16 +62,18 @@ def rows(case: dict[str, Any]) -> list[list[str]]:
                     _ROUTES.get(part.get("route"), ""),
                     f"{seconds:.2f} s",
                     f"{spread(part['seconds']):.0%}",
-                    "" if faults(case) else speed,
+                    "" if other is None else _speed(parts[other]["seconds"], part["seconds"]),
                     "" if key is None else size_text(median(part["peak_bytes"])),
-                    "WRONG"
-                    if part.get("fault")
-                    else ""
-                    if difference is None or label == STOCK
-                    else f"{difference:.1e}",
+                    "WRONG" if part.get("fault") else difference,
                 ]
             )
     return table
+
+
+def _speed(stock: Sequence[float], ours: Sequence[float]) -> str:
+    if differs(stock, ours):
+        return f"{median(stock) / median(ours):.2f}x"
+    return TOO_NOISY if is_noisy(stock, ours) else NO_DIFFERENCE
 
 
 def baseline_of(label: str, labels: Collection[str]) -> str | None:
@@ -107,33 +108,10 @@ def _our_nodes(case: Mapping[str, Any]) -> Iterator[tuple[str, Mapping[str, Any]
             yield from ((f"{key} ({label})", node) for key, node in variant["nodes"].items())
 
 
-def differs(first: Sequence[float], second: Sequence[float]) -> bool:
-    """Whether two sets of times differ by more than the noise."""
-    return is_slower(first, second) or is_slower(second, first)
-
-
-def is_noisy(first: Sequence[float], second: Sequence[float]) -> bool:
-    """Whether the medians of two sets of times differ, but by less than the runs do among themselves."""
-    return differs([median(first)], [median(second)]) and not differs(first, second)
-
-
 def worse_counts(old: Mapping[str, float], new: Mapping[str, float]) -> list[str]:
     """What has grown by over 5% among counts, which have no noise."""
     grown = (name for name in old if new.get(name, 0) > (1 + ALLOWED) * old[name])
     return [f"{old[name]:,.0f} {name} became {new[name]:,.0f}" for name in grown]
-
-
-def spread(values: Sequence[float]) -> float:
-    """The range of some runs, as a share of their median."""
-    return (max(values) - min(values)) / median(values) if median(values) else 0.0
-
-
-def is_slower(old: Sequence[float], new: Sequence[float], drift: float = 1.0) -> bool:
-    """Whether `new` is over 5% slower than `old`, by more than the runs differ among themselves.
-
-    `drift` is how much slower stock has become meanwhile, which is the machine's doing and not ours.
-    """
-    return median(new) / median(old) / max(1.0, drift) - 1 > max(ALLOWED, spread(old) + spread(new))
 
 
 def is_hungrier(old: Sequence[float], new: Sequence[float]) -> bool:

@@ -12,18 +12,19 @@ from pathlib import Path
 from .. import __version__
 from ..commands.server import Host, Server, serve
 from ..errors import NinodesError
+from ..records.outcome import OURS, STOCK
 from ..sampling.advice import check_speed
 from ..store import cache_dir
 from ..text import printable, table, write_atomically
 from ..workflows.convert import convert
 from ..workflows.files import is_api_format, read_workflow
 from ..workflows.twins import WIDGETS, is_link
-from .case import OURS, STOCK, Case, Variant
+from .case import Case, Variant
 from .cases import CASES, H3, TRAINED, Setup, trained_model
 from .forecasting import captions, forecasting, with_forecast
 from .report import TARGET_COLUMNS, machine_text, render, target_rows
 from .results import COLUMNS, FORMAT, MAGIC, Results, rows
-from .runner import file_stem, machine_facts, measurable, run_case
+from .runner import file_stem, machine_facts, output_count, run_case
 from .summary import sentences
 from .targets import judge
 from .workflows import seeded_files
@@ -163,9 +164,9 @@ def _user_case(path: Path, label: str, speed: float | None) -> Case:
 def _with_inner_work(server: Server, case: Case) -> Case:
     """A user's case that also measures each node that takes a VAE, and so may encode or decode inside."""
     workflow = case.variants[STOCK].workflow
-    takers = {key: node["class_type"] for key, node in workflow.items() if is_link(node["inputs"].get("vae"))}
-    plain = measurable(server, takers.values())
-    return replace(case, measured=[key for key in workflow if key in case.measured or takers.get(key) in plain])
+    takers = [key for key, node in workflow.items() if is_link(node["inputs"].get("vae"))]
+    giving = [key for key in takers if output_count(server, workflow[key]["class_type"])]
+    return replace(case, measured=[key for key in workflow if key in case.measured or key in giving])
 
 
 def _set_aside(out: Path) -> None:

@@ -1,74 +1,57 @@
 """A benchmark's results in sentences, for someone who will not read the tables."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from statistics import median
 from typing import Any
 
-from .case import OURS, STOCK
+from ..comparison.judging import Likeness, differs, is_noisy
+from ..comparison.verdict import difference, verdict
+from ..records.outcome import OURS, STOCK
 from .forecasting import FEWER, FORECAST
-from .results import NO_DIFFERENCE, TOO_NOISY, differs, fallbacks, faults, is_noisy
+from .results import NO_DIFFERENCE, TOO_NOISY, fallbacks, faults
 
-Case = Mapping[str, Any]
+_SCORES = dict.fromkeys((OURS, FORECAST), "Ours scores {:.1f} dB (higher is closer).")
+_SCORES[FEWER] = "As few plain steps score {:.1f} dB."
 
 
-def sentences(case: Case) -> list[str]:
+def sentences(case: Mapping[str, Any]) -> list[str]:
     """What was compared, which was faster, whether the results agree, and where the time goes."""
     variants = case["variants"]
     label = OURS if OURS in variants else FORECAST
-    opening = f"{case['title']}: stock's nodes against {'ours with forecast steps' if label == FORECAST else OURS}."
+    opening = f"{case['title']}: stock's nodes against ours{' with forecast steps' if label == FORECAST else ''}."
     if wrong := faults(case):
         return [opening, f"OUR RESULT IS WRONG, so its times mean nothing: {'; '.join(wrong)}. Please report this."]
+    key, *others = variants[STOCK]["nodes"]
+    stock, ours = (variants[side] if others else variants[side]["nodes"][key] for side in (STOCK, label))
+    likeness = _likeness(variants, label)
     return [
         opening,
-        _speed(_seconds(variants[STOCK]), _seconds(variants[label]), len(variants[label]["nodes"]) > 1),
-        *(f"{fallback}." for fallback in fallbacks(case)),
-        *_agreement(variants, label),
+        verdict(stock["seconds"], ours["seconds"], likeness, "result"),
         *_shares(variants[label]),
+        *(_scores(variants) if likeness.cause else [difference(likeness, "result")]),
+        *(f"{fallback}." for fallback in fallbacks(case)),
         *_precisions(variants),
     ]
 
 
-def _seconds(variant: Mapping[str, Any]) -> Sequence[float]:
-    nodes = list(variant["nodes"].values())
-    seconds: Sequence[float] = (nodes[0] if len(nodes) == 1 else variant)["seconds"]
-    return seconds
+def _likeness(variants: Mapping[str, Any], label: str) -> Likeness:
+    """The worst of a variant's nodes, none of which is wrong."""
+    nodes = variants[label]["nodes"].values()
+    if fault := next((node["fault"] for node in variants[STOCK]["nodes"].values() if node.get("fault")), None):
+        return Likeness(cause=f"stock itself {fault}")
+    if variants[label].get("approximate"):
+        return Likeness(cause="steps are skipped or tiles blended")
+    largest = max((node["difference"] for node in nodes if node.get("difference") is not None), default=None)
+    if any(node.get("judged_in_fp64") for node in nodes):
+        return Likeness(largest, rounding="the rounding of stock's own fp32, which fp64 shows to be the less accurate")
+    return Likeness(largest)
 
 
-def _speed(stock: Sequence[float], ours: Sequence[float], is_whole: bool) -> str:
-    times, ratio = f"{median(ours):.2f} s against stock's {median(stock):.2f} s", median(stock) / median(ours)
-    times += " for the whole workflow" * is_whole
-    if is_noisy(stock, ours):
-        return f"The runs are {TOO_NOISY} which is faster: {times}. Run it again while the computer is idle."
-    if not differs(stock, ours):
-        return f"There is {NO_DIFFERENCE}: {times}."
-    pace = f"Ours is {ratio:.2f}x as fast" if ratio > 1 else f"Ours is slower, and takes {1 / ratio:.2f}x the time"
-    return f"{pace}, which exceeds the noise: {times}."
-
-
-def _agreement(variants: Mapping[str, Any], label: str) -> Iterator[str]:
-    stock, ours = (list(variants[side]["nodes"].values()) for side in (STOCK, label))
-    if fault := next((node["fault"] for node in stock if node.get("fault")), None):
-        yield f"The results cannot be compared, because stock itself {fault}."
-    elif variants[label].get("approximate"):
-        ratios = {
-            name: [node["psnr"] for node in variants[name]["nodes"].values() if node.get("psnr")]
-            for name in (label, FEWER)
-            if name in variants
-        }
-        closeness = f" Ours scores {ratios[label][-1]:.1f} dB (higher is closer)" if ratios[label] else ""
-        fewer = f", and as few plain steps score {ratios[FEWER][-1]:.1f} dB" if closeness and ratios.get(FEWER) else ""
-        scores = f"{closeness}{fewer}." if closeness else ""
-        yield f"The pictures differ, as steps are skipped or tiles blended.{scores}"
-    elif found := [node["difference"] for node in ours if node.get("difference") is not None]:
-        largest = max(found)
-        closeness = (
-            f"no value is off by more than {100 * largest:.2g}% of the full range" if largest else "they are equal"
-        )
-        if any(node.get("judged_in_fp64") for node in ours):
-            yield "Ours is right by fp64, which decides where stock's own fp32 is the less accurate."
-            yield f"Against stock, {closeness}."
-        else:
-            yield f"The results agree in every run: {closeness}."
+def _scores(variants: Mapping[str, Any]) -> Iterator[str]:
+    """How near the last picture is to stock's."""
+    for name, words in _SCORES.items():
+        nodes = variants[name]["nodes"].values() if name in variants else ()
+        yield from [words.format(node["psnr"]) for node in nodes if node.get("psnr")][-1:]
 
 
 def _shares(variant: Mapping[str, Any]) -> Iterator[str]:
@@ -77,7 +60,8 @@ def _shares(variant: Mapping[str, Any]) -> Iterator[str]:
         names = {key: node["class_type"].removeprefix("Ninodes") for key, node in variant["nodes"].items()}
         parts = [(seconds[key] / whole, f"{key} ({names[key]})") for key in seconds]
         parts = sorted([*parts, (1 - sum(seconds.values()) / whole, "other nodes")], reverse=True)[:4]
-        yield f"Our time goes to {', '.join(f'{name} {share:.0%}' for share, name in parts if share >= 0.01)}."
+        listed = ", ".join(f"{name} {share:.0%}" for share, name in parts if share >= 0.01)
+        yield f"Those times are the whole workflow's. Our time goes to {listed}."
 
 
 def _precisions(variants: Mapping[str, Any]) -> Iterator[str]:
@@ -89,6 +73,6 @@ def _precisions(variants: Mapping[str, Any]) -> Iterator[str]:
             times = f"{median(runs[fast]):.2f} s against {median(runs[slow]):.2f} s in {slow}"
             yield f"For our decode, precision {fast} is faster here: {times}."
         elif is_noisy(*runs.values()):
-            yield f"For our decode, the runs are {TOO_NOISY} whether {narrow} is faster, so keep the exact fp32."
+            yield f"For our decode, precision fp32 and {narrow} have runs {TOO_NOISY} apart, so keep the exact fp32."
         else:
             yield f"For our decode, precision fp32 and {narrow} show {NO_DIFFERENCE}, so keep the exact fp32."

@@ -8,10 +8,11 @@ from statistics import median
 from typing import Any
 
 from ..accuracy import EXACT
+from ..comparison.judging import differs
 from ..policy import MEMORY_SHARE
-from .case import OURS, STOCK
+from ..records.outcome import OURS, STOCK
 from .cases import ATTENTION_HEADS, ATTENTION_TOKENS, H3
-from .results import differs, fallbacks, faults
+from .results import fallbacks, faults
 
 Cases = Mapping[str, Any]
 MET, MISSED, UNMEASURED = "met", "missed", "not measurable here"

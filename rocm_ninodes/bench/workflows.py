@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 from ..commands.server import Workflow
-from ..workflows.building import instrument, node
+from ..workflows.building import node, probe_node
 from ..workflows.twins import PREFIX, WIDGETS
 
 _FOLDERS = {"ckpt_name": "checkpoints", "unet_name": "diffusion_models", "vae_name": "vae"}
@@ -23,7 +23,7 @@ def with_ours(workflow: Workflow, keys: Sequence[str] | None = None) -> Workflow
 
 def image_workflow(checkpoint: str, edge: int, steps: int, cfg: float = 1.0) -> Workflow:
     """Load, sample and decode one picture. The sampler fits the empty latent to the model."""
-    prompt = partial(instrument, "Prompt", model=["load", 0], clip=["load", 1])
+    prompt = partial(probe_node, "Prompt", model=["load", 0], clip=["load", 1])
     return {
         "load": node("CheckpointLoaderSimple", ckpt_name=checkpoint),
         "positive": prompt(text="a lighthouse on a cliff at dawn"),
@@ -36,7 +36,7 @@ def image_workflow(checkpoint: str, edge: int, steps: int, cfg: float = 1.0) -> 
 
 def video_workflow(model: str, vae: str, edge: int, frames: int, steps: int) -> Workflow:
     """Load, sample and decode a WAN clip, with prompts of 60 tokens padded to 512 as WAN's text encoder pads them."""
-    prompt = partial(instrument, "Prompt", model=["load", 0], tokens=60, length=512)
+    prompt = partial(probe_node, "Prompt", model=["load", 0], tokens=60, length=512)
     return {
         "load": node("UNETLoader", unet_name=model, weight_dtype="default"),
         "load vae": node("VAELoader", vae_name=vae),

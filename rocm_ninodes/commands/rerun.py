@@ -16,7 +16,7 @@ from ..capture.sources import OURS, RUNNABLE
 from ..capture.values import TAG
 from ..errors import CaptureError
 from ..policy import MIXED, dtype_name
-from ..workflows.building import instrument, node
+from ..workflows.building import node, probe_node
 from ..workflows.twins import PASS_THROUGH, is_link
 from .server import Host, Server, Workflow, serve
 
@@ -40,7 +40,7 @@ class Rerunner:
             for stale in self.folder.glob("*.pkl"):
                 stale.unlink()
             races = (decision["arguments"] for decision in old["decisions"] if decision["name"] == "race")
-            self.server.run({"races": instrument("Races", times={race["key"]: race["times"] for race in races})})
+            self.server.run({"races": probe_node("Races", times={race["key"]: race["times"] for race in races})})
             self.server.call("/free", {"free_memory": True})
             events = self.server.wait(self.server.submit(workflow))["events"]
             news = [new for new in map(load_capture, sorted(self.folder.glob("*.pkl"))) if new["node"] == old["node"]]
@@ -89,7 +89,7 @@ def _workflow(capture: dict[str, Any], path: Path, settings: Settings) -> Workfl
         if any(isinstance(leaf, dict) for part in parts.values() for leaf in _leaves(guider[part])):
             return "its prompts hold an object, such as a ControlNet, which a capture only describes"
         for part in parts.values():
-            workflow[f"{_FIXED} {part}"] = instrument("Captured", path=str(path.resolve()), name="guider", part=part)
+            workflow[f"{_FIXED} {part}"] = probe_node("Captured", path=str(path.resolve()), name="guider", part=part)
         links = {name: [f"{_FIXED} {part}", 0] for name, part in parts.items()} | {"model": sources["links"]["model"]}
         workflow[f"{_FIXED} guider"] = node(sources["guider"], **links, **{} if basic else {"cfg": guider["cfg"]})
         inputs["guider"] = [f"{_FIXED} guider", 0]
@@ -101,9 +101,9 @@ def _workflow(capture: dict[str, Any], path: Path, settings: Settings) -> Workfl
         elif missing := next((part for part in _leaves(value) if isinstance(part, dict)), None):
             return f"its input {name} holds a {missing.get('type', 'nested tensor')}, which a capture only describes"
         else:
-            workflow[f"{_FIXED} {name}"] = instrument("Captured", path=str(path.resolve()), name=name)
+            workflow[f"{_FIXED} {name}"] = probe_node("Captured", path=str(path.resolve()), name=name)
             inputs["samples" if name == "latent" else name] = [f"{_FIXED} {name}", int(name == "latent")]
-    return {**workflow, _TARGET: node(kind, **inputs), "end": instrument("Facts", after=[_TARGET, 0])}
+    return {**workflow, _TARGET: node(kind, **inputs), "end": probe_node("Facts", after=[_TARGET, 0])}
 
 
 def _leaves(value: Any) -> Iterator[Any]:

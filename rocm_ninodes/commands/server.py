@@ -2,7 +2,6 @@
 
 import json
 import os
-import shutil
 import socket
 import subprocess
 import sys
@@ -17,11 +16,18 @@ from typing import Any
 from ..device.subprocess import end
 from ..errors import NinodesError
 from ..layout import FOLDER_NAME, PACK, copies_in, copy_pack
+from ..text import write_atomically
 
 Workflow = dict[str, dict[str, Any]]
 """In ComfyUI's API format."""
 
 _PROBE = "rocm-ninodes-probe"
+_PROBE_ENTRY = """
+import importlib, sys, nodes
+editor = sys.modules[nodes.NODE_CLASS_MAPPINGS["NinodesReport"].__module__].__package__
+NODE_CLASS_MAPPINGS = importlib.import_module("..probe.sources", editor).NODE_CLASS_MAPPINGS
+"""
+"""A pack of its own, which loads after ours and registers the nodes of ours that no user's ComfyUI may have."""
 _BOOT_SECONDS = 300
 
 
@@ -139,8 +145,9 @@ def serve(
     root = host.folder.resolve()
     with tempfile.TemporaryDirectory(prefix="rocm-ninodes-", ignore_cleanup_errors=True) as name:
         folder = Path(name)
-        packs, paths = [FOLDER_NAME, _PROBE], _model_paths([*models, root / "models"])
-        _copy_probe(folder / "custom_nodes" / _PROBE)
+        packs = [FOLDER_NAME, _PROBE]
+        paths = _model_paths([*models, root / "models"])
+        (folder / "custom_nodes").mkdir()
         if checkpoints is not None:
             paths["checkpoints"] = {"checkpoints": str(checkpoints), "is_default": "true"}
         if pack is None:
@@ -157,9 +164,10 @@ def serve(
             if (root / "input").is_dir():
                 flags += ["--input-directory", str(root / "input")]
             if (root / "custom_nodes" / FOLDER_NAME).exists():  # the whitelist goes by name, and must skip that copy
-                packs[0] = (
-                    (folder / "custom_nodes" / FOLDER_NAME).rename(folder / "custom_nodes" / f"{_PROBE}-pack").name
-                )
+                packs[0] = f"{_PROBE}-pack"
+                (folder / "custom_nodes" / FOLDER_NAME).rename(folder / "custom_nodes" / packs[0])
+        write_atomically(folder / "last" / _PROBE / "__init__.py", _PROBE_ENTRY.encode())
+        paths["probe"] = {"custom_nodes": str(folder / "last")}
         (folder / "paths.yaml").write_text(json.dumps(paths, ensure_ascii=False), encoding="utf-8")
 
         with socket.socket() as free:
@@ -178,15 +186,6 @@ def serve(
             end(process)
 
 
-def _copy_probe(destination: Path) -> None:
-    """A pack of its own, which shares our code but registers only the instruments."""
-    copy_pack(destination)
-    shutil.rmtree(destination / "example_workflows", ignore_errors=True)
-    (destination / "nodes" / "extension.py").unlink()
-    entry = "from .nodes.probe.instruments import NODE_CLASS_MAPPINGS\n"
-    (destination / "__init__.py").write_text(entry, encoding="utf-8")
-
-
 def _model_paths(folders: Sequence[Path]) -> dict[str, dict[str, str]]:
     return {
         f"models{index}": {kind.name: str(kind.resolve()) for kind in sorted(folder.glob("*")) if kind.is_dir()}
@@ -198,7 +197,7 @@ def _booted(server: Server) -> Server:
     deadline = time.monotonic() + _BOOT_SECONDS
     while time.monotonic() < deadline:
         try:
-            loaded = all(server.call(f"/object_info/{node}") for node in ("NinodesVAEDecode", "NinodesProbe"))
+            loaded = all(server.call(f"/object_info/{node}") for node in ("NinodesVAEDecode", "NinodesProbeFacts"))
         except OSError:
             time.sleep(0.2)
             continue

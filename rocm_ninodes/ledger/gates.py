@@ -10,9 +10,10 @@ from pathlib import Path
 import torch
 
 from ..accuracy import RESULT, error_of
-from ..bench.results import is_hungrier, is_slower
+from ..bench.results import is_hungrier
 from ..capture.replay import replay
 from ..commands.captures import find_captures
+from ..comparison.judging import is_slower
 from ..errors import NinodesError
 from ..text import printable, read_bytes
 from .arithmetic import can_repeat, change_since

@@ -12,7 +12,7 @@ def node(kind: str, **inputs: Any) -> dict[str, Any]:
     return {"class_type": kind, "inputs": inputs}
 
 
-def instrument(kind: str, **inputs: Any) -> dict[str, Any]:
+def probe_node(kind: str, **inputs: Any) -> dict[str, Any]:
     """A node of the probe, which takes its settings as JSON."""
     links = {name: value for name, value in inputs.items() if is_link(value)}
     spec = {name: value for name, value in inputs.items() if name not in links} | {"links": list(links)}

@@ -103,9 +103,10 @@ def test_one_whose_editor_has_gone_ends_after_the_run_in_hand(server):
 def judged(pictures, seconds=(1, 1, 1, 1), quantized=False):
     """A comparison whose runs have given pictures of these levels."""
     decode = {"2": CLIP["2"], "5": node("EmptyLatentImage"), "6": CLIP["6"], "7": CLIP["7"]}
-    plan = pack("rocm_ninodes.workflows.comparing").plan_comparison(decode, pack("nodes.host.catalog").kind_of)
+    plan = pack("rocm_ninodes.comparison.prompts").pairing_of(decode, pack("nodes.host.catalog").kind_of)
     comparison = pack("nodes.compare.session").Comparison(plan, len(seconds) // 2 - 1)
-    comparison.quantized, comparison.precisions[True] = quantized, {"fp32"}
+    comparison.quantized = quantized
+    comparison.sampler_precisions = {"fp32"}
     for number, (level, time) in enumerate(zip(pictures, seconds, strict=True)):
         comparison.readings[number]["6"] = pack("rocm_ninodes.device.meter").Reading(time)
         comparison.keep(number, 0, [level * torch.linspace(0.5, 1, 192).view(1, 8, 8, 3)])
@@ -151,6 +152,6 @@ def test_another_packs_saver_in_the_way_is_refused(monkeypatch):
     monkeypatch.setitem(nodes.NODE_CLASS_MAPPINGS, "Both", type("Both", (), members))
     workflow = {"2": CLIP["2"], "5": node("EmptyLatentImage"), "6": CLIP["6"], "b": node("Both", images=["6", 0])}
     with pytest.raises(NinodesError, match='"Both" may save files on each run'):
-        pack("rocm_ninodes.workflows.comparing").plan_comparison(
+        pack("rocm_ninodes.comparison.prompts").pairing_of(
             workflow | {"7": node("PreviewImage", images=["b", 0])}, pack("nodes.host.catalog").kind_of
         )

@@ -10,7 +10,7 @@ from comfy_host import on_one_host, pack
 from PIL import Image
 from switch_server import CLIP, OFF, SAVER, SWITCH, changed, fresh, meddle, messages, pixels, run, wait_until, with_lora
 
-from rocm_ninodes.accuracy import sampled_bound
+from rocm_ninodes.accuracy import bound_for
 from rocm_ninodes.errors import NinodesError
 from rocm_ninodes.workflows.building import node
 from rocm_ninodes.workflows.convert import convert
@@ -230,7 +230,7 @@ def test_every_report_is_true_and_its_advice_does_what_it_says(server):
         if "The picture is exact" in text:
             server.call(SWITCH, OFF)
             apart = np.abs(pixels(entries[-1]) - pixels(run(server, convert(workflow, to_stock=True).workflow))).max()
-            assert apart <= sampled_bound(["fp32"], ["fp32"]).largest, text
+            assert apart <= bound_for(["fp32"], ["fp32"]).largest, text
         for step in re.findall(r"^  \d\. (.*)", text, re.MULTILINE):
             followed, new_setting, promise = follow(step, workflow, setting)
             server.call(SWITCH, new_setting)

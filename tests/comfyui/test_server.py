@@ -11,9 +11,10 @@ from PIL import Image
 from places import COMFYUI, MODELS
 from switch_server import changed, messages
 
+from rocm_ninodes.bench.runner import run_once
 from rocm_ninodes.bench.workflows import image_workflow, video_workflow, with_ours
 from rocm_ninodes.commands.server import Host, serve
-from rocm_ninodes.workflows.building import instrument, node
+from rocm_ninodes.workflows.building import node, probe_node
 from rocm_ninodes.workflows.legacy import SUCCESSORS
 
 IMAGE = image_workflow("seeded_flux.safetensors", 16, 2)
@@ -39,15 +40,7 @@ def picture(server, workflow):
 
 def test_the_main_job_convolves_in_fp32_where_stock_uses_bf16(server):
     def convolved_in(workflow):
-        prefix = server.folder / f"trace{time.monotonic_ns()}"
-        probe = instrument(
-            "",
-            node=workflow["decode"]["class_type"],
-            prefix=str(prefix),
-            conditions=["profile"],
-            **workflow["decode"]["inputs"],
-        )
-        server.run({**workflow, "decode": probe})
+        prefix = run_once(server, workflow, ["decode"], "profile")[0]["decode"].prefix
         events = json.loads(prefix.with_suffix(".trace.json").read_bytes())["traceEvents"]
         return {event["args"]["Input type"][0] for event in events if event.get("name") == "aten::convolution"}
 
@@ -94,7 +87,7 @@ def test_a_prompt_of_the_earlier_pack_runs_without_it(server):
 
 
 def test_cancel_ends_a_long_decode_within_it(server):
-    workflow = with_ours({**IMAGE, "sample": instrument("Noise", shape=[60, 16, 8, 8])})
+    workflow = with_ours({**IMAGE, "sample": probe_node("Noise", shape=[60, 16, 8, 8])})
     *heard, end = messages(server, saving(workflow), cancel_in="decode")
     bars = [message["data"] for message in heard if message["type"] == "progress"]
     assert (end["type"], end["data"]["node_id"]) == ("execution_interrupted", "decode")
@@ -105,21 +98,11 @@ def test_cancel_ends_a_long_decode_within_it(server):
 def test_50_mixed_jobs_leave_memory_flat_and_stock_unchanged(server):
     def resident():
         server.call("/free", {"unload_models": True, "free_memory": True})
-        server.run(
-            {
-                "settle": instrument(
-                    "",
-                    node="NinodesProbeNoise",
-                    prefix=str(server.folder / str(time.monotonic_ns())),
-                    conditions=[],
-                    shape=[1],
-                )
-            }
-        )
+        run_once(server, {"settle": probe_node("Noise", shape=[1])}, ["settle"])
         return psutil.Process(server.process.pid).memory_info().rss
 
     before, outcomes, memory = [picture(server, each) for each in (IMAGE, VIDEO)], [], []
-    wrong = {**VIDEO, "sample": instrument("Noise", shape=[1, 4, 2, 4, 4])}
+    wrong = {**VIDEO, "sample": probe_node("Noise", shape=[1, 4, 2, 4, 4])}
     endless = changed(VIDEO, "sample", steps=9999)
     for index in range(50):
         workflow = [VIDEO, wrong, changed(VIDEO, "sample", cfg=1.0), endless, IMAGE][index % 5]

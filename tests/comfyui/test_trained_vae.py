@@ -24,7 +24,7 @@ def vaes():
     fetched()
     with torch.inference_mode():
         stock, ours = (call(node, vae_name=trained.NAME) for node in ("VAELoader", "NinodesVAELoader"))
-        return stock, ours, pack("nodes.probe.instruments").in_fp64(stock)
+        return stock, ours, pack("nodes.probe.measuring").in_fp64(stock)
 
 
 @pytest.mark.parametrize("name", PICTURES)

@@ -13,7 +13,6 @@ from safetensors.torch import load_file, save_file
 from switch_server import SWITCH, changed
 
 from rocm_ninodes.accuracy import EXACT
-from rocm_ninodes.bench.case import Case, Variant
 from rocm_ninodes.bench.runner import run_once
 from rocm_ninodes.bench.workflows import video_workflow, with_ours
 from rocm_ninodes.commands.server import Host, serve
@@ -49,8 +48,7 @@ def test_fp8_with_a_lora_under_dynamic_vram_matches_stock_through_the_shipped_ke
     with serve(Host(COMFYUI, flags=flags, environment=settings), [MODELS, tmp_path / "models"]) as server:
 
         def result(workflow, key):
-            kept, _ = run_once(server, Case("", "", {}, [key]), Variant(workflow), "keep")
-            return np.load(kept[key].with_suffix(".npy"))
+            return run_once(server, workflow, [key], "keep")[0][key].result().numpy()
 
         without_lora, expected = result(plain, "sample"), result(stock, "sample")
         server.call(SWITCH, {"on": True})
@@ -78,7 +76,7 @@ def test_a_cpu_runs_the_fused_attention_when_it_is_forced_and_bench_has_its_case
     options = ["--size=tiny", "--flag=--cpu", "--flag=--fp16-vae", "--comfyui", COMFYUI, "--models", MODELS]
     options.append("--flag=--use-pytorch-cross-attention")  # the default on gfx1151
     status, output = cli("bench", "h3-decode", "wan-step", "attention", *options, "--out", tmp_path)
-    assert (status, output.count("The results agree")) == (0, 3), output
+    assert (status, output.count("same result")) == (0, 3), output
     results = json.loads((tmp_path / "results.json").read_bytes())
     assert results["cases"]["h3-decode"]["variants"]["ours"]["nodes"]["decode"]["choices"] == [{"fused attention": 2}]
     assert sum(any(word in row["text"] for word in ("33,600", "WAN 14B", "H3")) for row in results["targets"]) == 4

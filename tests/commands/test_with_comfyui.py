@@ -46,7 +46,7 @@ def test_the_demo_takes_a_users_comfyui_and_checkpoint_and_leaves_them_alone(tmp
     result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     ending = " ".join(result.stdout.partition("In short:")[2].split())
-    assert all(words in ending for words in ("The results agree", "Our time goes to", "For our decode, precision"))
+    assert all(words in ending for words in ("same result", "Our time goes to", "For our decode, precision"))
     assert "target" not in result.stdout
     assert "Weights: seeded_flux_narrow.safetensors" in result.stdout
     assert {path.name for path in tmp_path.glob("*.png")} == {"flux-stock.png", "flux-ours.png", "flux-ours-bf16.png"}

@@ -9,13 +9,14 @@ import pytest
 import torch
 from places import ROOT
 
+from rocm_ninodes.accuracy import bound_for
 from rocm_ninodes.bench.cases import CASES, SIZES, Setup
-from rocm_ninodes.bench.checking import bound_for, fault_of
 from rocm_ninodes.bench.forecasting import with_fewer_steps, with_forecast
 from rocm_ninodes.bench.report import render
-from rocm_ninodes.bench.results import baseline_of, is_slower, load_results, regressions
+from rocm_ninodes.bench.results import baseline_of, load_results, regressions
 from rocm_ninodes.bench.targets import judge
 from rocm_ninodes.bench.workflows import seeded_files
+from rocm_ninodes.comparison.judging import is_slower, likeness_of
 from rocm_ninodes.workflows.building import node
 from rocm_ninodes.workflows.twins import is_link
 
@@ -190,7 +191,8 @@ def test_a_forecast_goes_before_every_sampler_and_fewer_steps_divides_every_coun
 def test_a_result_is_judged_by_a_bound_that_suits_its_precisions(change, precisions, samples, words):
     pixels = np.random.default_rng(0).random((32, 32, 3))
     result = None if (changed := change(pixels)) is None else torch.tensor(changed.copy())
-    fault = fault_of(result, torch.tensor(pixels), bound_for([{"precisions": precisions, "samples": samples}]))
+    bound = bound_for(precisions, []) if samples else bound_for([], precisions)
+    fault = likeness_of(result, torch.tensor(pixels), bound).fault
     assert words in fault if words else fault is None
 
 
@@ -204,7 +206,7 @@ def test_a_wrong_result_misses_every_target_of_its_case_on_any_device(results):
     old = copy.deepcopy(results)
     decode_of(results, "ours")["fault"] = "gave NaN or infinity"
     statuses, page = told(results)
-    assert (statuses, "OUR RESULT IS WRONG" in page, "x as fast" in page) == ({"missed"}, True, False)
+    assert (statuses, "OUR RESULT IS WRONG" in page, "as fast" in page) == ({"missed"}, True, False)
     assert {row["status"] for row in judge(results["cases"], {"cuda"}) if "decode 512" in row["text"]} == {"missed"}
     assert regressions(old, results) == ["decode-512: decode (ours) gave NaN or infinity"]
 
@@ -221,10 +223,11 @@ def test_a_fallback_is_named_and_meets_nothing(results):
 def test_noise_is_no_gain_and_only_like_is_compared_with_like(results):
     decode_of(results, "stock")["seconds"], decode_of(results, "ours")["seconds"] = [8, 12.8, 22.9], [9.9, 10, 10.1]
     page = told(results)[1]
-    assert page.index("The runs are too noisy to tell which is faster") < page.index("<table")
-    assert [words for words in ("1.28x", "gfx1151, ", "decode 1024", "no difference") if words in page] == []
+    assert page.index("in runs that are too noisy to tell which is faster") < page.index("<table")
+    unsaid = ("1.28x", "1.28 times", "as long as", "gfx1151, ", "decode 1024", "no difference")
+    assert [words for words in unsaid if words in page] == []
     decode_of(results, "stock")["seconds"] = [9.8, 10.1, 10.2]
-    assert "There is no difference beyond the noise" in told(results)[1]
+    assert "ROCm took as long as stock" in told(results)[1]
     labels = ["stock", "stock, unfolding", "ours, unfolding", "ours, bf16", "ours, 169 frames"]
     assert [baseline_of(each, labels) for each in labels] == [None, None, "stock, unfolding", "stock", None]
 

@@ -1,17 +1,18 @@
-"""The prompts that compare one workflow with stock: each side once to warm up, then timed."""
+"""Adding the instruments to a prompt, and finding the two sides of a user's workflow."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from ..errors import NinodesError
-from .building import node, sources_of
-from .convert import convert
-from .kinds import OUR_PACK, STOCK_PACK, Catalog, Prompt, TypedPrompt, UnreadableError
-from .twins import BLENDING, PASS_THROUGH, SWITCHED
+from ..records.outcome import OURS, STOCK
+from ..workflows.building import node, sources_of
+from ..workflows.convert import convert
+from ..workflows.kinds import OUR_PACK, STOCK_PACK, Catalog, Prompt, TypedPrompt, UnreadableError
+from ..workflows.twins import BLENDING, PASS_THROUGH, SWITCHED
 
 STOPWATCH, KEEP, LOOK = "RocmCompareStopwatch", "RocmCompareKeep", "RocmCompareLook"
-SIDES = STOCK, OURS = "stock", "ours"
+SIDES = (STOCK, OURS)
 _OWN_ID = "rocm-compare"
 _MEDIA = ("IMAGE", "VIDEO", "LATENT")
 _NETWORKS = ("VAE", "UPSCALE_MODEL", "LATENT_UPSCALE_MODEL")
@@ -19,9 +20,30 @@ _FRESH = "rocm_compare_run"
 """An input that no node declares. ComfyUI passes it to none, but it keeps the node from being served from the cache."""
 
 
+def instrumented(
+    prompt: Prompt, stopwatch: dict[str, Any], stages: Mapping[str, Iterable[str]], kept: Sequence[list[Any]]
+) -> dict[str, Any]:
+    """A copy for the run that `stopwatch` names, which hands what the `kept` links carry to its comparison.
+
+    `stages` has the nodes that run again although ComfyUI has their result, each with its inputs that take a model.
+    """
+    tag = {name: stopwatch["inputs"][name] for name in ("comparison", "run")}
+    nodes = {key: {**entry, "inputs": dict(entry.get("inputs", {}))} for key, entry in prompt.items()}
+    nodes[_OWN_ID] = stopwatch
+    for index, link in enumerate(kept):
+        nodes[f"{_OWN_ID}-result-{index}"] = node(KEEP, value=link, index=index, **tag)
+    for key, models in stages.items():
+        inputs = nodes[key]["inputs"]
+        inputs[_FRESH] = "{comparison} {run}".format(**tag)
+        for name in models:
+            nodes[look := f"{_OWN_ID}-{key}-{name}"] = node(LOOK, value=inputs[name], stage=key, **tag)
+            inputs[name] = [look, 0]
+    return nodes
+
+
 @dataclass(frozen=True)
-class Plan:
-    """Ids are those of the user's workflow."""
+class Pairing:
+    """A user's workflow as each side runs it, with the ids that the user's has."""
 
     sides: dict[str, TypedPrompt]
     pictures: list[list[Any]]
@@ -33,27 +55,20 @@ class Plan:
         return any(self.sides[STOCK].name(key) in BLENDING for key in self.sides[STOCK].nodes)
 
     def prompt(self, side: str, comparison: str, run: int) -> dict[str, Any]:
-        """For one run. It saves nothing, and runs every stage again."""
-        typed, tag = self.sides[side], {"comparison": comparison, "run": run}
-        nodes = {key: {**node, "inputs": dict(node.get("inputs", {}))} for key, node in typed.nodes.items()}
-        nodes[_OWN_ID] = node(STOPWATCH, **tag, side=side)
-        for index, link in enumerate(self.pictures):
-            nodes[f"{_OWN_ID}-picture-{index}"] = node(KEEP, value=link, index=index, **tag)
-        for key in stage_nodes(typed):
-            nodes[key]["inputs"][_FRESH] = f"{comparison} {run}"
-            for name, link in typed.takes(key, "VAE", "MODEL", "GUIDER").items():
-                nodes[look := f"{_OWN_ID}-{key}-{name}"] = node(LOOK, value=link, **tag)
-                nodes[key]["inputs"][name] = [look, 0]
-        return nodes
+        """The prompt of one run. It saves nothing, and runs every stage again."""
+        typed = self.sides[side]
+        stages = {key: typed.takes(key, "VAE", "MODEL", "GUIDER") for key in stage_nodes(typed)}
+        stopwatch = node(STOPWATCH, comparison=comparison, run=run, side=side)
+        return instrumented(typed.nodes, stopwatch, stages, self.pictures)
 
 
 def tag_of(prompt: Prompt) -> Mapping[str, Any]:
-    """The "comparison", the "run" and the "side" of one of a plan's prompts. It is empty for any other."""
+    """The inputs of a prompt's stopwatch, such as its "comparison" and its "side". Empty if it has none."""
     stopwatch = prompt.get(_OWN_ID)
     return tag if isinstance(stopwatch, dict) and isinstance(tag := stopwatch.get("inputs"), dict) else {}
 
 
-def plan_comparison(prompt: Prompt, catalog: Catalog) -> Plan:
+def pairing_of(prompt: Prompt, catalog: Catalog) -> Pairing:
     """Stock's side has none of our nodes. Ours has those that the user has placed, and runs with the switch on."""
     try:
         prompt = _around_savers(TypedPrompt(prompt, catalog))
@@ -79,7 +94,7 @@ def plan_comparison(prompt: Prompt, catalog: Catalog) -> Plan:
         raise NinodesError(
             "Nothing would run differently, because this workflow has no stock loader, sampler or VAE node."
         )
-    return Plan(sides, pictures)
+    return Pairing(sides, pictures)
 
 
 def stage_nodes(typed: TypedPrompt) -> Iterator[str]:
@@ -113,7 +128,8 @@ def _around_savers(typed: TypedPrompt) -> Prompt:
 
 def _pictures(typed: TypedPrompt) -> list[list[Any]]:
     """The last pictures on the way to each output. A video is made of them by a node in between."""
-    stages, found = set(stage_nodes(typed)), []
+    stages = set(stage_nodes(typed))
+    found = []
     waiting = [key for key, kind in typed.kinds.items() if kind.is_output]
     seen = set(waiting)
     for key in waiting:
