@@ -22,6 +22,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from ...rocm_ninodes.bench.gauges import TodaysAttention, flop_counter, measure_exactly, unfolding
+from ...rocm_ninodes.bench.workflows import MODEL_FOLDERS
 from ...rocm_ninodes.device.meter import Reading
 from ...rocm_ninodes.hardware import describe
 from ...rocm_ninodes.ledger.tracer import Tracer
@@ -37,7 +38,6 @@ from ..run.recording import weight_sample
 from ..run.running import RECENT
 
 _RACED = {candidate.name for field in (choice.CANDIDATES, linear.CANDIDATES, rewrites.REWRITES) for candidate in field}
-_FILE_INPUTS = {"ckpt_name": "checkpoints", "unet_name": "diffusion_models", "vae_name": "vae"}
 _CONDITIONS: dict[str, Any] = {
     "unfolding": unfolding,
     "today's attention": TodaysAttention,
@@ -149,8 +149,8 @@ def in_fp64(vae: Any) -> Any:
 
 
 def _drop_cached_pages(inputs: dict[str, Any]) -> None:
-    for name in _FILE_INPUTS.keys() & inputs.keys():
-        if hasattr(os, "posix_fadvise") and (path := folder_paths.get_full_path(_FILE_INPUTS[name], inputs[name])):
+    for name in MODEL_FOLDERS.keys() & inputs.keys():
+        if hasattr(os, "posix_fadvise") and (path := folder_paths.get_full_path(MODEL_FOLDERS[name], inputs[name])):
             with open(path, "rb") as file:
                 os.fsync(file.fileno())
                 os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)

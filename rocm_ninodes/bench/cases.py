@@ -17,6 +17,7 @@ SIZES = ("full", "small", "tiny")
 H3 = "h3-decode"
 ATTENTION_TOKENS, ATTENTION_HEADS = 33_600, 40
 """Of WAN 2.2 14B at 640x640x81."""
+_FLUX_VAE = "seeded_flux_vae.safetensors"
 _UNFOLDING = ("stock, unfolding", "ours, unfolding")
 _TODAY = ("today's attention",)
 """Targets are set against today's stock, which an older host would flatter."""
@@ -39,10 +40,15 @@ class Setup:
         return (full, small, tiny)[SIZES.index(self.size)]
 
 
+def _sides(stock: Workflow, keys: Sequence[str] | None = None, on_stock: tuple[str, ...] = ()) -> dict[str, Variant]:
+    """Stock under the conditions `on_stock`, and ours with our twins in place of all nodes or of those in `keys`."""
+    return {STOCK: Variant(stock, on_stock), OURS: Variant(with_ours(stock, keys))}
+
+
 def _pair(setup: Setup, stock: Workflow, keys: Sequence[str] | None = None) -> dict[str, Variant]:
     """Stock and ours; and where stock decodes in 16 bits, ours in that dtype too."""
-    ours = with_ours(stock, keys)
-    variants = {STOCK: Variant(stock), OURS: Variant(ours)}
+    variants = _sides(stock, keys)
+    ours = variants[OURS].workflow
     if setup.stock_vae_dtype != "fp32":
         for label, precision in ((OURS, "fp32"), (f"{OURS}, {setup.stock_vae_dtype}", setup.stock_vae_dtype)):
             decode = node(ours["decode"]["class_type"], **ours["decode"]["inputs"], precision=precision)
@@ -72,7 +78,7 @@ def _decode(setup: Setup, vae: str, shape: list[int], title: str, baselines: Seq
 def _image_decode(edge: int, baselines: Sequence[str], setup: Setup) -> Case:
     edge = setup.pick(edge, edge * 3 // 4, edge // 8)
     shape = [1, 16, edge // 8, edge // 8]
-    return _decode(setup, "seeded_flux_vae.safetensors", shape, f"Flux VAE decode, {edge}x{edge}", baselines)
+    return _decode(setup, _FLUX_VAE, shape, f"Flux VAE decode, {edge}x{edge}", baselines)
 
 
 def _video_decode(setup: Setup) -> Case:
@@ -91,12 +97,8 @@ def _other_video(
 
 
 def _small_pictures(edge: int, batch: int, setup: Setup) -> Case:
-    return _decode(
-        setup,
-        "seeded_flux_vae.safetensors",
-        [batch, 16, edge // 8, edge // 8],
-        f"Flux VAE decode, {batch} of {edge}x{edge}",
-    )
+    shape = [batch, 16, edge // 8, edge // 8]
+    return _decode(setup, _FLUX_VAE, shape, f"Flux VAE decode, {batch} of {edge}x{edge}")
 
 
 def _video_length(setup: Setup) -> Case:
@@ -121,9 +123,8 @@ def _encode(vae: str, name: str, frames: int, edge: int, setup: Setup) -> Case:
         "pixels": probe_node("Noise", shape=[frames, edge, edge, 3]),
         "encode": node("VAEEncode", pixels=["pixels", 1], vae=["vae", 0]),
     }
-    ours = with_ours(stock, ["encode"])
     title = f"{name} VAE encode, {edge}x{edge}" + (f"x{frames}" if frames > 1 else "")
-    return Case(title, "seeded, full-size", {STOCK: Variant(stock), OURS: Variant(ours)}, ["encode"])
+    return Case(title, "seeded, full-size", _sides(stock, ["encode"]), ["encode"])
 
 
 def _upscale(setup: Setup) -> Case:
@@ -161,8 +162,7 @@ def _load(setup: Setup) -> Case:
 
 def _load_small(setup: Setup) -> Case:
     stock = {"load": node("CheckpointLoaderSimple", ckpt_name="seeded_flux.safetensors")}
-    variants = {STOCK: Variant(stock), OURS: Variant(with_ours(stock))}
-    return Case("Checkpoint load, 163 MB, cached", "seeded: a tiny Flux, and a full-size VAE", variants, ["load"])
+    return Case("Checkpoint load, 163 MB, cached", "seeded: a tiny Flux, and a full-size VAE", _sides(stock), ["load"])
 
 
 def _flux(setup: Setup) -> Case:
@@ -191,10 +191,8 @@ def _wan(setup: Setup) -> Case:
 def _wan_sampling(setup: Setup) -> Case:
     whole = _wan(setup)
     stock = {key: entry for key, entry in whole.variants[STOCK].workflow.items() if key not in ("load vae", "decode")}
-    variants = {STOCK: Variant(stock), OURS: Variant(with_ours(stock, ["sample"]))}
-    return Case(
-        whole.title.replace("workflow", "sampling"), whole.weights.partition(", and")[0], variants, ["sample"], True
-    )
+    title = whole.title.replace("workflow", "sampling")
+    return Case(title, whole.weights.partition(", and")[0], _sides(stock, ["sample"]), ["sample"], counted=True)
 
 
 def _attention(setup: Setup) -> Case:
@@ -213,7 +211,7 @@ def _wan_step(setup: Setup) -> Case:
     seeded, size = setup.pick(("seeded_wan_14b.safetensors", "2 layers of WAN 14B's width"), tiny, tiny)
     stock = video_workflow(setup.wan_model or seeded, "", edge, frames, 1)
     del stock["load vae"], stock["decode"]
-    variants = {STOCK: Variant(stock, _TODAY), OURS: Variant(with_ours(stock, ["sample"]))}
+    variants = _sides(stock, ["sample"], _TODAY)
     return Case(f"One WAN step, {edge}x{edge}x{frames}", setup.wan_model or f"seeded: {size}", variants, ["sample"])
 
 
@@ -227,7 +225,7 @@ def _fp8_sampling(setup: Setup) -> Case:
         "empty": node("EmptyLatentImage", width=edge, height=edge, batch_size=1),
         "sample": sampler_node(4, 1.0),
     }
-    variants = {STOCK: Variant(stock, _TODAY), OURS: Variant(with_ours(stock, ["sample"]))}
+    variants = _sides(stock, ["sample"], _TODAY)
     return Case(f"Sampling in fp8, {edge}x{edge}, 4 steps", f"seeded: {size}, in scaled fp8", variants, ["sample"])
 
 
@@ -242,7 +240,7 @@ def _h3_decode(setup: Setup) -> Case:
         f"MiniMax H3 decode, {16 * shape[2]}x{16 * shape[1]}x{max(1, shape[0] // 5 * 17 + 5) if shape[0] > 1 else 1}"
     )
     weights = f"seeded: {layers} of its 36 layers, at width {64 * heads} of 2048"
-    return Case(title, weights, {STOCK: Variant(stock, _TODAY), OURS: Variant(with_ours(stock))}, ["decode"])
+    return Case(title, weights, _sides(stock, None, _TODAY), ["decode"])
 
 
 def _forecast(setup: Setup) -> Case:
@@ -252,7 +250,7 @@ def _forecast(setup: Setup) -> Case:
     if not weights and setup.size == "full":
         weights = "seeded: 12 blocks of Flux's width, and a full-size VAE"
         stock["load"] = node("UNETLoader", unet_name="seeded_flux_deep.safetensors", weight_dtype="default")
-        stock["load vae"] = node("VAELoader", vae_name="seeded_flux_vae.safetensors")
+        stock["load vae"] = node("VAELoader", vae_name=_FLUX_VAE)
         stock["decode"] = node("VAEDecode", samples=["sample", 0], vae=["load vae", 0])
         stock |= {key: probe_node("Prompt", model=["load", 0], text=key) for key in ("positive", "negative")}
     measured = ["sample", "decode"]
@@ -273,8 +271,7 @@ def _trained(setup: Setup) -> Case:
         "sample": node("KSampler", **sampler_node(20, 1.0)["inputs"] | links),
         "sheet": probe_node("Sheet", samples=["sample", 0]),
     }
-    variants = {STOCK: Variant(stock), OURS: Variant(with_ours(stock))}
-    return Case("Pictures of 32x32, 20 steps", "trained: google/ddpm-cifar10-32", variants, ["sample", "sheet"])
+    return Case("Pictures of 32x32, 20 steps", "trained: google/ddpm-cifar10-32", _sides(stock), ["sample", "sheet"])
 
 
 TRAINED = "trained"
@@ -283,7 +280,7 @@ CASES: dict[str, Callable[[Setup], Case]] = {
     "decode-512": partial(_image_decode, 512, [*_UNFOLDING, "stock, tiled"]),
     "decode-1024": partial(_image_decode, 1024, []),
     "decode-2048": partial(_image_decode, 2048, []),
-    "encode": partial(_encode, "seeded_flux_vae.safetensors", "Flux", 1, 512),
+    "encode": partial(_encode, _FLUX_VAE, "Flux", 1, 512),
     "video-decode": _video_decode,
     "decode-64": partial(_small_pictures, 64, 8),
     "decode-256": partial(_small_pictures, 256, 1),

@@ -27,7 +27,7 @@ from .results import COLUMNS, FORMAT, MAGIC, Results, rows
 from .runner import file_stem, machine_facts, output_count, run_case
 from .summary import sentences
 from .targets import judge
-from .workflows import seeded_files
+from .workflows import MODEL_FOLDERS, seeded_files
 
 MIN_RUNS = 3
 _TRAINED_SPEED = 4.0
@@ -62,10 +62,7 @@ def run_benchmark(host: Host, request: Request) -> Results:
     labels = case_labels([name for name in request.names if name not in CASES])
     own = {name: _user_case(Path(name), label, request.forecast) for name, label in labels.items()}
     models = request.models or cache_dir() / "seeded-v1"
-    for folder in (
-        request.out,
-        *(models / kind for kind in ("checkpoints", "diffusion_models", "upscale_models", "vae")),
-    ):
+    for folder in (request.out, *(models / kind for kind in MODEL_FOLDERS.values())):
         folder.mkdir(parents=True, exist_ok=True)
 
     checkpoint, extra = request.checkpoint, None

@@ -3,7 +3,7 @@
 import math
 import operator
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import median
 from typing import Any
 
@@ -17,6 +17,12 @@ from .results import fallbacks, faults
 Cases = Mapping[str, Any]
 MET, MISSED, UNMEASURED = "met", "missed", "not measurable here"
 _OUTPUT_GROWTH = (169 - 17) * 320 * 320 * 3 * 4
+_UNFOLDING = "stock, unfolding"
+_LONG = "ours, 169 frames"
+_CPU = ("cpu",)
+_GPU = ("gfx1151",)
+_FLUX = (*_GPU, "--checkpoint")
+_WAN = (*_GPU, "--wan-model")
 
 
 @dataclass(frozen=True)
@@ -55,9 +61,24 @@ def _saving(case: str, field: str, *nodes: str) -> Callable[[Cases], float]:
     return lambda cases: 100 * (1 - _ratio(case, OURS, STOCK, field, *nodes)(cases))
 
 
+def _seconds(text: str, case: str, limit: float, needs: tuple[str, ...], *node: str) -> Target:
+    return Target(text, _figure(case, OURS, "seconds", *node), "<=", limit, None, needs)
+
+
+def _share(
+    text: str, case: str, node: str, limit: float, aim: float | None, needs: tuple[str, ...], field: str = "seconds"
+) -> Target:
+    """Our figure, as a share of stock's."""
+    return Target(text, _ratio(case, OURS, STOCK, field, node), "<=", limit, aim, needs)
+
+
+def _fewer_operations(text: str, case: str, limit: float, aim: float | None, *nodes: str) -> Target:
+    return Target(f"{text}: % fewer operations", _saving(case, "flops", *nodes), ">=", limit, aim, _CPU)
+
+
 def _speed(text: str, case: str, baseline: str, limit: float, aim: float | None, node: str = "decode") -> Target:
-    figure, clear = _ratio(case, baseline, _like(baseline), "seconds", node), _clear(case, baseline, node)
-    return Target(f"{text}: speed against {baseline}", figure, ">=", limit, aim, ("cpu",), clear)
+    figure = _ratio(case, baseline, _like(baseline), "seconds", node)
+    return Target(f"{text}: speed against {baseline}", figure, ">=", limit, aim, _CPU, _clear(case, baseline, node))
 
 
 def _less_time(text: str, case: str, limit: float, needs: tuple[str, ...], *node: str) -> Target:
@@ -79,83 +100,59 @@ def _clear(case: str, baseline: str, *node: str) -> Callable[[Cases], bool]:
 
 def _memory(text: str, case: str, baseline: str, limit: float, aim: float) -> Target:
     figure = _ratio(case, _like(baseline), baseline, "peak_bytes", "decode")
-    return Target(f"{text}: memory against {baseline}", figure, "<=", limit, aim, ("cpu",))
+    return Target(f"{text}: memory against {baseline}", figure, "<=", limit, aim, _CPU)
 
 
 def _error(text: str, case: str, node: str) -> Target:
-    return Target(f"{text}: largest difference", _figure(case, OURS, "difference", node), "<=", EXACT, None, ("cpu",))
+    return Target(f"{text}: largest difference", _figure(case, OURS, "difference", node), "<=", EXACT, None, _CPU)
 
 
 def _length_memory(cases: Cases) -> float:
-    long, short = (
-        _figure("video-length", label, "peak_bytes", "decode")(cases) for label in ("ours, 169 frames", OURS)
-    )
+    long, short = (_figure("video-length", label, "peak_bytes", "decode")(cases) for label in (_LONG, OURS))
     return (long - short) / _OUTPUT_GROWTH
 
 
 def _attention_rate(cases: Cases) -> float:
-    return (
-        4 * ATTENTION_TOKENS**2 * ATTENTION_HEADS * 128 / 1e12 / _figure("attention", OURS, "seconds", "attend")(cases)
-    )
+    teraflops = 4 * ATTENTION_TOKENS**2 * ATTENTION_HEADS * 128 / 1e12
+    return teraflops / _figure("attention", OURS, "seconds", "attend")(cases)
 
 
 def _memory_share(cases: Cases) -> float:
     return 100 * max(_figure(case, OURS, "memory_share")(cases) for case in ("flux", "wan") if case in cases)
 
 
-_UNFOLDING, _CPU, _GPU = "stock, unfolding", ("cpu",), ("gfx1151",)
-_FLUX, _WAN = ("gfx1151", "--checkpoint"), ("gfx1151", "--wan-model")
+def _load_memory(cases: Cases) -> float:
+    return _figure("load", OURS, "peak_bytes", "load")(cases) / _figure("load", OURS, "model_bytes", "load")(cases)
+
+
+def _small_decode(case: str, run: str, field: str, limit: float) -> Target:
+    target = _share(f"{case}: {run} time against stock", case, "decode", limit, None, _CPU, field)
+    return replace(target, any_route=case == "decode-64")
+
+
+_MIXED_TIME = _ratio("upscale", f"{OURS}, mixed", STOCK, "seconds", "upscale")
+_READ_TIME = _ratio("load", OURS, "plain read", "seconds", "load")
 TARGETS = (
     _less_time("gfx1151, Flux 1024x1024: % less time", "flux", 78, _FLUX),
-    Target("gfx1151, Flux 1024x1024: seconds", _figure("flux", OURS, "seconds"), "<=", 110, None, _FLUX),
-    Target("gfx1151, Flux checkpoint load: seconds", _figure("flux", OURS, "seconds", "load"), "<=", 30, None, _FLUX),
+    _seconds("gfx1151, Flux 1024x1024: seconds", "flux", 110, _FLUX),
+    _seconds("gfx1151, Flux checkpoint load: seconds", "flux", 30, _FLUX, "load"),
     _less_time("gfx1151, WAN 320x320x17: % less time", "wan", 5.6, _WAN),
-    Target(
-        "gfx1151, WAN 320x320x17: sampling seconds", _figure("wan", OURS, "seconds", "sample"), "<=", 93, None, _WAN
-    ),
-    Target(
-        "gfx1151, decode 1024x1024: seconds", _figure("decode-1024", OURS, "seconds", "decode"), "<=", 10, None, _GPU
-    ),
-    Target(
-        "gfx1151, decode 2048x2048: seconds", _figure("decode-2048", OURS, "seconds", "decode"), "<=", 10, None, _GPU
-    ),
-    Target(
-        "gfx1151, decode 320x320x17: seconds", _figure("video-decode", OURS, "seconds", "decode"), "<=", 10, None, _GPU
-    ),
+    _seconds("gfx1151, WAN 320x320x17: sampling seconds", "wan", 93, _WAN, "sample"),
+    _seconds("gfx1151, decode 1024x1024: seconds", "decode-1024", 10, _GPU, "decode"),
+    _seconds("gfx1151, decode 2048x2048: seconds", "decode-2048", 10, _GPU, "decode"),
+    _seconds("gfx1151, decode 320x320x17: seconds", "video-decode", 10, _GPU, "decode"),
     Target("gfx1151, attention at 33,600 tokens, packing included: TFLOPS", _attention_rate, ">=", 26, 35, _GPU),
-    Target(
-        "gfx1151, one step of WAN 14B at 640x640x81: speed against today's stock",
-        _ratio("wan-step", STOCK, OURS, "seconds", "sample"),
-        *(">=", 1.35, 1.75, _GPU, _clear("wan-step", STOCK, "sample")),
+    replace(
+        _speed("", "wan-step", STOCK, 1.35, 1.75, "sample"),
+        text="gfx1151, one step of WAN 14B at 640x640x81: speed against today's stock",
+        needs=_GPU,
     ),
-    Target(
-        "gfx1151, MiniMax H3 decode: time against today's stock",
-        _ratio(H3, OURS, STOCK, "seconds", "decode"),
-        *("<=", 1.05, 0.9, _GPU),
-    ),
-    Target(
-        "gfx1151, MiniMax H3 decode: memory against stock",
-        *(_ratio(H3, OURS, STOCK, "peak_bytes", "decode"), "<=", 1.1, None, _GPU),
-    ),
-    Target(
-        "gfx1151, sampling in fp8: time against today's stock",
-        *(_ratio("fp8-sampling", OURS, STOCK, "seconds", "sample"), "<=", 0.85, None, _GPU),
-    ),
-    *(
-        Target(
-            f"gfx1151, upscale{text} against stock",
-            _ratio("upscale", side, STOCK, field, "upscale"),
-            "<=",
-            limit,
-            aim,
-            _GPU,
-        )
-        for text, side, field, limit, aim in (
-            (": time", OURS, "seconds", 0.4, 0.2),
-            (" in mixed: time", f"{OURS}, mixed", "seconds", 0.3, 0.12),
-            (": memory", OURS, "peak_bytes", 0.5, None),
-        )
-    ),
+    _share("gfx1151, MiniMax H3 decode: time against today's stock", H3, "decode", 1.05, 0.9, _GPU),
+    _share("gfx1151, MiniMax H3 decode: memory against stock", H3, "decode", 1.1, None, _GPU, "peak_bytes"),
+    _share("gfx1151, sampling in fp8: time against today's stock", "fp8-sampling", "sample", 0.85, None, _GPU),
+    _share("gfx1151, upscale: time against stock", "upscale", "upscale", 0.4, 0.2, _GPU),
+    Target("gfx1151, upscale in mixed: time against stock", _MIXED_TIME, "<=", 0.3, 0.12, _GPU),
+    _share("gfx1151, upscale: memory against stock", "upscale", "upscale", 0.5, None, _GPU, "peak_bytes"),
     Target("gfx1151, workflows: % of RAM in use", _memory_share, "<=", 100 * MEMORY_SHARE, None, _GPU),
     _less_time("forecast at speed 5: % less sampling time", "forecast", 78, (), "sample"),
     _less_time("gfx1151, Flux 1024x1024 with forecast: % less time", "forecast", 78, _FLUX),
@@ -172,36 +169,17 @@ TARGETS = (
     _speed("video decode", "video-decode", STOCK, 1.8, 3),
     _speed("video decode", "video-decode", _UNFOLDING, 4, 7),
     _memory("video decode", "video-decode", _UNFOLDING, 0.6, 0.4),
-    *(
-        target
-        for text, case in (("LTX decode", "ltx-decode"), ("Hunyuan decode", "hunyuan-decode"))
-        for target in (
-            _error(text, case, "decode"),
-            _speed(text, case, STOCK, 2, 3),
-            _memory(text, case, _UNFOLDING, 0.6, 0.2),
-        )
-    ),
-    *(
-        Target(
-            f"{case}: {label} time against stock",
-            _ratio(case, OURS, STOCK, field, "decode"),
-            "<=",
-            limit,
-            None,
-            _CPU,
-            any_route=case == "decode-64",
-        )
-        for case in ("decode-64", "decode-256")
-        for label, field, limit in (("warm", "seconds", 1.1), ("first", "first_seconds", 1.5))
-    ),
-    Target(
-        "9.9x the frames: time",
-        _ratio("video-length", "ours, 169 frames", OURS, "seconds", "decode"),
-        "<=",
-        11.4,
-        None,
-        _CPU,
-    ),
+    _error("LTX decode", "ltx-decode", "decode"),
+    _speed("LTX decode", "ltx-decode", STOCK, 2, 3),
+    _memory("LTX decode", "ltx-decode", _UNFOLDING, 0.6, 0.2),
+    _error("Hunyuan decode", "hunyuan-decode", "decode"),
+    _speed("Hunyuan decode", "hunyuan-decode", STOCK, 2, 3),
+    _memory("Hunyuan decode", "hunyuan-decode", _UNFOLDING, 0.6, 0.2),
+    _small_decode("decode-64", "warm", "seconds", 1.1),
+    _small_decode("decode-64", "first", "first_seconds", 1.5),
+    _small_decode("decode-256", "warm", "seconds", 1.1),
+    _small_decode("decode-256", "first", "first_seconds", 1.5),
+    Target("9.9x the frames: time", _ratio("video-length", _LONG, OURS, "seconds", "decode"), "<=", 11.4, None, _CPU),
     Target("9.9x the frames: added memory over added output", _length_memory, "<=", 1.15, None, _CPU),
     _error("encode", "encode", "encode"),
     _speed("encode", "encode", STOCK, 1.3, 2, "encode"),
@@ -209,37 +187,15 @@ TARGETS = (
     _speed("video encode", "video-encode", STOCK, 1.3, 2, "encode"),
     _error("upscale", "upscale", "upscale"),
     _speed("upscale", "upscale", _UNFOLDING, 1.5, None, "upscale"),
-    Target("upscale: time against stock", _ratio("upscale", OURS, STOCK, "seconds", "upscale"), "<=", 1, None, _CPU),
+    _share("upscale: time against stock", "upscale", "upscale", 1, None, _CPU),
     _speed("load", "load", STOCK, 1.3, None, "load"),
     _speed("load", "load", "stock, no mmap", 2, None, "load"),
-    Target(
-        "load: time against a plain read (an aim)",
-        _ratio("load", OURS, "plain read", "seconds", "load"),
-        "<=",
-        1.1,
-        None,
-        _CPU,
-    ),
-    Target(
-        "load: memory against the model's size",
-        lambda cases: (
-            _figure("load", OURS, "peak_bytes", "load")(cases) / _figure("load", OURS, "model_bytes", "load")(cases)
-        ),
-        *("<=", 1.15, 1.05, _CPU),
-    ),
-    Target(
-        "small load: time against stock", _ratio("load-small", OURS, STOCK, "seconds", "load"), "<=", 1.1, None, _CPU
-    ),
+    Target("load: time against a plain read (an aim)", _READ_TIME, "<=", 1.1, None, _CPU),
+    Target("load: memory against the model's size", _load_memory, "<=", 1.15, 1.05, _CPU),
+    _share("small load: time against stock", "load-small", "load", 1.1, None, _CPU),
     _error("WAN sampling", "wan-sampling", "sample"),
-    Target("WAN sampling: % fewer operations", _saving("wan-sampling", "flops", "sample"), ">=", 4, 5.6, _CPU),
-    Target(
-        "WAN sampling and decode: % fewer operations",
-        _saving("wan", "flops", "sample", "decode"),
-        ">=",
-        5.6,
-        None,
-        _CPU,
-    ),
+    _fewer_operations("WAN sampling", "wan-sampling", 4, 5.6, "sample"),
+    _fewer_operations("WAN sampling and decode", "wan", 5.6, None, "sample", "decode"),
 )
 
 
@@ -263,7 +219,8 @@ def judge(cases: Cases, conditions: set[str]) -> list[dict[str, Any]]:
 
 
 def _judge(target: Target, cases: Cases, conditions: set[str]) -> dict[str, Any]:
-    watched, lacking = _Watched(cases), [need for need in (*target.needs, "full size") if need not in conditions]
+    watched = _Watched(cases)
+    lacking = [need for need in (*target.needs, "full size") if need not in conditions]
     try:
         figure = target.figure(watched)
     except (KeyError, TypeError, ValueError, ZeroDivisionError):

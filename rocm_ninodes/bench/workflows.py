@@ -8,8 +8,9 @@ from ..commands.server import Workflow
 from ..workflows.building import node, probe_node
 from ..workflows.twins import PREFIX, WIDGETS
 
-_FOLDERS = {"ckpt_name": "checkpoints", "unet_name": "diffusion_models", "vae_name": "vae"}
-_FOLDERS["model_name"] = "upscale_models"
+MODEL_FOLDERS = {"ckpt_name": "checkpoints", "unet_name": "diffusion_models", "vae_name": "vae"}
+MODEL_FOLDERS["model_name"] = "upscale_models"
+"""By the input of a loader that names a file."""
 
 
 def with_ours(workflow: Workflow, keys: Sequence[str] | None = None) -> Workflow:
@@ -65,5 +66,9 @@ def seeded_files(workflows: Sequence[Workflow]) -> list[str]:
     """The seeded model files that workflows name, each with its folder."""
     inputs = (item for workflow in workflows for entry in workflow.values() for item in entry["inputs"].items())
     return sorted(
-        {f"{_FOLDERS[key]}/{name}" for key, name in inputs if key in _FOLDERS and str(name).startswith("seeded_")}
+        {
+            f"{MODEL_FOLDERS[key]}/{name}"
+            for key, name in inputs
+            if key in MODEL_FOLDERS and str(name).startswith("seeded_")
+        }
     )

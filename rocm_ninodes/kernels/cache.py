@@ -28,7 +28,6 @@ _FAULTS = {
 class Compiled:
     """A code object in the cache."""
 
-    variant: Variant
     binary: Path
     metadata: Path
     resources: dict[str, int]
@@ -106,4 +105,4 @@ def read(variant: Variant, target: str, folder: Path) -> Compiled | None:
         return None
     resources = json.loads(entry["facts"])
     seconds = resources.pop("seconds")
-    return Compiled(variant, binary, metadata, resources, seconds)
+    return Compiled(binary, metadata, resources, seconds)

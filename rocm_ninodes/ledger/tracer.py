@@ -1,7 +1,6 @@
 """Recording every torch operation of a run, with its time, its arithmetic and the bytes that it touches."""
 
 import hashlib
-import math
 import time
 from collections.abc import Callable
 from typing import Any
@@ -12,9 +11,9 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves
 
 from ..bench.gauges import flop_counter
+from ..device.operands import READS, stored_bytes
 from .trace import Operation
 
-_READS = ("_local_scalar_dense", "equal", "nonzero")
 _WRITE_ONLY = ("copy_", "zero_", "fill_")
 
 
@@ -37,7 +36,7 @@ class Tracer(TorchDispatchMode):
 
     def counts(self) -> dict[str, int]:
         """Of the run so far. A wait is a value that Python reads, for which it would wait on a GPU."""
-        waits = sum(operation.name in _READS for operation in self.operations)
+        waits = sum(operation.name in READS for operation in self.operations)
         return {
             "operations": len(self.operations),
             "bytes": sum(operation.bytes for operation in self.operations),
@@ -75,12 +74,3 @@ def _described(value: object) -> object:
     if isinstance(value, Tensor):
         return tuple(value.shape), value.dtype
     return value if isinstance(value, int | float | str | torch.dtype) else None
-
-
-def stored_bytes(tensor: Tensor) -> int:
-    """Without the repeats of a broadcast or of overlapping windows."""
-    if tensor.layout != torch.strided or tensor.numel() == 0:
-        return tensor.numel() * tensor.element_size()
-    steps = list(zip(tensor.shape, tensor.stride(), strict=True))
-    reach = 1 + sum((size - 1) * stride for size, stride in steps)
-    return min(reach, math.prod(size for size, stride in steps if stride)) * tensor.element_size()

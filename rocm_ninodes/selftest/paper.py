@@ -13,20 +13,16 @@ import torch
 from torch import Tensor, empty_strided
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from ..device.operands import tensors_in
+from ..device.operands import READS, stored_bytes, tensors_in
 from ..device.rates import Rates
 from ..kernels.operation import Variant
-from ..ledger.tracer import stored_bytes
 from ..operations.attention.rewrites import as_stock_lays_out
 
 RATES = Rates()
 """`benchmarks.models` may put an owner's in their place."""
 LAUNCH = 10e-6
-ATTENTION, COMPOSITE = (
-    torch.ops.aten.scaled_dot_product_attention.default,
-    torch._C.DispatchKey.CompositeImplicitAutograd,
-)
-READS = ("_local_scalar_dense", "equal", "nonzero")
+ATTENTION = torch.ops.aten.scaled_dot_product_attention.default
+COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _PRODUCTS = ("mm", "bmm", "addmm", "baddbmm", "baddbmm_")
 _WRITE_ONLY = ("copy_", "zero_", "fill_", "new_zeros", "new_full", "zeros_like")
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ..accuracy import error_of, result_bound
+from ..comparison.judging import spread
 from ..device.blas import LIBRARIES, is_in_use, no_switch, preferring
 from ..device.trials import SkippedError, WrongError
 from ..policy import DTYPES, MIXED, policy_for
@@ -102,7 +103,7 @@ def _measured(rig: Rig, decode: Callable[[], Tensor], expected: Tensor, precisio
     kernels: KernelTimes = {}
     return {
         "seconds": median(seconds),
-        "spread": (max(seconds) - min(seconds)) / median(seconds),
+        "spread": spread(seconds),
         "paper seconds": on_paper(rig, decode, kernels) if rig.full else None,
         "error": error.largest,
         "kernels": kernels,

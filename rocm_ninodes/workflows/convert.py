@@ -13,9 +13,10 @@ from typing import Any
 
 from ..errors import NinodesError
 from ..text import opened, read_bytes, write_atomically
-from .files import PNG, document_of, is_api_format, places, with_workflows
+from .files import document_of, is_api_format, places
 from .graph import Graph, Node, graphs_in
 from .legacy import CHOICES, LEGACY, ONLY_DISPLAY, WITHOUT_SUCCESSOR, Successor, successor_of
+from .media import PNG, with_workflows
 from .removal import remove_api_node, remove_ui_node
 from .twins import OWN_DEFAULTS, PASS_THROUGH, PREFIX, REPORT, SAMPLERS, WIDGETS, is_link
 
@@ -109,9 +110,8 @@ def convert_file(source: Path, target: Path, *, to_stock: bool = False) -> Conve
     for workflow, replace in places(root):
         results.append(convert(workflow, to_stock=to_stock))
         replace(results[-1].workflow)
-    shown = [
-        result for result in results if not is_api_format(result.workflow)
-    ] or results  # the other format repeats it
+    # The API format only repeats what the UI format says.
+    shown = [result for result in results if not is_api_format(result.workflow)] or results
     result = Conversion(shown[0].workflow)
     for part in shown:
         for name in ("changes", "left", "swapped", "lost"):

@@ -9,14 +9,11 @@ from typing import Any, BinaryIO
 
 from ..errors import NinodesError
 from ..text import check_size, opened, parse_json
-from .media import MAX_TEXT, PNG, reader_of, with_workflows
-
-__all__ = ["PNG", "document_of", "is_api_format", "places", "read_workflow", "with_workflows", "workflows_in"]
+from .media import MAX_TEXT, reader_of
 
 MAX_MEDIA = 2 << 30
 """For a picture or an animation. JSON, in a file of its own or inside one of those, has MAX_TEXT."""
 _DEPTH = 6
-Workflows = dict[str, dict[str, Any]]
 
 
 class NoWorkflowError(NinodesError):
@@ -34,18 +31,14 @@ def is_api_format(workflow: Mapping[str, Any]) -> bool:
 def read_workflow(path: Path) -> dict[str, Any]:
     """A file's workflow, in the API format if it has that."""
     with opened(path) as file:
-        found = _by_format(document_of(file, path.name)[0])
-    for key, node in found.get("prompt", {}).items():
+        found = [workflow for workflow, _ in places([document_of(file, path.name)[0]])]
+    prompt = next(filter(is_api_format, found), {})
+    for key, node in prompt.items():
         if "class_type" not in node:
             raise NinodesError(
                 f"Node {key} of {path.name} has no type. Install its pack, and export the workflow again."
             )
-    return found.get("prompt") or found["workflow"]
-
-
-def workflows_in(data: bytes, name: str) -> Workflows:
-    """A file's workflows, by the keyword that a PNG would hold each under. There is at least one."""
-    return _by_format(document_of(io.BytesIO(data), name)[0])
+    return prompt or found[0]
 
 
 def document_of(file: BinaryIO, name: str) -> tuple[Any, bool]:
@@ -100,8 +93,3 @@ def _is_workflow(value: Any) -> bool:
         nodes = value.values()
         return all(isinstance(n.get("class_type", ""), str) and isinstance(n.get("inputs"), dict) for n in nodes)
     return isinstance(value.get("nodes"), list)
-
-
-def _by_format(document: Any) -> Workflows:
-    found = [workflow for workflow, _ in places([document])]
-    return {"prompt" if is_api_format(workflow) else "workflow": workflow for workflow in reversed(found)}

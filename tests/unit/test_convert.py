@@ -1,4 +1,5 @@
 import copy
+import io
 import json
 import os
 import struct
@@ -10,9 +11,10 @@ from places import COMFYUI, ROOT
 from rocm_ninodes.errors import NinodesError
 from rocm_ninodes.workflows.building import node
 from rocm_ninodes.workflows.convert import convert
-from rocm_ninodes.workflows.files import PNG, read_workflow, workflows_in
+from rocm_ninodes.workflows.files import document_of, read_workflow
 from rocm_ninodes.workflows.graph import graphs_in
 from rocm_ninodes.workflows.legacy import legacy_title
+from rocm_ninodes.workflows.media import PNG
 from rocm_ninodes.workflows.twins import WIDGETS
 
 API = {
@@ -246,7 +248,8 @@ def test_a_png_keeps_its_picture_and_gets_both_workflows_converted(cli, tmp_path
     for name in ("out.png", "out.json"):
         assert cli("convert", tmp_path / "in.png", "-o", tmp_path / name)[0] == 0
     data = (tmp_path / "out.png").read_bytes()
-    assert workflows_in(data, "") == {"prompt": convert(API).workflow, "workflow": convert(graph).workflow}
+    held, _ = document_of(io.BytesIO(data), "")
+    assert held == {"prompt": convert(API).workflow, "workflow": convert(graph).workflow}
     assert data.endswith(png(other)[33:])
     assert json.loads((tmp_path / "out.json").read_bytes()) == convert(graph).workflow
 

@@ -20,7 +20,7 @@ from rocm_ninodes.errors import NinodesError
 from rocm_ninodes.ledger.gates import prove_all
 from rocm_ninodes.workflows.building import node
 from rocm_ninodes.workflows.convert import convert, convert_file
-from rocm_ninodes.workflows.files import workflows_in
+from rocm_ninodes.workflows.files import document_of
 
 API = {
     "1": node("CheckpointLoaderSimple", ckpt_name="маяк.safetensors"),
@@ -164,7 +164,7 @@ def test_a_mutated_picture_gives_a_result_or_a_message(start, data):
     file = bytearray(start + data.draw(st.binary(max_size=40)) if start else webp())
     at = data.draw(st.integers(min(12, len(file)), len(file)))
     file[at : at + 2] = data.draw(st.binary(max_size=3))
-    assert result_or_message(lambda: workflows_in(bytes(file), "file"))
+    assert result_or_message(lambda: document_of(io.BytesIO(file), "file"))
 
 
 MINE = ["ninodes-bench/results.json", "example_workflows/mine.json", "data/captured/local/a.pkl", "nodes/notes.txt"]

@@ -130,7 +130,7 @@ def test_the_cached_files_are_what_tritons_launcher_opens(built, monkeypatch):
 
 @pytest.mark.parametrize("fault", [{"vgpr_spill_count": 1}, {"uses_dynamic_stack": 1}, {"shared_bytes": 65537}])
 def test_a_wasteful_code_object_is_rejected(fault):
-    clean = cache.Compiled(ALL[0], None, None, {"shared_bytes": 65536, "vgpr_spill_count": 0}, 0)
+    clean = cache.Compiled(None, None, {"shared_bytes": 65536, "vgpr_spill_count": 0}, 0)
     assert clean.fault is None
     assert dataclasses.replace(clean, resources={**clean.resources, **fault}).fault
 
