@@ -13,10 +13,10 @@ import folder_paths
 from torch import Size, Tensor
 
 from ...rocm_ninodes.errors import UnsupportedError, is_out_of_memory
-from ...rocm_ninodes.loading.formats import Format, naming_of, quantization_of, scaled_shapes
+from ...rocm_ninodes.loading.formats import Diagnosis, naming_of, quantization_of, scaled_shapes
 from ...rocm_ninodes.loading.header import Header, read_header
 from ...rocm_ninodes.loading.holes import check_filled
-from ...rocm_ninodes.loading.identity import HEAD_BYTES, bad_file, container_of, kind_of
+from ...rocm_ninodes.loading.identity import HEAD_BYTES, bad_file, container_of, model_kind
 from ...rocm_ninodes.loading.lazy import lazy_state_dict
 from ...rocm_ninodes.loading.pickles import check_named, unreadable
 from ...rocm_ninodes.loading.reader import Reader
@@ -44,9 +44,9 @@ class ModelFile:
     kind: str | None
     tensors: dict[str, Tensor]
     metadata: dict[str, str] | None
-    quantization: Format | None = None
+    quantization: Diagnosis | None = None
     """One that ComfyUI does not read."""
-    naming: Format | None = None
+    naming: Diagnosis | None = None
     """Another program's, which ComfyUI may not read."""
     scaled: frozenset[Size] = frozenset()
     """The shapes of the weights that need a scale."""
@@ -90,7 +90,7 @@ def model_files(run: Run, folder: str, names: Sequence[str]) -> Iterator[list[Mo
                 tensors, metadata = stack.enter_context(lazy_state_dict(reader, header.entries)), header.metadata
                 readers.append(reader)
             form = quantization_of(tensors, metadata, known_quantizations()), naming_of(tensors), scaled_shapes(tensors)
-            opened.append(ModelFile(name, path, kind_of(tensors), tensors, metadata, *form))
+            opened.append(ModelFile(name, path, model_kind(tensors), tensors, metadata, *form))
         if reasons := dict.fromkeys(header for header in headers if isinstance(header, str)):
             run.outcome.route, run.outcome.reason = STOCK, " and ".join(reasons)
         yield opened

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from torch import nn
 
 from ...rocm_ninodes.errors import RAW_ERRORS, NinodesError, is_out_of_memory
-from ...rocm_ninodes.loading.formats import REPACKAGED, UNREAD_SCALES, Format, holds_bare_numbers, shard_of
+from ...rocm_ninodes.loading.formats import REPACKAGED, UNREAD_SCALES, Diagnosis, holds_bare_numbers, shard_of
 from ...rocm_ninodes.loading.identity import bad_file, wrong_kind
 from ..host.quantized import is_quantized
 from ..run.fallback import is_own_failure
@@ -66,7 +66,7 @@ def _unusable(files: Sequence[ModelFile]) -> NinodesError | None:
     return next((_is(file, found) for file, found in formats if found), None)
 
 
-def _is(file: ModelFile, found: Format) -> NinodesError:
+def _is(file: ModelFile, found: Diagnosis) -> NinodesError:
     return bad_file(file.name, f"is {found.what}", found.advice)
 
 

@@ -9,7 +9,7 @@ import comfy.model_management as management
 from ...rocm_ninodes.hardware import describe
 from ...rocm_ninodes.kernels.launch import kernel_status
 from ...rocm_ninodes.report.account import Account, Stage
-from ...rocm_ninodes.report.stages import Trace, stages_of
+from ...rocm_ninodes.report.stages import Observations, stages_of
 from ...rocm_ninodes.report.wording import Report, report
 from ...rocm_ninodes.workflows.kinds import TypedPrompt
 from ...rocm_ninodes.workflows.twins import REPORT
@@ -36,7 +36,7 @@ def account_of(job: Job, events: Mapping[str, Any] | None = None) -> Account:
     found = {key: run for key, name in signatures.items() if (run := history.MEMORY.find(prompt_id, key, name))}
     fresh = {key for key, run in found.items() if (run.prompt_id, run.key) == (prompt_id, key)}
     outcomes = {key: run.outcomes for key, run in found.items() if key in fresh or not stopped}
-    trace = Trace(prompt, sorted(outputs), outcomes, fresh, complete=not history.MEMORY.has_forgotten)
+    trace = Observations(prompt, sorted(outputs), outcomes, fresh, complete=not history.MEMORY.has_forgotten)
     if watch := lived.watch:
         trace = replace(trace, started=set(watch.reached), elapsed=dict(watch.elapsed), logged=dict(watch.logged))
     stages = [

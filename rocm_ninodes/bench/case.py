@@ -7,7 +7,7 @@ from ..commands.server import Workflow
 
 
 @dataclass(frozen=True)
-class Variant:
+class CaseVariant:
     """A workflow, and the conditions that the probe sets up around its measured nodes."""
 
     workflow: Workflow
@@ -22,7 +22,7 @@ class Case:
 
     title: str
     weights: str
-    variants: Mapping[str, Variant]
+    variants: Mapping[str, CaseVariant]
     measured: Sequence[str]
     counted: bool = False
     """Whether one more run counts the floating-point operations."""

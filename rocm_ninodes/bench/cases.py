@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from ..commands.server import Workflow
 from ..records.outcome import OURS, STOCK
 from ..workflows.building import node, probe_node
-from .case import Case, Variant
+from .case import Case, CaseVariant
 from .forecasting import with_forecast
 from .workflows import image_workflow, sampler_node, video_workflow, with_ours
 
@@ -40,19 +40,21 @@ class Setup:
         return (full, small, tiny)[SIZES.index(self.size)]
 
 
-def _sides(stock: Workflow, keys: Sequence[str] | None = None, on_stock: tuple[str, ...] = ()) -> dict[str, Variant]:
+def _sides(
+    stock: Workflow, keys: Sequence[str] | None = None, on_stock: tuple[str, ...] = ()
+) -> dict[str, CaseVariant]:
     """Stock under the conditions `on_stock`, and ours with our twins in place of all nodes or of those in `keys`."""
-    return {STOCK: Variant(stock, on_stock), OURS: Variant(with_ours(stock, keys))}
+    return {STOCK: CaseVariant(stock, on_stock), OURS: CaseVariant(with_ours(stock, keys))}
 
 
-def _pair(setup: Setup, stock: Workflow, keys: Sequence[str] | None = None) -> dict[str, Variant]:
+def _pair(setup: Setup, stock: Workflow, keys: Sequence[str] | None = None) -> dict[str, CaseVariant]:
     """Stock and ours; and where stock decodes in 16 bits, ours in that dtype too."""
     variants = _sides(stock, keys)
     ours = variants[OURS].workflow
     if setup.stock_vae_dtype != "fp32":
         for label, precision in ((OURS, "fp32"), (f"{OURS}, {setup.stock_vae_dtype}", setup.stock_vae_dtype)):
             decode = node(ours["decode"]["class_type"], **ours["decode"]["inputs"], precision=precision)
-            variants[label] = Variant({**ours, "decode": decode})
+            variants[label] = CaseVariant({**ours, "decode": decode})
     return variants
 
 
@@ -66,10 +68,10 @@ def _decode(setup: Setup, vae: str, shape: list[int], title: str, baselines: Seq
     variants = _pair(setup, stock, ["decode"])
     for label in (STOCK, OURS):
         if setup.cpu and f"{label}, unfolding" in baselines:
-            variants[f"{label}, unfolding"] = Variant(variants[label].workflow, ("unfolding",))
+            variants[f"{label}, unfolding"] = CaseVariant(variants[label].workflow, ("unfolding",))
     if "stock, tiled" in baselines:
         sizes = {"tile_size": max(64, shape[-1] * 4), "overlap": 64, "temporal_size": 64, "temporal_overlap": 8}
-        variants["stock, tiled"] = Variant(
+        variants["stock, tiled"] = CaseVariant(
             {**stock, "decode": node("VAEDecodeTiled", **links, **sizes)}, comparable=False
         )
     return Case(title, "seeded, full-size", variants, ["decode"])
@@ -104,7 +106,7 @@ def _small_pictures(edge: int, batch: int, setup: Setup) -> Case:
 def _video_length(setup: Setup) -> Case:
     edge = setup.pick(320, 96, 16)
 
-    def variant(latent_frames: int, kind: str) -> Variant:
+    def variant(latent_frames: int, kind: str) -> CaseVariant:
         case = _decode(setup, "seeded_wan_vae_narrow.safetensors", [1, 16, latent_frames, edge // 8, edge // 8], "")
         return case.variants[kind]
 
@@ -135,14 +137,14 @@ def _upscale(setup: Setup) -> Case:
         "upscale": node("ImageUpscaleWithModel", upscale_model=["load", 0], image=["pixels", 1]),
     }
     ours = with_ours(stock)
-    variants = {STOCK: Variant(stock), OURS: Variant(ours)}
+    variants = {STOCK: CaseVariant(stock), OURS: CaseVariant(ours)}
     if setup.cpu:
         variants |= {
-            label: Variant(side, ("unfolding",)) for label, side in zip(_UNFOLDING, (stock, ours), strict=True)
+            label: CaseVariant(side, ("unfolding",)) for label, side in zip(_UNFOLDING, (stock, ours), strict=True)
         }
     else:
         mixed = node(ours["upscale"]["class_type"], **ours["upscale"]["inputs"], precision="mixed")
-        variants[f"{OURS}, mixed"] = Variant({**ours, "upscale": mixed})
+        variants[f"{OURS}, mixed"] = CaseVariant({**ours, "upscale": mixed})
     return Case(f"ESRGAN 4x, {edge}x{edge}", "seeded, 1 block" if name else "seeded, full-size", variants, ["upscale"])
 
 
@@ -152,10 +154,10 @@ def _load(setup: Setup) -> Case:
     name, weights = setup.pick(large, large, ("seeded_flux.safetensors", "seeded, tiny"))
     stock = {"load": node("UNETLoader", unet_name=name, weight_dtype="default")}
     variants = {
-        STOCK: Variant(stock, ("cold",)),
-        OURS: Variant(with_ours(stock), ("cold",)),
-        "stock, no mmap": Variant(stock, ("cold", "no mmap")),
-        "plain read": Variant({"load": probe_node("PlainRead", unet_name=name)}, ("cold",), comparable=False),
+        STOCK: CaseVariant(stock, ("cold",)),
+        OURS: CaseVariant(with_ours(stock), ("cold",)),
+        "stock, no mmap": CaseVariant(stock, ("cold", "no mmap")),
+        "plain read": CaseVariant({"load": probe_node("PlainRead", unet_name=name)}, ("cold",), comparable=False),
     }
     return Case("Diffusion model load, cold file cache", weights, variants, ["load"])
 
@@ -199,7 +201,9 @@ def _attention(setup: Setup) -> Case:
     tokens, heads = setup.pick((ATTENTION_TOKENS, ATTENTION_HEADS), (2048, 2), (64, 1))
     given = {"heads": probe_node("Heads", tokens=tokens, heads=heads)}
     variants = {
-        label: Variant({**given, "attend": probe_node("Attention", qkv=["heads", 0], ours=label == OURS)}, conditions)
+        label: CaseVariant(
+            {**given, "attend": probe_node("Attention", qkv=["heads", 0], ours=label == OURS)}, conditions
+        )
         for label, conditions in ((STOCK, _TODAY), (OURS, ()))
     }
     return Case(f"Attention, {heads} heads of 128 on {tokens:,} tokens", "none: seeded noise", variants, ["attend"])
@@ -254,12 +258,12 @@ def _forecast(setup: Setup) -> Case:
         stock["decode"] = node("VAEDecode", samples=["sample", 0], vae=["load vae", 0])
         stock |= {key: probe_node("Prompt", model=["load", 0], text=key) for key in ("positive", "negative")}
     measured = ["sample", "decode"]
-    variants = {STOCK: Variant(stock), OURS: Variant(with_forecast(with_ours(stock, measured), 5))}
+    variants = {STOCK: CaseVariant(stock), OURS: CaseVariant(with_forecast(with_ours(stock, measured), 5))}
     title = f"Image workflow, {edge}x{edge}, 20 steps, forecast at speed 5"
     return Case(title, weights or "seeded, tiny", variants, measured)
 
 
-def trained_model(count: int = 3) -> dict[str, Any]:
+def trained_node(count: int = 3) -> dict[str, Any]:
     """The node that loads the small trained model, after downloading it if need be."""
     return probe_node("Trained", count=count)
 
@@ -267,7 +271,7 @@ def trained_model(count: int = 3) -> dict[str, Any]:
 def _trained(setup: Setup) -> Case:
     links = {"positive": ["load", 1], "negative": ["load", 1], "latent_image": ["load", 2]}
     stock = {
-        "load": trained_model(setup.pick(6, 6, 3)),
+        "load": trained_node(setup.pick(6, 6, 3)),
         "sample": node("KSampler", **sampler_node(20, 1.0)["inputs"] | links),
         "sheet": probe_node("Sheet", samples=["sample", 0]),
     }

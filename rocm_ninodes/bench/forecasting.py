@@ -11,7 +11,7 @@ from ..commands.server import Server, Workflow
 from ..records.outcome import OURS, STOCK
 from ..workflows.building import node
 from ..workflows.twins import PREFIX, is_link
-from .case import Case, Variant
+from .case import Case, CaseVariant
 from .runner import run_once
 
 FORECAST, FEWER = "forecast", "fewer steps"
@@ -51,10 +51,10 @@ def forecasting(server: Server, case: Case, speed: float) -> Case:
     ours = case.variants[OURS].workflow
     if (forecast := with_forecast(ours, speed)) == ours:
         return case
-    variants = {STOCK: case.variants[STOCK], FORECAST: Variant(forecast)}
+    variants = {STOCK: case.variants[STOCK], FORECAST: CaseVariant(forecast)}
     real, steps = _steps(probed.record for probed in run_once(server, forecast, case.measured)[0].values())
     if real and real < steps and (fewer := with_fewer_steps(ours, steps / real)) != ours:
-        variants[FEWER] = Variant(fewer, comparable=False)
+        variants[FEWER] = CaseVariant(fewer, comparable=False)
     return replace(case, title=f"{case.title}, forecast at speed {speed:g}", variants=variants, counted=False)
 
 

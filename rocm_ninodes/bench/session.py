@@ -19,8 +19,8 @@ from ..text import printable, table, write_atomically
 from ..workflows.convert import convert
 from ..workflows.files import is_api_format, read_workflow
 from ..workflows.twins import WIDGETS, is_link
-from .case import Case, Variant
-from .cases import CASES, H3, TRAINED, Setup, trained_model
+from .case import Case, CaseVariant
+from .cases import CASES, H3, TRAINED, Setup, trained_node
 from .forecasting import captions, forecasting, with_forecast
 from .report import TARGET_COLUMNS, machine_text, render, target_rows
 from .results import COLUMNS, FORMAT, MAGIC, Results, rows
@@ -136,7 +136,7 @@ def case_labels(paths: Sequence[str]) -> dict[str, str]:
 
 def _has_trained_model(server: Server) -> bool:
     try:
-        server.run({"load": trained_model()})
+        server.run({"load": trained_node()})
     except NinodesError as error:
         print(printable(f"The trained model could not be downloaded or loaded, so its case is left out. {error}")[:400])
         return False
@@ -155,7 +155,9 @@ def _user_case(path: Path, label: str, speed: float | None) -> Case:
         raise NinodesError(f"{path.name} has no KSampler, SamplerCustom or guider to forecast in.")
     if stock == ours and not speed:
         raise NinodesError(f"{path.name} has no node that this pack replaces, so there is nothing to compare.")
-    return Case(f"Workflow {label}", "the workflow's own", {STOCK: Variant(stock), OURS: Variant(ours)}, measured)
+    return Case(
+        f"Workflow {label}", "the workflow's own", {STOCK: CaseVariant(stock), OURS: CaseVariant(ours)}, measured
+    )
 
 
 def _with_inner_work(server: Server, case: Case) -> Case:

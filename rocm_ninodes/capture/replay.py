@@ -37,7 +37,7 @@ DECISIONS: dict[str, Callable[..., object]] = {
     "race": clear_winner,
     "file type": container_of,
     "header length": header.check_length,
-    "header layout": header.check_layout,
+    "header layout": header.check_spans,
     "completeness": check_complete,
 }
 _RECORDS: dict[str, Callable[..., object]] = {"Hardware": Hardware, "Policy": Policy, "Job": Job}

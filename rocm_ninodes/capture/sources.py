@@ -5,8 +5,8 @@ from typing import Any
 
 from ..workflows.twins import PASS_THROUGH, PREFIX, WIDGETS, is_link
 
-OURS = {*(PREFIX + name for name in WIDGETS), *PASS_THROUGH}
-RUNNABLE = {*OURS, *WIDGETS, "LoraLoader", "LoraLoaderModelOnly", "EasyCache", "CFGNorm", "DifferentialDiffusion"}
+OUR_NODES = {*(PREFIX + name for name in WIDGETS), *PASS_THROUGH}
+RUNNABLE = {*OUR_NODES, *WIDGETS, "LoraLoader", "LoraLoaderModelOnly", "EasyCache", "CFGNorm", "DifferentialDiffusion"}
 RUNNABLE |= {f"ModelSampling{name}" for name in ("SD3", "Flux", "AuraFlow", "Discrete")}
 RUNNABLE |= {
     "UpscaleModelLoader",

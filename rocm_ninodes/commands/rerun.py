@@ -12,7 +12,7 @@ from torch import Tensor
 from ..accuracy import error_of, result_bound
 from ..capture.reader import load_capture
 from ..capture.replay import Settings, Verdict, coherent
-from ..capture.sources import OURS, RUNNABLE
+from ..capture.sources import OUR_NODES, RUNNABLE
 from ..capture.values import TAG
 from ..errors import CaptureError
 from ..policy import MIXED, dtype_name
@@ -61,7 +61,7 @@ def rerunner(host: Host, models: Sequence[Path]) -> Iterator[Rerunner]:
 
 def _workflow(capture: dict[str, Any], path: Path, settings: Settings) -> Workflow | str:
     kind, _, method = capture["node"].partition(".")
-    if kind not in OURS or method not in ("", "decode", "encode"):
+    if kind not in OUR_NODES or method not in ("", "decode", "encode"):
         return "it ran inside a node that is not ours"
     if kind in PASS_THROUGH and not method:
         return "this node only hands on a model or a VAE"

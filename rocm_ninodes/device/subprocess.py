@@ -17,7 +17,7 @@ from typing import Any
 from ..errors import CrashError, NinodesError
 from ..layout import ENGINE
 
-Verdict = dict[str, Any]
+TrialVerdict = dict[str, Any]
 """A "status", and then a "reason" or what the job has measured."""
 PASSED, WRONG, FAILED, CRASHED, SKIPPED = "passed", "wrong", "failed", "crashed", "skipped"
 JOB_SECONDS = 300.0
@@ -35,17 +35,17 @@ def run_each(
     arguments: Sequence[str] = (),
     settings: Mapping[str, str] | None = None,
     checkpoint: Callable[[], None] = lambda: None,
-    on_verdict: Callable[[str, Verdict], None] = lambda job, verdict: None,
-) -> dict[str, Verdict]:
+    on_verdict: Callable[[str, TrialVerdict], None] = lambda job, verdict: None,
+) -> dict[str, TrialVerdict]:
     """Each job's verdict from `main` of a module of the engine. After a crash, a new child goes on with the next.
 
     Raises InterruptedError if a child is stopped from outside. What `checkpoint` or `on_verdict` raises ends
     the child and comes through, with no verdict on the job in hand.
     """
-    verdicts: dict[str, Verdict] = {}
+    verdicts: dict[str, TrialVerdict] = {}
     crashes = 0
 
-    def hear(found: Mapping[str, Verdict]) -> None:
+    def hear(found: Mapping[str, TrialVerdict]) -> None:
         for job in [job for job in found if job not in verdicts]:
             verdicts[job] = found[job]
             on_verdict(job, found[job])
@@ -66,7 +66,9 @@ def run_each(
     return verdicts
 
 
-def work_through(judge: Callable[[str, Mapping[str, Verdict]], Verdict], is_sound: Callable[[], bool]) -> None:
+def work_through(
+    judge: Callable[[str, Mapping[str, TrialVerdict]], TrialVerdict], is_sound: Callable[[], bool]
+) -> None:
     """In the child. `judge` gets a job and the verdicts so far. An error may stick, so it stops unless `is_sound`."""
     folder = Path(sys.argv[1])
     jobs, verdicts = json.loads((folder / _ORDER).read_bytes())
@@ -86,7 +88,7 @@ def end(process: "subprocess.Popen[bytes]") -> None:
         process.wait(EXIT_SECONDS)
 
 
-def _answers(folder: Path) -> dict[str, Verdict | None]:
+def _answers(folder: Path) -> dict[str, TrialVerdict | None]:
     """By job that has started: its verdict, once it has one."""
     return dict(map(json.loads, (folder / _ANSWERS).read_text(encoding="ascii").split("\n")[:-1]))
 
@@ -98,7 +100,7 @@ def _run_child(
     settings: Mapping[str, str],
     checkpoint: Callable[[], None],
     jobs: Sequence[str],
-    hear: Callable[[Mapping[str, Verdict]], None],
+    hear: Callable[[Mapping[str, TrialVerdict]], None],
 ) -> NinodesError | None:
     """Returns a CrashError if the child dies or hangs, and a NinodesError if it raises."""
     # The engine's folder goes on the path of that process only, because an embedded Python ignores PYTHONPATH.
@@ -109,7 +111,7 @@ def _run_child(
     with (folder / "log").open("wb") as log:
         process = subprocess.Popen(command, env={**os.environ, **settings}, stdout=log, stderr=log)
     try:
-        answers: dict[str, Verdict | None] = {}
+        answers: dict[str, TrialVerdict | None] = {}
         heard = time.monotonic()
         while True:
             status = process.poll()

@@ -9,7 +9,7 @@ from ..errors import is_out_of_memory
 from ..hardware import describe, synchronize
 from ..store import Store
 from .flags import strict_math, without_miopen
-from .subprocess import CRASHED, FAILED, PASSED, SKIPPED, WRONG, Verdict
+from .subprocess import CRASHED, FAILED, PASSED, SKIPPED, WRONG, TrialVerdict
 
 
 class SkippedError(Exception):
@@ -34,7 +34,7 @@ def on_trial(name: str) -> Iterator[torch.device]:
             synchronize(device)  # on Windows with ROCm, a process that does not wait for its work hangs as it exits
 
 
-def verdict_of(check: Callable[[], Mapping[str, object] | None], device: torch.device) -> Verdict:
+def verdict_of(check: Callable[[], Mapping[str, object] | None], device: torch.device) -> TrialVerdict:
     """A check returns what it has measured, if anything."""
     try:
         measured = check() or {}
@@ -58,7 +58,7 @@ def is_alive(device: torch.device) -> bool:
         return False
 
 
-def remember(store: Store, key: str, verdict: Verdict) -> None:
+def remember(store: Store, key: str, verdict: TrialVerdict) -> None:
     """Keep True, or how it crashed or was wrong. A plain error may be mended by an install, so it is tried again."""
     if verdict["status"] == PASSED:
         store.put(key, True)

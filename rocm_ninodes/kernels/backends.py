@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from ..device.subprocess import SKIPPED, Verdict
+from ..device.subprocess import SKIPPED, TrialVerdict
 from ..device.trials import SkippedError
 from ..hardware import override_warning
 from ..store import kernel_dir
@@ -36,7 +36,7 @@ class Backend(ABC):
 
     def prepare(
         self, variants: Sequence[Variant], target: str, checkpoint: Callable[[], None]
-    ) -> dict[Variant, Verdict]:
+    ) -> dict[Variant, TrialVerdict]:
         """Make their code objects. Returns the verdicts of those that are not usable."""
         return {}
 
@@ -70,7 +70,7 @@ class _Compiled(Backend):
 
     def prepare(
         self, variants: Sequence[Variant], target: str, checkpoint: Callable[[], None]
-    ) -> dict[Variant, Verdict]:
+    ) -> dict[Variant, TrialVerdict]:
         failed = compile_missing(variants, target, kernel_dir(), checkpoint)
         for variant in variants:
             if (entry := read(variant, target, kernel_dir())) and entry.fault:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from ..device.subprocess import PASSED, Verdict, run_each
+from ..device.subprocess import PASSED, TrialVerdict, run_each
 from ..errors import NinodesError
 from ..text import write_atomically
 from .operation import Variant
@@ -55,12 +55,12 @@ def compiler_version() -> str:
 
 def compile_missing(
     variants: Sequence[Variant], target: str, folder: Path, checkpoint: Callable[[], None] = lambda: None
-) -> dict[Variant, Verdict]:
+) -> dict[Variant, TrialVerdict]:
     """Compile the variants that are absent from the cache or damaged. Returns the verdicts of those that failed."""
     missing, failed = {variant.name: variant for variant in variants if read(variant, target, folder) is None}, {}
     with tempfile.TemporaryDirectory(prefix="rocm-ninodes-", ignore_cleanup_errors=True) as scratch:
 
-        def keep(name: str, verdict: Verdict) -> None:
+        def keep(name: str, verdict: TrialVerdict) -> None:
             if verdict["status"] == PASSED:
                 facts = {key: value for key, value in verdict.items() if key != "status"}
                 _write(missing[name], target, folder, Path(scratch), json.dumps(facts))

@@ -12,12 +12,12 @@ from ..layout import PACK
 from ..text import printable, read_bytes
 
 MAX_BYTES = 1 << 20
-Entry = dict[str, Any]
+LedgerEntry = dict[str, Any]
 MEASURED = "measured"
 _OPS = {"<": operator.lt, "<=": operator.le, "==": operator.eq, ">=": operator.ge, ">": operator.gt}
 
 
-def read_ledger(path: Path) -> list[Entry]:
+def read_ledger(path: Path) -> list[LedgerEntry]:
     """The entries. Raises NinodesError, with every problem, if the schema is broken."""
     from .schema import problems  # it needs pydantic, which `doctor` does without
 
@@ -30,7 +30,7 @@ def read_ledger(path: Path) -> list[Entry]:
     return list(ledger["optimizations"])
 
 
-def own_entries() -> list[Entry]:
+def own_entries() -> list[LedgerEntry]:
     """Those of the ledger that comes with the pack."""
     return list(yaml.safe_load((PACK / "proven_optimizations.yaml").read_bytes())["optimizations"])
 

@@ -17,7 +17,7 @@ from ..comparison.judging import is_slower
 from ..errors import NinodesError
 from ..text import printable, read_bytes
 from .arithmetic import can_repeat, change_since
-from .entries import MEASURED, Entry, condition_text, holds, read_ledger
+from .entries import MEASURED, LedgerEntry, condition_text, holds, read_ledger
 from .testing import FAILED, PASSED, run_tests
 from .trace import Trace, read_trace
 
@@ -26,7 +26,7 @@ from .trace import Trace, read_trace
 class Proof:
     """An entry, and the folder that its paths start from."""
 
-    entry: Entry
+    entry: LedgerEntry
     root: Path
     replayed: set[Path] = field(default_factory=set)
     tested: Mapping[str, str] = field(default_factory=dict)

@@ -31,7 +31,7 @@ JOIN rocpd_string name ON name.id = op.description_id JOIN ninodes_op_cost cost 
 """
 
 
-class Operation(NamedTuple):
+class TracedCall(NamedTuple):
     """Times are nanoseconds from the start of the traced run."""
 
     name: str
@@ -47,7 +47,7 @@ class Trace:
 
     metadata: dict[str, Any]
     """The device, its measured peaks, the output's shape, and under "metrics" those that no operation shows."""
-    operations: Sequence[Operation]
+    operations: Sequence[TracedCall]
     runs: Sequence[tuple[float, int]]
     """Seconds and peak bytes of runs without the tracer."""
     output: Sequence[float]
@@ -106,7 +106,7 @@ def read_trace(path: Path) -> Trace:
                 raise NinodesError(f"{path.name} has a newer format than this release reads")
             trace = Trace(
                 metadata,
-                [Operation(*row) for row in database.execute(_OPERATIONS)],
+                [TracedCall(*row) for row in database.execute(_OPERATIONS)],
                 database.execute("SELECT seconds, peak_bytes FROM ninodes_run ORDER BY id").fetchall(),
                 [value for (value,) in database.execute("SELECT value FROM ninodes_output ORDER BY id")],
             )

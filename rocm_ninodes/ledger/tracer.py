@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves
 
 from ..bench.gauges import flop_counter
 from ..device.operands import READS, stored_bytes
-from .trace import Operation
+from .trace import TracedCall
 
 _WRITE_ONLY = ("copy_", "zero_", "fill_")
 
@@ -22,7 +22,7 @@ class Tracer(TorchDispatchMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self.operations: list[Operation] = []
+        self.operations: list[TracedCall] = []
         self._calls: list[str] = []
         self._formulas = flop_counter().flop_registry
         self._origin = time.perf_counter_ns()
@@ -32,7 +32,7 @@ class Tracer(TorchDispatchMode):
         with _disable_current_modes():
             start = self._now()
             work()
-            self.operations.append(Operation(name, start, self._now(), 0, moved))
+            self.operations.append(TracedCall(name, start, self._now(), 0, moved))
 
     def counts(self) -> dict[str, int]:
         """Of the run so far. A wait is a value that Python reads, for which it would wait on a GPU."""
@@ -62,7 +62,7 @@ class Tracer(TorchDispatchMode):
             overwrites = name in _WRITE_ONLY or given.get("beta") == 0
             touched = (leaf for leaf in tree_leaves((args[overwrites:], given, result)) if isinstance(leaf, Tensor))
             flops = formula(*args, **given, out_val=result) if formula else 0
-            self.operations.append(Operation(name, start, end, flops, sum(map(stored_bytes, touched))))
+            self.operations.append(TracedCall(name, start, end, flops, sum(map(stored_bytes, touched))))
             self._calls.append(f"{name} {[_described(leaf) for leaf in tree_leaves((args, given))]}")
         return result
 

@@ -19,7 +19,7 @@ _UNSCALED = 16
 _SHARD = re.compile(r"[-_.]0*(\d+)-of-0*(\d+)\.\w+$")
 
 
-class Format(NamedTuple):
+class Diagnosis(NamedTuple):
     """What a file is, as the end of "NAME is ...", and what would load it."""
 
     what: str
@@ -29,18 +29,18 @@ class Format(NamedTuple):
 class _Mark(NamedTuple):
     pattern: str
     """Found in a tensor's name."""
-    format: Format
+    diagnosis: Diagnosis
 
 
-UNREAD_SCALES = Format(
+UNREAD_SCALES = Diagnosis(
     "quantized in a way that this ComfyUI does not read: it would ignore the scales, and the result would be noise",
     "Use the file that the model's template links to, or an fp16 or bf16 version. If it is that one, update ComfyUI.",
 )
 
 
-def _quantized(by: str, loader: str = "") -> Format:
+def _quantized(by: str, loader: str = "") -> Diagnosis:
     advice = f"Load it with {loader}, or use {_PLAIN}." if loader else f"Use {_PLAIN}."
-    return Format(f"quantized with {by}, which ComfyUI's own loaders do not read", advice)
+    return Diagnosis(f"quantized with {by}, which ComfyUI's own loaders do not read", advice)
 
 
 _BITSANDBYTES = "a bitsandbytes loader, such as that of ComfyUI_bitsandbytes_NF4"
@@ -64,7 +64,7 @@ _QUANTIZATIONS = (
 _NAMINGS = (
     _Mark(
         r"^blocks\.0\.(pos_embedding\.embedding|ffn\.gate\.0)\.weight$",
-        Format(
+        Diagnosis(
             "WAN's umt5 text encoder in its original naming, which ComfyUI's own loaders do not read",
             "Load it with ComfyUI-WanVideoWrapper, or use umt5_xxl_fp8_e4m3fn_scaled.safetensors or "
             "umt5_xxl_fp16.safetensors.",
@@ -73,19 +73,19 @@ _NAMINGS = (
     _Mark(
         r"^(condition_embedder|time_text_embed|time_guidance_embed|all_x_embedder)\.|^transformer\.transformer_blocks\."
         r"|^(decoder|encoder)\.(mid_block|up_blocks\.0)\.resnets\.0\.",
-        Format("a model in the naming of the diffusers library, in which this ComfyUI does not know it", REPACKAGED),
+        Diagnosis("a model in the naming of the diffusers library, in which this ComfyUI does not know it", REPACKAGED),
     ),
 )
 
 
 def quantization_of(
     tensors: Mapping[str, Tensor], metadata: Mapping[str, str] | None, readable: Collection[str]
-) -> Format | None:
+) -> Diagnosis | None:
     """A quantization that ComfyUI does not read. `readable` are those of ComfyUI's own that this version does."""
     own = _own_quantizations(tensors, metadata)
     if newer := sorted(own - set(readable)):
         what = f"quantized as {newer[0][:40]!a}, which this version of ComfyUI does not read"
-        return Format(what, f"Update ComfyUI, or use {_PLAIN}.")
+        return Diagnosis(what, f"Update ComfyUI, or use {_PLAIN}.")
     if own:
         return None
     if found := _marked(tensors, _QUANTIZATIONS):
@@ -119,20 +119,20 @@ def holds_bare_numbers(weights: Iterable[Tensor], shapes: Collection[torch.Size]
     )
 
 
-def naming_of(names: Collection[str]) -> Format | None:
+def naming_of(names: Collection[str]) -> Diagnosis | None:
     """Another program's names for a model's weights. ComfyUI reads them for some models, and not for others."""
     return _marked(names, _NAMINGS)
 
 
-def shard_of(file_name: str) -> Format | None:
+def shard_of(file_name: str) -> Diagnosis | None:
     """One of the numbered files into which a model was split."""
     if (found := _SHARD.search(file_name)) and found[2] != "1":
-        return Format(f"only part {found[1]} of {found[2]} of a model, and ComfyUI loads one whole file", REPACKAGED)
+        return Diagnosis(f"only part {found[1]} of {found[2]} of a model, and ComfyUI loads one whole file", REPACKAGED)
     return None
 
 
-def _marked(names: Collection[str], marks: Collection[_Mark]) -> Format | None:
-    return next((mark.format for mark in marks if any(map(re.compile(mark.pattern).search, names))), None)
+def _marked(names: Collection[str], marks: Collection[_Mark]) -> Diagnosis | None:
+    return next((mark.diagnosis for mark in marks if any(map(re.compile(mark.pattern).search, names))), None)
 
 
 def _own_quantizations(tensors: Mapping[str, Tensor], metadata: Mapping[str, str] | None) -> set[str]:

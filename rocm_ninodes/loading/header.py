@@ -33,7 +33,7 @@ _UNFINISHED = "It is probably an unfinished download: let it finish, or download
 
 
 @dataclass(frozen=True)
-class Entry:
+class TensorEntry:
     """Where one tensor lies in its file."""
 
     dtype: torch.dtype
@@ -46,7 +46,7 @@ class Entry:
 class Header:
     """A header that has passed every check."""
 
-    entries: dict[str, Entry]
+    entries: dict[str, TensorEntry]
     metadata: dict[str, str] | None
     stray_bytes: int
     """What follows the last tensor."""
@@ -68,13 +68,13 @@ def read_header(name: str, file: BinaryIO, file_size: int) -> Header:
     if isinstance(metadata, dict):
         metadata = {key: value if isinstance(value, str) else json.dumps(value) for key, value in metadata.items()}
     start = 8 + length
-    stray = check_layout(name, layout, file_size - start)
+    stray = check_spans(name, layout, file_size - start)
     entries = {}
     for key, entry in sorted(layout.items()):
         if entry["dtype"] not in _DTYPES:
             raise UnsupportedError(f"{name} holds tensors of type {entry['dtype']}")
         begin, end = entry["data_offsets"]
-        entries[key] = Entry(_DTYPES[entry["dtype"]], tuple(entry["shape"]), start + begin, end - begin)
+        entries[key] = TensorEntry(_DTYPES[entry["dtype"]], tuple(entry["shape"]), start + begin, end - begin)
     return Header(entries, metadata if isinstance(metadata, dict) else None, stray)
 
 
@@ -89,7 +89,7 @@ def check_length(name: str, length: int, file_size: int) -> None:
 
 
 @decision("header layout")
-def check_layout(name: str, layout: Mapping[str, Any], data_size: int) -> int:
+def check_spans(name: str, layout: Mapping[str, Any], data_size: int) -> int:
     """Raise unless every tensor has a place of its own in the data. Returns the bytes after the last one."""
     if not layout:
         raise _damaged(name, "it holds no tensors")

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator
 from typing import BinaryIO
 
 from ..log import size_text
-from .header import Entry
+from .header import TensorEntry
 from .identity import bad_file
 
 LEAST_HOLE = 1 << 20
@@ -15,7 +15,7 @@ _CHANCE = 32
 """Bytes of real values that may happen to be zero beside a row of zeros."""
 
 
-def check_filled(name: str, file: BinaryIO, entries: Collection[Entry]) -> None:
+def check_filled(name: str, file: BinaryIO, entries: Collection[TensorEntry]) -> None:
     """Raise if a long run of zeros starts or ends within a row. A model's own zeros are whole rows or tensors."""
     placed = sorted((entry for entry in entries if entry.size), key=lambda entry: entry.offset)
     if not placed:
@@ -57,7 +57,7 @@ def _edge(file: BinaryIO, place: int, limit: int) -> int:
     return place
 
 
-def _cuts_a_row(entry: Entry, place: int) -> bool:
+def _cuts_a_row(entry: TensorEntry, place: int) -> bool:
     row = math.prod(entry.shape[1:]) * entry.dtype.itemsize
     return (
         len(entry.shape) > 1

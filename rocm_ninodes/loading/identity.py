@@ -75,7 +75,7 @@ def container_of(name: str, head: bytes) -> str:
     return "safetensors" if name.lower().endswith((".safetensors", ".sft")) else "pickle"
 
 
-def kind_of(names: Collection[str]) -> str | None:
+def model_kind(names: Collection[str]) -> str | None:
     """A key of LOADERS, where the tensor names leave little doubt."""
 
     def share(*parts: str) -> float:

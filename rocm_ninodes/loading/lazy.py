@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from .header import Entry
+from .header import TensorEntry
 from .reader import Reader
 
 _EAGER_BYTES = 4096
@@ -27,12 +27,12 @@ class LazyTensor(Tensor):
     """Knows its shape and dtype. `copy_` from it and `.to` read the file directly; anything else reads it whole."""
 
     reader: Reader
-    entry: Entry
+    entry: TensorEntry
     family: list["weakref.ref[LazyTensor]"]
     """Every lazy tensor of the load."""
     value: Tensor | None
 
-    def __new__(cls, reader: Reader, entry: Entry, family: list["weakref.ref[LazyTensor]"]) -> "LazyTensor":
+    def __new__(cls, reader: Reader, entry: TensorEntry, family: list["weakref.ref[LazyTensor]"]) -> "LazyTensor":
         lazy = Tensor._make_wrapper_subclass(cls, entry.shape, dtype=entry.dtype, device=torch.device("cpu"))
         lazy.reader, lazy.entry, lazy.family, lazy.value = reader, entry, family, None
         family.append(weakref.ref(lazy))
@@ -71,7 +71,7 @@ class LazyTensor(Tensor):
 
 
 @contextmanager
-def lazy_state_dict(reader: Reader, entries: Mapping[str, Entry]) -> Iterator[dict[str, Tensor]]:
+def lazy_state_dict(reader: Reader, entries: Mapping[str, TensorEntry]) -> Iterator[dict[str, Tensor]]:
     """A file's tensors for the length of a block. One that is still held at the end becomes an ordinary tensor."""
     family: list[weakref.ref[LazyTensor]] = []
     state = {
@@ -104,6 +104,6 @@ def _unread(value: object) -> bool:
     return isinstance(value, LazyTensor) and value.value is None
 
 
-def _can_fill(out: Tensor, entry: Entry) -> bool:
+def _can_fill(out: Tensor, entry: TensorEntry) -> bool:
     plain = type(out) in (Tensor, torch.nn.Parameter) and not out.is_meta
     return plain and out.shape == entry.shape and out.is_contiguous()

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from ..device.huge_pages import ask_for_huge_pages
-from .header import Entry
+from .header import TensorEntry
 from .identity import bad_file
 
 PIECE_BYTES = 16 << 20
@@ -47,11 +47,11 @@ class Reader:
         self._map = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY) if mapped else None
         self._advise(0, 0, "POSIX_FADV_SEQUENTIAL")  # the system then reads further ahead of us
 
-    def read(self, entry: Entry, device: torch.device | None = None, dtype: torch.dtype | None = None) -> Tensor:
+    def read(self, entry: TensorEntry, device: torch.device | None = None, dtype: torch.dtype | None = None) -> Tensor:
         """A new tensor, on the CPU and in its stored dtype unless others are given."""
         return self.read_into(entry, torch.empty(entry.shape, dtype=dtype or entry.dtype, device=device or "cpu"))
 
-    def read_into(self, entry: Entry, out: Tensor) -> Tensor:
+    def read_into(self, entry: TensorEntry, out: Tensor) -> Tensor:
         """Fill a contiguous tensor of the entry's size. Another dtype or device goes through a few small buffers."""
         if self.failure is not None:
             raise self.failure
@@ -82,13 +82,13 @@ class Reader:
         if self._map is not None:
             self._map.close()
 
-    def _can_map(self, entry: Entry, out: Tensor) -> bool:
+    def _can_map(self, entry: TensorEntry, out: Tensor) -> bool:
         """Touching a mapping beyond the end of a file that has shrunk would end the process."""
         if self._map is None or entry.size < _MAPPED_FROM or not out.is_cpu or entry.offset % entry.dtype.itemsize:
             return False
         return entry.offset + entry.size <= min(len(self._map), os.fstat(self._file.fileno()).st_size)
 
-    def _from_mapping(self, entry: Entry, out: Tensor) -> None:
+    def _from_mapping(self, entry: TensorEntry, out: Tensor) -> None:
         assert self._map is not None
         # The source gets no name, because a traceback would then keep it beyond the mapping.
         out.detach().view(-1).copy_(
@@ -99,7 +99,7 @@ class Reader:
             self._map.madvise(mmap.MADV_DONTNEED, entry.offset - skipped, entry.size + skipped)
         self._on_read(entry.size)
 
-    def _at_once(self, entry: Entry, out: Tensor) -> None:
+    def _at_once(self, entry: TensorEntry, out: Tensor) -> None:
         """Handing one piece to a thread would take longer than reading it from the file cache."""
         if out.is_cpu and out.dtype == entry.dtype:
             self._fill(out, entry.offset)
@@ -109,7 +109,7 @@ class Reader:
             out.detach().copy_(piece)
         self._on_read(entry.size)
 
-    def _in_parallel(self, entry: Entry, out: Tensor) -> None:
+    def _in_parallel(self, entry: TensorEntry, out: Tensor) -> None:
         pending: deque[tuple[Future[None], Tensor, Tensor]] = deque()
         direct = out.is_cpu and out.dtype == entry.dtype
         try:

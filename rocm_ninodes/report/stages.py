@@ -15,7 +15,7 @@ _EITHER = "ComfyUI may have used a coarser result that it has kept, or chosen an
 
 
 @dataclass(frozen=True)
-class Trace:
+class Observations:
     """What is known of how one prompt ran."""
 
     prompt: TypedPrompt
@@ -43,27 +43,27 @@ class Trace:
         return "whole" if wanted <= set(sources_of(prompt.nodes, self.outputs)) else "part"
 
 
-def stages_of(trace: Trace) -> list[Stage]:
+def stages_of(seen: Observations) -> list[Stage]:
     """Each after its sources."""
-    prompt = trace.prompt
-    surely, possibly = _reached(trace, sure=True), _reached(trace, sure=False)
-    order = [key for key in sources_of(prompt.nodes, trace.outputs) if key in possibly and prompt.name(key) != REPORT]
-    pictures = _pictures(trace, order)
+    prompt = seen.prompt
+    surely, possibly = _reached(seen, sure=True), _reached(seen, sure=False)
+    order = [key for key in sources_of(prompt.nodes, seen.outputs) if key in possibly and prompt.name(key) != REPORT]
+    pictures = _pictures(seen, order)
     stages = []
     for key in order:
         if key in surely:
-            stages.append(_stage(trace, key, pictures[key]))
-        elif any(outcome.fidelity != Fidelity.EXACT for outcome in trace.outcomes.get(key, ())):
+            stages.append(_stage(seen, key, pictures[key]))
+        elif any(outcome.fidelity != Fidelity.EXACT for outcome in seen.outcomes.get(key, ())):
             stages.append(Stage(prompt.title(key), key, cached=True, pictures=pictures[key], doubt=_EITHER))
     return stages
 
 
-def _stage(trace: Trace, key: str, pictures: frozenset[str]) -> Stage:
-    prompt = trace.prompt
-    outcomes = trace.outcomes.get(key, ())
+def _stage(seen: Observations, key: str, pictures: frozenset[str]) -> Stage:
+    prompt = seen.prompt
+    outcomes = seen.outcomes.get(key, ())
     models = prompt.upstream(key, "MODEL", "GUIDER")
     unchecked = not outcomes and (prompt.samples(key) or prompt.codes(key))
-    forgotten = unchecked and not trace.complete and key not in trace.started
+    forgotten = unchecked and not seen.complete and key not in seen.started
     chain = models if prompt.samples(key) else prompt.upstream(key, "VAE")
     ours = (source for source in chain if prompt.kinds[source].pack == OUR_PACK)
     setters = (prompt.title(source) for source in ours if "precision" in prompt.kinds[source].inputs)
@@ -72,12 +72,12 @@ def _stage(trace: Trace, key: str, pictures: frozenset[str]) -> Stage:
         prompt.title(key),
         key,
         outcomes,
-        cached=key not in trace.fresh,
+        cached=key not in seen.fresh,
         pictures=pictures,
         unchecked=unchecked and not forgotten,
         doubt=_FORGOTTEN if forgotten else "",
-        elapsed=trace.elapsed.get(key, 0.0),
-        logged=trace.logged.get(key, Logged()),
+        elapsed=seen.elapsed.get(key, 0.0),
+        logged=seen.logged.get(key, Logged()),
         has_twin=prompt.name(key) in WIDGETS,
         writes=prompt.name(key) in WRITERS,
         is_foreign=prompt.kinds[key].pack == OTHER_PACK,
@@ -88,13 +88,13 @@ def _stage(trace: Trace, key: str, pictures: frozenset[str]) -> Stage:
     )
 
 
-def _reached(trace: Trace, sure: bool) -> set[str]:
+def _reached(seen: Observations, sure: bool) -> set[str]:
     """A lazy input's source has surely been used if this run has come to it. Else it may have come from the cache."""
-    found = [key for key in trace.outputs if key in trace.prompt.nodes]
+    found = [key for key in seen.outputs if key in seen.prompt.nodes]
     for key in found:
-        lazy, branch = trace.prompt.kinds[key].lazy, _branch(trace.prompt, key)
-        for name, (source, _) in trace.prompt.links[key].items():
-            used = name not in lazy or (name == branch if branch else not sure or source in trace.started)
+        lazy, branch = seen.prompt.kinds[key].lazy, _branch(seen.prompt, key)
+        for name, (source, _) in seen.prompt.links[key].items():
+            used = name not in lazy or (name == branch if branch else not sure or source in seen.started)
             if used and source not in found:
                 found.append(source)
     return set(found)
@@ -108,14 +108,14 @@ def _branch(prompt: TypedPrompt, key: str) -> str | None:
     return f"on_{str(choice).lower()}" if isinstance(choice, bool) else None
 
 
-def _pictures(trace: Trace, order: Sequence[str]) -> dict[str, frozenset[str]]:
+def _pictures(seen: Observations, order: Sequence[str]) -> dict[str, frozenset[str]]:
     """By node, the last picture-making nodes that it feeds."""
-    prompt = trace.prompt
+    prompt = seen.prompt
     found: dict[str, frozenset[str]] = dict.fromkeys(order, frozenset())
-    shown = {link[0] for key in trace.outputs if prompt.name(key) == REPORT for link in prompt.links[key].values()}
-    shown.update(trace.outputs)  # and what reaches an output other than as a latent
+    shown = {link[0] for key in seen.outputs if prompt.name(key) == REPORT for link in prompt.links[key].values()}
+    shown.update(seen.outputs)  # and what reaches an output other than as a latent
     for key in reversed(order):
-        decodes = any(outcome.role == "decode" and outcome.size for outcome in trace.outcomes.get(key, ()))
+        decodes = any(outcome.role == "decode" and outcome.size for outcome in seen.outcomes.get(key, ()))
         if key in shown:
             latents = prompt.takes(key, "LATENT")
             shown |= {link[0] for name, link in prompt.links[key].items() if name not in latents}

@@ -11,8 +11,8 @@ from ..device.rates import Rates
 from ..device.subprocess import SKIPPED
 from ..log import size_text
 from ..text import printable
-from .rates import Report, kernel_times
-from .timings import SIZES
+from .rates import SelfTest, kernel_times
+from .timings import DECODE_SIZES
 from .worker import FAULTS, UNAVAILABLE
 
 _MOST_FAULTS = 20
@@ -27,7 +27,7 @@ _RATES = {
 }
 
 
-def as_markdown(report: Report) -> str:
+def as_markdown(report: SelfTest) -> str:
     """The verdict comes first. Its last line of data is what `benchmarks.models` reads."""
     device, versions, checks = report["device"], report["versions"], report["checks"]
     memory = f"{size_text(device['device_total'])}, {'shared' if device['shares_host_memory'] else 'its own'}"
@@ -39,7 +39,7 @@ def as_markdown(report: Report) -> str:
         parts.append(_block([f"What the pack needs of ComfyUI {host['version']}", *lines]))
     if device["full_size"]:
         parts.append("Rates are in TFLOPS unless marked. In brackets is what the paper clock assumes.")
-        parts += [_machine(report), _layers(checks), SIZES, _decodes(checks), *_kernels(report)]
+        parts += [_machine(report), _layers(checks), DECODE_SIZES, _decodes(checks), *_kernels(report)]
     else:
         parts.append("At the small size, times say nothing about real work, and are left out.")
     parts.append(_block([json.dumps({"format": report["format"], "rates": report["rates"]})]))
@@ -58,7 +58,7 @@ def _troubles(checks: dict[str, Any]) -> Iterator[str]:
     yield from (f"{len(names)} left out, such as {names[0]}, because {reason}" for reason, names in skipped.items())
 
 
-def _machine(report: Report) -> str:
+def _machine(report: SelfTest) -> str:
     rows = []
     for name, assumed in asdict(Rates()).items():
         unit = 1e9 if name == "bandwidth" else 1e12
@@ -99,7 +99,7 @@ def _decodes(checks: dict[str, Any]) -> str:
     return _table(("Decode", "Seconds", "Spread", "Largest error"), rows)
 
 
-def _kernels(report: Report) -> Iterator[str]:
+def _kernels(report: SelfTest) -> Iterator[str]:
     """Each variant by its arithmetic, if that is what limits it on paper, and otherwise by its traffic."""
     lines = []
     for operation, variants in groupby(kernel_times(report).items(), lambda item: item[0].partition("-")[0]):

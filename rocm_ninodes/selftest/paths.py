@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ..device import blas
-from ..device.subprocess import SKIPPED, Verdict
+from ..device.subprocess import SKIPPED, TrialVerdict
 from ..device.trials import SkippedError, WrongError
 from ..kernels import trial
 from ..kernels.backends import Backend, backends_for
@@ -82,7 +82,7 @@ def _trial_key(variant: Variant, rig: Rig) -> str:
 
 
 @cache
-def _not_prepared(backend: Backend, target: str) -> dict[Variant, Verdict]:
+def _not_prepared(backend: Backend, target: str) -> dict[Variant, TrialVerdict]:
     return backend.prepare(list(VARIANTS.values()), target, lambda: None)
 
 

@@ -34,7 +34,7 @@ from .rig import Check, Rig
 from .stopwatch import KernelTimes, on_paper
 
 
-class Attention(NamedTuple):
+class AttentionCase(NamedTuple):
     """One attention call of a model."""
 
     tokens: int
@@ -53,10 +53,12 @@ MODELS = {
 CLIP, CLIP_TFLOP = "attention at 33,600 tokens", 925
 """That of WAN 2.2 14B at 640x640x81, which takes this much in one pass of the model."""
 ATTENTION = {
-    **{f"attention at {tokens:,} tokens": Attention(tokens) for tokens in (4096, 16_000, 33_600)},
-    "attention in fp16 at 33,600 tokens": Attention(33_600, precision="fp16"),
+    **{f"attention at {tokens:,} tokens": AttentionCase(tokens) for tokens in (4096, 16_000, 33_600)},
+    "attention in fp16 at 33,600 tokens": AttentionCase(33_600, precision="fp16"),
     **{
-        f"attention in {precision}, heads of {size}{', masked' * masked}": Attention(4096, 24, size, precision, masked)
+        f"attention in {precision}, heads of {size}{', masked' * masked}": AttentionCase(
+            4096, 24, size, precision, masked
+        )
         for size, masked in ((64, False), (64, True), (128, True))
         for precision in ("fp16", "bf16")
     },
@@ -111,7 +113,7 @@ def _as_today(q: Tensor, k: Tensor, v: Tensor, heads: int, **options: Any) -> Te
     return rewrites.in_torch(q, *rewrites.as_stock_lays_out(k, v), heads, **options)
 
 
-def _attention(case: Attention, rig: Rig) -> dict[str, Any]:
+def _attention(case: AttentionCase, rig: Rig) -> dict[str, Any]:
     """On strided heads, against today's stock. It also returns "rates", in TFLOPS with every copy included."""
     case = case if rig.full else case._replace(tokens=16, heads=2, precision="fp32")
     q, k, v = _noise(rig, case.precision, 3, 1, *case[:3]).transpose(2, 3)

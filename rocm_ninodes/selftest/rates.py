@@ -20,14 +20,14 @@ from .timings import BANDWIDTH, UNFOLDED
 
 FORMAT = 2
 """1 has no driver, no paper times, no kernels' times and no `rates`."""
-Report = dict[str, Any]
+SelfTest = dict[str, Any]
 _MAX_BYTES = 4 << 20
 _START = '{"format":'
 _ADDED_BY_PASTING = re.compile(r"[\s>`\\]")
 """Line breaks, quote marks, backticks and Markdown's escapes. The line of rates needs none of them."""
 
 
-def kernel_times(report: Report) -> KernelTimes:
+def kernel_times(report: SelfTest) -> KernelTimes:
     """Over all checks."""
     found: KernelTimes = {}
     for check in report["checks"].values():
@@ -36,7 +36,7 @@ def kernel_times(report: Report) -> KernelTimes:
     return dict(sorted(found.items()))
 
 
-def measured_rates(report: Report) -> dict[str, float]:
+def measured_rates(report: SelfTest) -> dict[str, float]:
     """Those fields of `Rates` that a report has measured, which takes a GPU and the full size."""
     checks, device = report["checks"], report["device"]
     if device["kind"] == "cpu" or not device["full_size"]:

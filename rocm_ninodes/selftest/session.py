@@ -8,7 +8,7 @@ from dataclasses import fields
 from pathlib import Path
 
 from ..device.flags import without_miopen
-from ..device.subprocess import PASSED, Verdict, run_each
+from ..device.subprocess import PASSED, TrialVerdict, run_each
 from ..errors import NinodesError
 from ..hardware import Hardware
 from ..kernels.launch import kernel_mode
@@ -17,7 +17,7 @@ from ..text import printable, write_atomically
 from .machine import anonymous, versions
 from .markdown import as_markdown
 from .origin import issue_form
-from .rates import FORMAT, Report, measured_rates
+from .rates import FORMAT, SelfTest, measured_rates
 from .verdict import conclusion
 from .worker import DEVICE, FAULTS, all_checks
 
@@ -41,13 +41,13 @@ def selftest(device: str, size: str, json_file: Path | None) -> int:
     return int(any(check["status"] in FAULTS for check in report["checks"].values()))
 
 
-def run_checks(device: str, size: str, progress: Progress, checkpoint: Callable[[], None] = lambda: None) -> Report:
+def run_checks(device: str, size: str, progress: Progress, checkpoint: Callable[[], None] = lambda: None) -> SelfTest:
     """`checkpoint` may raise to cancel. `doctor` finds what was measured in the device's store."""
     kernel_mode()
     started = time.monotonic()
     names = [check.name for check in all_checks()]
 
-    def on_verdict(name: str, verdict: Verdict) -> None:
+    def on_verdict(name: str, verdict: TrialVerdict) -> None:
         if name == DEVICE and verdict["status"] != PASSED:
             raise NinodesError(f"That device cannot be used: {verdict['reason']}")
         done = names.index(name) + 1
@@ -63,16 +63,21 @@ def run_checks(device: str, size: str, progress: Progress, checkpoint: Callable[
     return report
 
 
-def report_of(checks: dict[str, Verdict], device: str, seconds: float) -> Report:
+def report_of(checks: dict[str, TrialVerdict], device: str, seconds: float) -> SelfTest:
     """What the JSON file holds."""
     for check in checks.values():
         check |= {key: anonymous(check[key]) for key in ("reason", "off", "running") if check.get(key)}
-    report: Report = {"format": FORMAT, "date": time.strftime("%Y-%m-%d"), "versions": versions(), "asked for": device}
+    report: SelfTest = {
+        "format": FORMAT,
+        "date": time.strftime("%Y-%m-%d"),
+        "versions": versions(),
+        "asked for": device,
+    }
     report |= {"device": checks.pop(DEVICE), "seconds": seconds, "checks": checks}
     return report | {"rates": measured_rates(report)} | conclusion(report)
 
 
-def save(report: Report, folder: Path) -> Path:
+def save(report: SelfTest, folder: Path) -> Path:
     """The Markdown file, in that folder or, if it cannot be written, in the cache's."""
     try:
         write_atomically(path := folder.resolve() / FILE_NAME, as_markdown(report).encode())

@@ -38,7 +38,7 @@ DECODERS = {
     "decode": Decoder("KL decode", flux_decoder, (128, 32), ((1, 64, 64), (1, 8, 8)), ("fp32", MIXED, "bf16", "fp16")),
     "video decode": Decoder("WAN 2.1 decode", wan_decoder, (96, 8), ((2, 32, 32), (2, 2, 2)), ("fp32", MIXED, "bf16")),
 }
-SIZES = "The decodes have seeded weights: Flux's VAE at 512x512, and WAN 2.1's at 256x256x5."
+DECODE_SIZES = "The decodes have seeded weights: Flux's VAE at 512x512, and WAN 2.1's at 256x256x5."
 PLAIN, BANDWIDTH, UNFOLDED = "plain bf16", "bandwidth", "rate of an unfolded convolution"
 
 

@@ -8,7 +8,7 @@ from ..device.subprocess import PASSED
 from ..policy import MIXED
 from ..text import printable
 from .races import CLIP, CLIP_TFLOP
-from .rates import Report
+from .rates import SelfTest
 from .timings import PLAIN
 from .worker import FAULTS, KERNELS, UNAVAILABLE
 
@@ -16,7 +16,7 @@ _WORTH_IT = 1.15
 """A time counts as longer only by this factor, beyond the spread of the runs."""
 
 
-def conclusion(report: Report) -> dict[str, Any]:
+def conclusion(report: SelfTest) -> dict[str, Any]:
     """The "precision" to use, which is None if no GPU or no decode was right, and the sentences of the "verdict"."""
     if report["device"]["kind"] == "cpu":
         return {"precision": None, "verdict": [_no_gpu(report), *_on_checks(report["checks"], " on the CPU")]}
@@ -24,7 +24,7 @@ def conclusion(report: Report) -> dict[str, Any]:
     return {"precision": precision, "verdict": [*_on_checks(report["checks"]), *_on_attention(report), advice]}
 
 
-def _no_gpu(report: Report) -> str:
+def _no_gpu(report: SelfTest) -> str:
     if not report["versions"]["rocm"]:
         return (
             "No GPU was tested, because this torch has no ROCm. Install AMD's build of torch for gfx1151 in ComfyUI's "
@@ -52,7 +52,7 @@ def _on_checks(checks: dict[str, Any], where: str = "") -> Iterator[str]:
         yield printable(f"Kernels: {running}.")
 
 
-def _on_attention(report: Report) -> Iterator[str]:
+def _on_attention(report: SelfTest) -> Iterator[str]:
     if report["device"]["full_size"] and "rates" in (check := report["checks"].get(CLIP, {})):
         stock, ours = (CLIP_TFLOP / check["rates"][way] for way in ("stock", check["winner"]))
         gain = f"{ours:.0f} s with our {check['winner']}" if ours < stock else "none of our ways is clearly faster"
@@ -62,7 +62,7 @@ def _on_attention(report: Report) -> Iterator[str]:
         )
 
 
-def _precision(report: Report) -> tuple[str | None, str]:
+def _precision(report: SelfTest) -> tuple[str | None, str]:
     named = {way: report["checks"][f"decode {way}"] for way in ("fp32", MIXED, "bf16", PLAIN)}
     right = {way: check for way, check in named.items() if check["status"] == PASSED}
     if "fp32" not in right:

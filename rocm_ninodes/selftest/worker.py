@@ -6,7 +6,7 @@ from functools import partial
 
 import torch
 
-from ..device.subprocess import CRASHED, FAILED, SKIPPED, WRONG, Verdict, work_through
+from ..device.subprocess import CRASHED, FAILED, SKIPPED, WRONG, TrialVerdict, work_through
 from ..device.trials import is_alive, on_trial, remember, verdict_of
 from ..kernels.launch import kernel_status
 from ..store import store_for
@@ -36,7 +36,7 @@ class Judge:
     def __init__(self, rig: Rig) -> None:
         self._rig, self._checks, self._told = rig, {check.name: check for check in all_checks()}, set[str]()
 
-    def __call__(self, name: str, earlier: Mapping[str, Verdict]) -> Verdict:
+    def __call__(self, name: str, earlier: Mapping[str, TrialVerdict]) -> TrialVerdict:
         for done in earlier.keys() - self._told:  # with any that crashed the process before this one
             self._told.add(done)
             if (key := self._checks[done].trial_key) and earlier[done]["status"] != SKIPPED:

@@ -14,7 +14,7 @@ import torch
 from comfy_host import IS_OLDEST, call, management, pack, seeded
 from denoisers import HUNYUAN, Z_IMAGE
 
-from rocm_ninodes.loading.identity import kind_of
+from rocm_ninodes.loading.identity import model_kind
 
 META = torch.device("meta")
 FLUX = dict(hidden_size=3072, num_heads=24, depth=1, depth_single_blocks=1, in_channels=16, out_channels=16)
@@ -73,7 +73,7 @@ def loading(monkeypatch, caplog):
     monkeypatch.setattr(comfy.sd.CLIP, "__init__", without_tokenizer)
 
     def load(node, *dicts, **inputs):
-        opened = [files.ModelFile("file", "file", kind_of(each), dict(each), None) for each in dicts]
+        opened = [files.ModelFile("file", "file", model_kind(each), dict(each), None) for each in dicts]
         monkeypatch.setattr(pack("nodes.loading.building"), "model_files", lambda *a: contextlib.nullcontext(opened))
         with META:
             call(node, **inputs)
@@ -195,6 +195,6 @@ def test_every_text_encoder_and_gemma_with_ltxs_connector(loading):
     assert len(loaded) >= 15
     connector = {"model.diffusion_model.video_embeddings_connector.learnable_registers": torch.empty(128, 3840)}
     connector["text_embedding_projection.aggregate_embed.weight"] = torch.empty(3840, 3840 * 49, device=META)
-    assert kind_of(connector) == "a diffusion model"
+    assert model_kind(connector) == "a diffusion model"
     names = {"clip_name1": "file", "clip_name2": "file", "type": "ltxv"}
     assert load("NinodesDualCLIPLoader", loaded["Gemma3_12B"], connector, **names) == []

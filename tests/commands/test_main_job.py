@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 from trained_vae import fetched
 
 from rocm_ninodes.accuracy import EXACT, error_of
-from rocm_ninodes.bench.case import Case, Variant
+from rocm_ninodes.bench.case import Case, CaseVariant
 from rocm_ninodes.bench.results import faults
 from rocm_ninodes.bench.runner import run_case
 from rocm_ninodes.bench.workflows import video_workflow, with_ours
@@ -91,7 +91,9 @@ def test_bench_judges_the_encode_of_a_black_picture_by_fp64():
     grey = {**with_ours(stock), "black": node("EmptyImage", width=96, height=96, batch_size=1, color=0x010101)}
     with serve(Host(COMFYUI, flags=["--cpu"]), [MODELS]) as server:
         right, wrong = (
-            run_case(server, Case("", "", {"stock": Variant(stock), "ours": Variant(each)}, ["encode"]), 0, print)[0]
+            run_case(
+                server, Case("", "", {"stock": CaseVariant(stock), "ours": CaseVariant(each)}, ["encode"]), 0, print
+            )[0]
             for each in (with_ours(stock), grey)
         )
     ours = right["variants"]["ours"]["nodes"]["encode"]

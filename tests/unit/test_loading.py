@@ -14,7 +14,7 @@ from rocm_ninodes.errors import NinodesError, UnsupportedError
 from rocm_ninodes.loading import reader as reading
 from rocm_ninodes.loading.completeness import check_complete
 from rocm_ninodes.loading.header import read_header
-from rocm_ninodes.loading.identity import HEAD_BYTES, container_of, kind_of
+from rocm_ninodes.loading.identity import HEAD_BYTES, container_of, model_kind
 from rocm_ninodes.loading.lazy import LazyTensor, lazy_state_dict
 from rocm_ninodes.loading.reader import Reader
 
@@ -140,7 +140,7 @@ def test_any_json_header_is_sound_or_refused(layout):
     ],
 )
 def test_the_kind_of_model_follows_from_its_names(names, kind):
-    assert kind_of(names) == kind
+    assert model_kind(names) == kind
 
 
 def test_only_weights_that_always_run_are_required():

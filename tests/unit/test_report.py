@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from rocm_ninodes.accuracy import MIXED_WORDS
 from rocm_ninodes.records.outcome import Advice, Aside, Fidelity, RunOutcome, Steps, set_precision
 from rocm_ninodes.report.account import Account, Logged
-from rocm_ninodes.report.stages import Trace, stages_of
+from rocm_ninodes.report.stages import Observations, stages_of
 from rocm_ninodes.report.wording import TUNING, report
 from rocm_ninodes.workflows.building import node
 from rocm_ninodes.workflows.kinds import OTHER_PACK, OUR_PACK, Kind, TypedPrompt
@@ -69,7 +69,7 @@ def reported(nodes=None, cached=(), trace=None, account=None, **outcomes):
     outcomes = {key: each for key, each in {"sample": [sampled()], "decode": [decoded()], **outcomes}.items() if each}
     prompt = TypedPrompt(GRAPH | (nodes or {}), catalog)
     saves = [key for key, kind in prompt.kinds.items() if kind.is_output]
-    stages = stages_of(Trace(prompt, saves, outcomes, outcomes.keys() - set(cached), **trace or {}))
+    stages = stages_of(Observations(prompt, saves, outcomes, outcomes.keys() - set(cached), **trace or {}))
     return report(Account(stages, on_gpu=True, **account or {}))
 
 
