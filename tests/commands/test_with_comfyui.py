@@ -61,7 +61,7 @@ def test_bench_runs_built_in_cases_and_a_users_workflow(cli, tmp_path):
     workflow.write_text(
         json.dumps({**VIDEO, "again": again, "show": node("PreviewImage", images=["decode", 0])}), encoding="utf-16"
     )
-    options = ["--size=tiny", "--profile", "--comfyui", COMFYUI, "--models", MODELS, "--out", tmp_path]
+    options = ["--size=tiny", "--flag=--cpu", "--profile", "--comfyui", COMFYUI, "--models", MODELS, "--out", tmp_path]
     status, output = cli("bench", "load", "encode", workflow, *options)
     assert status == 0, output
     assert "run 3 of 3, ours" in output
@@ -123,7 +123,18 @@ def test_bench_shows_a_forecast_beside_the_full_run_and_goes_on_without_the_trai
     monkeypatch.setenv("HF_HUB_OFFLINE", "1"), monkeypatch.setenv("HF_HOME", str(tmp_path / "empty"))
     workflow = image_workflow("seeded_flux_narrow.safetensors", 32, 12)
     (tmp_path / "mine.json").write_text(json.dumps({**workflow, "show": node("PreviewImage", images=["decode", 0])}))
-    options = ["--forecast", 3, "--size=tiny", "--comfyui", COMFYUI, "--models", MODELS, "--out", tmp_path]
+    options = [
+        "--forecast",
+        3,
+        "--size=tiny",
+        "--flag=--cpu",
+        "--comfyui",
+        COMFYUI,
+        "--models",
+        MODELS,
+        "--out",
+        tmp_path,
+    ]
     status, output = cli("bench", "trained", tmp_path / "mine.json", "forecast", *options)
     assert status == 0, output
     assert "The trained model could not be downloaded" in output
