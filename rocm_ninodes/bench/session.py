@@ -32,6 +32,8 @@ from .workflows import MODEL_FOLDERS, seeded_files
 MIN_RUNS = 3
 _TRAINED_SPEED = 4.0
 _FOR_A_GPU = ("decode-2048", "attention", "wan-step", H3)
+_NO_SWITCH = {"ROCM_NINODES_SWITCH": "off", "ROCM_NINODES_SWITCH_FORECAST": "off"}
+"""With the user's own variables, stock's side might not be stock."""
 
 
 @dataclass(frozen=True)
@@ -71,6 +73,7 @@ def run_benchmark(host: Host, request: Request) -> Results:
 
     say = _progress()
     say("starting ComfyUI")
+    host = replace(host, environment={**host.environment, **_NO_SWITCH})
     with serve(host, [models], checkpoints=extra, other_packs=bool(own)) as server:
         facts = machine_facts(server)
         cpu = facts["kind"] == "cpu"

@@ -53,7 +53,8 @@ def test_the_demo_takes_a_users_comfyui_and_checkpoint_and_leaves_them_alone(tmp
     assert state_of(COMFYUI) == before
 
 
-def test_bench_runs_built_in_cases_and_a_users_workflow(cli, tmp_path):
+def test_bench_runs_built_in_cases_and_a_users_workflow(cli, tmp_path, monkeypatch):
+    monkeypatch.setenv("ROCM_NINODES_SWITCH", "on")
     workflow = tmp_path / "my workflow.json"
     prompts = {"positive": ["positive", 0], "negative": ["negative", 0], "start_image": ["decode", 0]}
     again = node("WanImageToVideo", **prompts, vae=["load vae", 0], width=16, height=16, length=5, batch_size=1)
@@ -73,6 +74,8 @@ def test_bench_runs_built_in_cases_and_a_users_workflow(cli, tmp_path):
         "WanImageToVideo",
     ]
     assert all(each["route"] == "ours" and each["counts"]["operations"] for each in ours.values())
+    stock = results["cases"]["my workflow.json"]["variants"]["stock"]["nodes"]
+    assert {each["route"] for each in stock.values()} == {None}
     assert [path.read_text() for path in tmp_path.glob("earlier-*/*")] == ["mine"]
     assert all(each["difference"] < 1e-4 and len(set(each["seconds"])) == 3 for each in ours.values())
     assert {row["status"] for row in results["targets"]} == {"not measurable here"}
