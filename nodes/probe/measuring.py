@@ -31,8 +31,8 @@ from ...rocm_ninodes.operations.attention import rewrites
 from ...rocm_ninodes.operations.convolution import choice
 from ...rocm_ninodes.policy import dtype_name
 from ...rocm_ninodes.records.outcome import BLENDED, OURS, STOCK, Fidelity, RunOutcome
-from ..compare.recorder import RECORDERS, Timer, image_of
-from ..host.execution import Execution, latest_execution
+from ..compare.recorder import Timer, image_of
+from ..host.execution import Execution
 from ..host.patchers import compute_dtype
 from ..run.recording import weight_sample
 from ..run.running import RECENT
@@ -43,26 +43,6 @@ _CONDITIONS: dict[str, Any] = {
     "today's attention": TodaysAttention,
     "no mmap": lambda: patch.object(comfy.utils, "DISABLE_MMAP", True),  # what the flag --disable-mmap sets
 }
-
-
-class Stopwatch:
-    """Starts a `Probe`, whose arguments are JSON in `spec`. ComfyUI runs an output node without links first."""
-
-    CATEGORY, FUNCTION, OUTPUT_NODE, RETURN_TYPES = "_for_testing", "execute", True, ()
-
-    @classmethod
-    def INPUT_TYPES(cls) -> dict[str, Any]:
-        return {"required": {"comparison": ("STRING", {}), "run": ("INT", {}), "spec": ("STRING", {})}}
-
-    def execute(self, comparison: str, run: int, spec: str) -> tuple[()]:
-        for key, earlier in list(RECORDERS.items()):
-            if isinstance(earlier, Probe):
-                earlier.timer.stop()  # its node may have failed, and only this thread can leave torch's modes
-                del RECORDERS[key]
-        execution = latest_execution()
-        assert execution is not None
-        RECORDERS[comparison] = Probe(execution, **json.loads(spec))
-        return ()
 
 
 class Probe:

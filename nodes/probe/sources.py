@@ -15,10 +15,12 @@ from ...rocm_ninodes.capture.reader import load_capture
 from ...rocm_ninodes.hardware import describe
 from ...rocm_ninodes.policy import dtype_name, policy_for
 from ...rocm_ninodes.store import store_for
+from ..compare.recorder import RECORDERS
+from ..host.execution import latest_execution
 from ..host.version import host_version
 from ..run.operations import router_for
 from ..run.running import Run
-from .measuring import Stopwatch
+from .measuring import Probe
 from .seeded import h3_vae
 from .trained import trained_model
 
@@ -42,6 +44,21 @@ class _Source:
 
     def work(self, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         raise NotImplementedError
+
+
+class Stopwatch(_Source):
+    """Starts the `Probe` of one run. ComfyUI runs an output node without links first."""
+
+    OUTPUT_NODE = True
+
+    def work(self, comparison: str, **settings: Any) -> tuple[Any, ...]:
+        for key, earlier in list(RECORDERS.items()):
+            if isinstance(earlier, Probe):
+                earlier.timer.stop()  # its node may have failed, and only this thread can leave torch's modes
+                del RECORDERS[key]
+        if execution := latest_execution():
+            RECORDERS[comparison] = Probe(execution, **settings)
+        return ()
 
 
 class Facts(_Source):

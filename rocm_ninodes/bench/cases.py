@@ -21,6 +21,7 @@ _FLUX_VAE = "seeded_flux_vae.safetensors"
 _UNFOLDING = ("stock, unfolding", "ours, unfolding")
 _TODAY = ("today's attention",)
 """Targets are set against today's stock, which an older host would flatter."""
+_Variants = dict[str, CaseVariant]
 _Choice = TypeVar("_Choice")
 
 
@@ -40,14 +41,12 @@ class Setup:
         return (full, small, tiny)[SIZES.index(self.size)]
 
 
-def _sides(
-    stock: Workflow, keys: Sequence[str] | None = None, on_stock: tuple[str, ...] = ()
-) -> dict[str, CaseVariant]:
+def _sides(stock: Workflow, keys: Sequence[str] | None = None, on_stock: tuple[str, ...] = ()) -> _Variants:
     """Stock under the conditions `on_stock`, and ours with our twins in place of all nodes or of those in `keys`."""
     return {STOCK: CaseVariant(stock, on_stock), OURS: CaseVariant(with_ours(stock, keys))}
 
 
-def _pair(setup: Setup, stock: Workflow, keys: Sequence[str] | None = None) -> dict[str, CaseVariant]:
+def _pair(setup: Setup, stock: Workflow, keys: Sequence[str] | None = None) -> _Variants:
     """Stock and ours; and where stock decodes in 16 bits, ours in that dtype too."""
     variants = _sides(stock, keys)
     ours = variants[OURS].workflow
@@ -105,16 +104,9 @@ def _small_pictures(edge: int, batch: int, setup: Setup) -> Case:
 
 def _video_length(setup: Setup) -> Case:
     edge = setup.pick(320, 96, 16)
-
-    def variant(latent_frames: int, kind: str) -> CaseVariant:
-        case = _decode(setup, "seeded_wan_vae_narrow.safetensors", [1, 16, latent_frames, edge // 8, edge // 8], "")
-        return case.variants[kind]
-
-    variants = {
-        STOCK: variant(5, STOCK),
-        OURS: variant(5, OURS),
-        "ours, 169 frames": replace(variant(43, OURS), comparable=False),
-    }
+    shapes = ([1, 16, frames, edge // 8, edge // 8] for frames in (5, 43))
+    short, long = (_decode(setup, "seeded_wan_vae_narrow.safetensors", shape, "").variants for shape in shapes)
+    variants = {STOCK: short[STOCK], OURS: short[OURS], "ours, 169 frames": replace(long[OURS], comparable=False)}
     return Case(f"WAN 2.1 VAE decode, {edge}x{edge}, 17 and 169 frames", "seeded, width 24", variants, ["decode"])
 
 
@@ -136,12 +128,10 @@ def _upscale(setup: Setup) -> Case:
         "pixels": probe_node("Noise", shape=[1, edge, edge, 3]),
         "upscale": node("ImageUpscaleWithModel", upscale_model=["load", 0], image=["pixels", 1]),
     }
-    ours = with_ours(stock)
-    variants = {STOCK: CaseVariant(stock), OURS: CaseVariant(ours)}
+    variants = _sides(stock)
+    ours = variants[OURS].workflow
     if setup.cpu:
-        variants |= {
-            label: CaseVariant(side, ("unfolding",)) for label, side in zip(_UNFOLDING, (stock, ours), strict=True)
-        }
+        variants |= {f"{label}, unfolding": CaseVariant(variants[label].workflow, ("unfolding",)) for label in variants}
     else:
         mixed = node(ours["upscale"]["class_type"], **ours["upscale"]["inputs"], precision="mixed")
         variants[f"{OURS}, mixed"] = CaseVariant({**ours, "upscale": mixed})
@@ -200,12 +190,8 @@ def _wan_sampling(setup: Setup) -> Case:
 def _attention(setup: Setup) -> Case:
     tokens, heads = setup.pick((ATTENTION_TOKENS, ATTENTION_HEADS), (2048, 2), (64, 1))
     given = {"heads": probe_node("Heads", tokens=tokens, heads=heads)}
-    variants = {
-        label: CaseVariant(
-            {**given, "attend": probe_node("Attention", qkv=["heads", 0], ours=label == OURS)}, conditions
-        )
-        for label, conditions in ((STOCK, _TODAY), (OURS, ()))
-    }
+    stock, ours = (given | {"attend": probe_node("Attention", qkv=["heads", 0], ours=each)} for each in (False, True))
+    variants = {STOCK: CaseVariant(stock, _TODAY), OURS: CaseVariant(ours)}
     return Case(f"Attention, {heads} heads of 128 on {tokens:,} tokens", "none: seeded noise", variants, ["attend"])
 
 

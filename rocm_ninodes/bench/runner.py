@@ -21,7 +21,7 @@ from ..comparison.prompts import instrumented
 from ..errors import NinodesError
 from ..records.outcome import OURS, STOCK
 from ..text import read_json
-from ..workflows.building import node, probe_node, sources_of
+from ..workflows.building import probe_node, sources_of
 from ..workflows.twins import BLENDING, is_link
 from .case import Case
 
@@ -60,14 +60,14 @@ def run_once(
     server: Server, workflow: Workflow, measured: Sequence[str], *conditions: str
 ) -> tuple[dict[str, Probed], float]:
     """Run a workflow with these nodes measured, also if ComfyUI has their results. Gives them, and the whole time."""
-    prefixes = {key: server.folder / f"probe-{next(_serials)}" for key in measured}
+    prefixes = {key: str(server.folder / f"probe-{next(_serials)}") for key in measured}
     kept = [[key, slot] for key in measured for slot in range(output_count(server, workflow[key]["class_type"]) or 1)]
-    spec = json.dumps({"prefixes": prefixes, "kept": kept, "conditions": conditions}, default=str)
-    stopwatch = node("NinodesProbeStopwatch", comparison=f"bench {next(_serials)}", run=0, spec=spec)
-    stages = {key: [name for name in _MODEL_INPUTS if is_link(workflow[key]["inputs"].get(name))] for key in measured}
-    events = server.run(instrumented(workflow, stopwatch, stages, kept))["events"]
+    name = f"bench {next(_serials)}"
+    stopwatch = probe_node("Stopwatch", comparison=name, prefixes=prefixes, kept=kept, conditions=conditions)
+    stages = {key: [each for each in _MODEL_INPUTS if is_link(workflow[key]["inputs"].get(each))] for key in measured}
+    events = server.run(instrumented(workflow, stopwatch, stages, kept, comparison=name, run=0))["events"]
     whole = (events["execution_success"]["timestamp"] - events["execution_start"]["timestamp"]) / 1000
-    nodes = {key: Probed(path, read_json(path.with_suffix(".json"))) for key, path in prefixes.items()}
+    nodes = {key: Probed(Path(path), read_json(Path(f"{path}.json"))) for key, path in prefixes.items()}
     return nodes, whole - sum(probed.record["overhead_seconds"] for probed in nodes.values())
 
 

@@ -158,9 +158,8 @@ def _user_case(path: Path, label: str, speed: float | None) -> Case:
         raise NinodesError(f"{path.name} has no KSampler, SamplerCustom or guider to forecast in.")
     if stock == ours and not speed:
         raise NinodesError(f"{path.name} has no node that this pack replaces, so there is nothing to compare.")
-    return Case(
-        f"Workflow {label}", "the workflow's own", {STOCK: CaseVariant(stock), OURS: CaseVariant(ours)}, measured
-    )
+    variants = {STOCK: CaseVariant(stock), OURS: CaseVariant(ours)}
+    return Case(f"Workflow {label}", "the workflow's own", variants, measured)
 
 
 def _with_inner_work(server: Server, case: Case) -> Case:

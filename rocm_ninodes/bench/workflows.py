@@ -51,24 +51,13 @@ def video_workflow(model: str, vae: str, edge: int, frames: int, steps: int) -> 
 
 def sampler_node(steps: int, cfg: float) -> dict[str, Any]:
     """A KSampler on the nodes "load", "positive", "negative" and "empty"."""
-    links = {
-        "model": ["load", 0],
-        "positive": ["positive", 0],
-        "negative": ["negative", 0],
-        "latent_image": ["empty", 0],
-    }
-    return node(
-        "KSampler", **links, seed=7, steps=steps, cfg=cfg, sampler_name="euler", scheduler="simple", denoise=1.0
-    )
+    prompts = {name: [name, 0] for name in ("positive", "negative")}
+    method = {"seed": 7, "steps": steps, "cfg": cfg, "sampler_name": "euler", "scheduler": "simple", "denoise": 1.0}
+    return node("KSampler", model=["load", 0], **prompts, latent_image=["empty", 0], **method)
 
 
 def seeded_files(workflows: Sequence[Workflow]) -> list[str]:
     """The seeded model files that workflows name, each with its folder."""
     inputs = (item for workflow in workflows for entry in workflow.values() for item in entry["inputs"].items())
-    return sorted(
-        {
-            f"{MODEL_FOLDERS[key]}/{name}"
-            for key, name in inputs
-            if key in MODEL_FOLDERS and str(name).startswith("seeded_")
-        }
-    )
+    files = [(MODEL_FOLDERS[key], name) for key, name in inputs if key in MODEL_FOLDERS]
+    return sorted({f"{folder}/{name}" for folder, name in files if str(name).startswith("seeded_")})

@@ -21,13 +21,12 @@ _FRESH = "rocm_compare_run"
 
 
 def instrumented(
-    prompt: Prompt, stopwatch: dict[str, Any], stages: Mapping[str, Iterable[str]], kept: Sequence[list[Any]]
+    prompt: Prompt, stopwatch: Any, stages: Mapping[str, Iterable[str]], kept: Sequence[list[Any]], **tag: object
 ) -> dict[str, Any]:
-    """A copy for the run that `stopwatch` names, which hands what the `kept` links carry to its comparison.
+    """A copy that starts with `stopwatch`, and hands the `kept` links to the "comparison" and "run" in `tag`.
 
     `stages` has the nodes that run again although ComfyUI has their result, each with its inputs that take a model.
     """
-    tag = {name: stopwatch["inputs"][name] for name in ("comparison", "run")}
     nodes = {key: {**entry, "inputs": dict(entry.get("inputs", {}))} for key, entry in prompt.items()}
     nodes[_OWN_ID] = stopwatch
     for index, link in enumerate(kept):
@@ -59,7 +58,7 @@ class Pairing:
         typed = self.sides[side]
         stages = {key: typed.takes(key, "VAE", "MODEL", "GUIDER") for key in stage_nodes(typed)}
         stopwatch = node(STOPWATCH, comparison=comparison, run=run, side=side)
-        return instrumented(typed.nodes, stopwatch, stages, self.pictures)
+        return instrumented(typed.nodes, stopwatch, stages, self.pictures, comparison=comparison, run=run)
 
 
 def tag_of(prompt: Prompt) -> Mapping[str, Any]:

@@ -67,13 +67,8 @@ def report_of(checks: dict[str, TrialVerdict], device: str, seconds: float) -> S
     """What the JSON file holds."""
     for check in checks.values():
         check |= {key: anonymous(check[key]) for key in ("reason", "off", "running") if check.get(key)}
-    report: SelfTest = {
-        "format": FORMAT,
-        "date": time.strftime("%Y-%m-%d"),
-        "versions": versions(),
-        "asked for": device,
-    }
-    report |= {"device": checks.pop(DEVICE), "seconds": seconds, "checks": checks}
+    report: SelfTest = {"format": FORMAT, "date": time.strftime("%Y-%m-%d"), "versions": versions()}
+    report |= {"asked for": device, "device": checks.pop(DEVICE), "seconds": seconds, "checks": checks}
     return report | {"rates": measured_rates(report)} | conclusion(report)
 
 
