@@ -93,7 +93,7 @@ class Router:
         known, dense = self._choices.get(signature) or (None, attention is in_torch or self.is_dense(attention))
         call = Call(attention, q, k, v, heads, options, distinct, self.fused, dense)
 
-        def attempt(choice: Choice[Rewrite] | None) -> Tensor:
+        def attempt(choice: "Choice[Rewrite] | None") -> Tensor:
             if choice is None:
                 if len(self._choices) >= _MOST_SIGNATURES:
                     self._choices.clear()
