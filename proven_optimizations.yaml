@@ -299,13 +299,13 @@ optimizations:
     technique: A gap of 128 bytes after each matrix row
     description: Rows that lie a multiple of 2,048 bytes apart collide in the caches, so they are copied apart.
     advice: Our samplers race it for each shape of linear layer, in both BLAS libraries.
-    source_citation: rocm_ninodes/operations/linear.py
+    source_citation: rocm_ninodes/operations/linear/forms.py
     preconditions:
       - {metric: is_gfx1151, op: "==", threshold: 1}
     failure_modes:
       - The weight is copied for every call, which only many rows pay for. The race counts that.
     tests:
-      - tests/unit/test_linear.py::test_each_form_gives_the_plain_result_with_its_strides
+      - tests/unit/test_linear.py::test_a_padded_weight_gives_the_plain_result
 
   - id: fused-kernels
     status: needs_gpu

@@ -1,4 +1,4 @@
-"""Whole runs of the most used models, against today's stock, on the paper clock: the README's table. Nothing is timed.
+"""Whole runs of the most used models, against a slow and a fast stock, on the paper clock. Nothing is timed.
 
 `python -m benchmarks.models [MODEL...] [--rates FILE]`, in the development venv.
 """
@@ -17,6 +17,11 @@ from tools import environment
 
 from .support import run_support
 
+_BASELINES = {
+    "slow": (Rates(linear=24.5e12, stock_attention=15e12), 29e12),
+    "fast": (Rates(linear=33e12, stock_attention=28e12), 42e12),
+}
+"""The usual and the best that owners report for stock, each with the rate of ComfyUI's int8 kernel."""
 _VAES = [f"vae/seeded_{name}_vae.safetensors" for name in ("flux", "wan", "ltx23")]
 
 
@@ -30,12 +35,15 @@ def main() -> None:
         measured = read_rates(arguments.rates) if arguments.rates else {}
     except NinodesError as error:
         parser.error(printable(str(error)))
-    rates = Rates(**measured)
+    baselines = _BASELINES
     if measured:
+        rates = Rates(**measured)
+        baselines = {"that machine's": (rates, rates.linear)}
         assumed = ", ".join(name for name in asdict(rates) if name not in measured) or "none"
         print(f"A prediction from that machine's rates. Those that are still assumed: {assumed}.", flush=True)
     Host(environment.host()).write_seeded(environment.MODELS, _VAES)
-    run_support("counted_models", json.dumps(asdict(rates)), *arguments.models)
+    listed = {name: (asdict(rates), int8_rate) for name, (rates, int8_rate) in baselines.items()}
+    run_support("counted_models", json.dumps(listed), *arguments.models)
 
 
 if __name__ == "__main__":

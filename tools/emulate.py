@@ -36,9 +36,11 @@ def main() -> None:
     for name in (variant for variant in VARIANTS if variant.startswith(tuple(sys.argv[1:]) or "")):
         launch = emulated(VARIANTS[name])
         trial.check(VARIANTS[name], launch, torch.device("cpu"))
-        conflicts = sum(count for key, count in launch.count.items() if isinstance(key, tuple))
-        steps = launch.count.total() - conflicts
-        print(f"{name}: right, in {steps:,} instructions, with {conflicts} bank conflicts in wide accesses", flush=True)
+        conflicts = {key[1]: count for key, count in launch.count.items() if isinstance(key, tuple)}
+        steps = launch.count.total() - sum(conflicts.values())
+        in_loops = sum(count for place, count in conflicts.items() if launch.is_in_a_loop(place))
+        banks = f"wide accesses met {in_loops} bank conflicts in loops, and {sum(conflicts.values())} in all"
+        print(f"{name}: right, in {steps:,} instructions; {banks}", flush=True)
 
 
 if __name__ == "__main__":

@@ -125,6 +125,10 @@ WAN = Service(
     },
     builds_on=[ATTENTION],
 )
+QUANTIZED = Service(
+    "fused linear layers on quantized weights",
+    {"comfy.quant_ops": "QuantizedTensor", "comfy_kitchen.tensor.base": "layout_cls state_dict dequantize"},
+)
 KEPT_WEIGHTS = Service(
     "kept weights",
     {

@@ -8,7 +8,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from ...rocm_ninodes.operations.linear.routing import Quantized
 from ...rocm_ninodes.sampling.weight_cache import Format
+from . import needs
 from .checks import inside
 from .foreign import home_of, is_foreign, reachable, replaced, swapped_in_class
 
@@ -18,12 +20,24 @@ _STOCK_METHODS = (METHOD, "_forward")
 _GGUF_METHODS = (METHOD, "forward_ggml_cast_weights", "cast_bias_weight", "get_weight")
 _EMULATED = {"float8_e4m3fn": "fp8", "float8_e5m2": "fp8", "mxfp8": "mxfp8", "nvfp4": "nvfp4"}
 """By ComfyUI's `quant_format`. Any other has a kernel of its own."""
+_DEQUANTIZED_LAYOUTS = {f"TensorCore{name}Layout" for name in ("FP8", "FP8E4M3", "FP8E5M2", "MXFP8", "NVFP4")}
 _FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 
 
 def is_quantized(tensor: object) -> bool:
     """Whether it is one of ComfyUI's quantized tensors, which carry their scales."""
     return isinstance(tensor, inside("comfy.quant_ops").QuantizedTensor)
+
+
+def dequantized_by_stock(weight: Any) -> Quantized | None:
+    """A weight that `F.linear` dequantizes for a plain input. None for any other, such as one in int8."""
+    if needs.QUANTIZED.lack or not is_quantized(weight) or weight.layout_cls.__name__ not in _DEQUANTIZED_LAYOUTS:
+        return None
+    parts = weight.state_dict()
+    values, scale = parts.get(""), parts.get("_scale")
+    is_e4m3 = len(parts) == 2 and values is not None and values.dtype == torch.float8_e4m3fn
+    has_one_scale = is_e4m3 and (scale.numel(), scale.dtype, scale.device) == (1, torch.float32, values.device)
+    return Quantized(weight.dequantize, (values, scale) if has_one_scale and values.is_contiguous() else None)
 
 
 def known_quantizations() -> Any:

@@ -15,11 +15,21 @@ from torch.nn import functional
 
 from ...rocm_ninodes.hardware import describe
 from ...rocm_ninodes.log import size_text
+from ...rocm_ninodes.operations.linear.routing import LinearForms
 from ...rocm_ninodes.records.outcome import Aside, RunOutcome
-from ...rocm_ninodes.sampling.weight_cache import LEAST_SAVING, VARIABLE, Entry, Payoff, cap, most_saving, spare
+from ...rocm_ninodes.sampling.weight_cache import (
+    AS_STORED,
+    LEAST_SAVING,
+    VARIABLE,
+    Entry,
+    Payoff,
+    cap,
+    most_saving,
+    spare,
+)
 from ...rocm_ninodes.sampling.weight_check import are_equal, checksum
 from ..host.patchers import holding
-from ..host.quantized import METHOD, Operands, is_ggufs, remade_layers, sources_of, state_of
+from ..host.quantized import METHOD, Operands, is_ggufs, is_quantized, remade_layers, sources_of, state_of
 from ..host.sampling import HOOKED
 from ..host.survey import runs_within
 from ..host.torch_insides import without_modes
@@ -56,11 +66,21 @@ def make_way(patchers: Sequence[Any], size: int = 0) -> bool:
 class Serving:
     """The kept weights of one model in one run. It is made once ComfyUI has loaded the model."""
 
-    def __init__(self, patcher: Any, dtype: torch.dtype, reserve: float, patience: int = 0, wary: bool = False) -> None:
-        """`reserve` is what the run has yet to allocate. A layer's weight is kept after `patience` calls.
+    def __init__(
+        self,
+        patcher: Any,
+        dtype: torch.dtype,
+        reserve: float,
+        forms: LinearForms | None,
+        patience: int = 0,
+        wary: bool = False,
+    ) -> None:
+        """`reserve` is what the run has yet to allocate. A layer's weight is kept after `patience` calls, unless
+        `forms` reads it as it is stored.
 
         It is `wary` where another pack's code runs between the passes.
         """
+        self._forms = forms
         self._model = patcher.model
         self._device = patcher.load_device
         self._patience = patience
@@ -144,7 +164,7 @@ class Serving:
         with without_modes():
             call = x.dtype, x.device, args, options
             if self._calls[name] == self._patience + 1:
-                self._note_work(name, x.shape)
+                self._note_work(name, x)
         if (entry := self._entry(name)) and entry.call == call:
             self._hits += 1
             self._awaited.pop(name, None)
@@ -156,8 +176,14 @@ class Serving:
     def _is_capturing(self) -> bool:
         return self._device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
-    def _note_work(self, name: str, shape: torch.Size) -> None:
+    def _note_work(self, name: str, x: Tensor) -> None:
         layer, found = self._layers[name]
+        shape = x.shape
+        if self._forms and is_quantized(layer.weight) and self._forms.reads_bytes(x, layer.weight.to(x.dtype)):
+            found = AS_STORED
+            self._chosen.discard(name)
+            self._awaited.pop(name, None)
+            self._cache.entries.pop((id(self._model), name), None)
         tokens = shape[-2] if len(shape) > 1 else 1
         self._payoff.note(found, layer.out_features, shape[-1], math.prod(shape[:-1]), tokens, name in self._chosen)
 

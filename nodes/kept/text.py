@@ -1,7 +1,8 @@
-"""A text encoder that keeps its dequantized weights while it writes, which takes a pass for every token."""
+"""A quantized text encoder that writes, a pass for every token. Its weights are read as stored, or else kept."""
 
+from collections import Counter
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from functools import partial
 from typing import Any
 
@@ -11,6 +12,7 @@ import torch
 
 from ...rocm_ninodes.device.retries import Retry, with_retries
 from ...rocm_ninodes.errors import is_out_of_memory
+from ...rocm_ninodes.operations.linear.routing import LinearForms
 from ...rocm_ninodes.records.outcome import Aside
 from ...rocm_ninodes.sampling.weight_cache import cap
 from ..host import needs
@@ -18,8 +20,12 @@ from ..host.patchers import stand_in
 from ..host.quantized import remade_layers
 from ..host.survey import COMPILED, is_compiled
 from ..run.fallback import optional
+from ..run.operations import linear_forms_for, linear_shapes, note_linear_layers, note_uses, tunes_linear_layers
 from ..run.running import Run, perform
 from .serving import ABSENCE, Serving, make_way, objection_to, weights_to_come
+
+_TOKENS = 16
+"""Those of a short text, whose passes pay for the races."""
 
 
 class TunedCLIP(comfy.sd.CLIP):
@@ -43,18 +49,32 @@ class TunedCLIP(comfy.sd.CLIP):
         return written[0]
 
     def _write(self, run: Run, tokens: Any, write: Callable[[], Any]) -> Any:
-        serving = None
+        forms = serving = None
         with ExitStack() as undo:
+            with optional(run, "linear layers are left as they are"):
+                forms = self._forms(run)
+                undo.enter_context(forms or nullcontext())
             with optional(run, ABSENCE):
-                if serving := self._serving(run, tokens):
+                if serving := self._serving(run, tokens, forms):
                     undo.enter_context(serving.attached())
             result = write()
+        if forms:
+            note_uses(run.outcome, forms.tuner.counts)
+            note_linear_layers(run.outcome, forms)
         if serving:
             serving.conclude(run.outcome)
         return result
 
-    def _serving(self, run: Run, tokens: Any) -> Serving | None:
+    def _forms(self, run: Run) -> LinearForms | None:
+        if not tunes_linear_layers(run) or is_compiled(self.patcher):
+            return None
+        shapes = {shape: _TOKENS * count for shape, count in linear_shapes(self.cond_stage_model).items()}
+        return linear_forms_for(run, Counter(), shapes)
+
+    def _serving(self, run: Run, tokens: Any, forms: LinearForms | None) -> Serving | None:
         patcher = self.patcher
+        if not cap() or patcher.is_dynamic():
+            return None
         if objection := COMPILED if is_compiled(patcher) else objection_to(patcher, patcher.model_options):
             run.outcome.aside.append(Aside(ABSENCE, objection, lost=True))
             return None
@@ -63,7 +83,7 @@ class TunedCLIP(comfy.sd.CLIP):
         reserve = estimate(tokens, device=patcher.load_device) + management.minimum_inference_memory()
         dtype = torch.bfloat16 if management.should_use_bf16(patcher.load_device) else torch.float32
         # A layer that runs only once, as a picture's encoder does, is not worth its memory.
-        return Serving(patcher, dtype, reserve + weights_to_come([patcher]), patience=1)
+        return Serving(patcher, dtype, reserve + weights_to_come([patcher]), forms, patience=1)
 
 
 def tune_clip(clip: Any) -> Any:
@@ -71,5 +91,5 @@ def tune_clip(clip: Any) -> Any:
     if needs.KEPT_WEIGHTS.lack or type(clip) is not comfy.sd.CLIP or vars(clip).keys() & {"generate", "clone"}:
         return clip
     writes = any(hasattr(module, "sample_token") for module in clip.cond_stage_model.modules())
-    gains = writes and cap() and not clip.patcher.is_dynamic() and remade_layers(clip.cond_stage_model)
+    gains = writes and remade_layers(clip.cond_stage_model)
     return stand_in(clip, TunedCLIP) if gains else clip

@@ -26,9 +26,9 @@ from ...rocm_ninodes.bench.workflows import MODEL_FOLDERS
 from ...rocm_ninodes.device.meter import Reading
 from ...rocm_ninodes.hardware import describe
 from ...rocm_ninodes.ledger.tracer import Tracer
-from ...rocm_ninodes.operations import linear
 from ...rocm_ninodes.operations.attention import rewrites
 from ...rocm_ninodes.operations.convolution import choice
+from ...rocm_ninodes.operations.linear import forms
 from ...rocm_ninodes.policy import dtype_name
 from ...rocm_ninodes.records.outcome import BLENDED, OURS, STOCK, Fidelity, RunOutcome
 from ..compare.recorder import Timer, image_of
@@ -37,7 +37,7 @@ from ..host.patchers import compute_dtype
 from ..run.recording import weight_sample
 from ..run.running import RECENT
 
-_RACED = {candidate.name for field in (choice.CANDIDATES, linear.CANDIDATES, rewrites.REWRITES) for candidate in field}
+_RACED = {candidate.name for field in (choice.CANDIDATES, forms.CANDIDATES, rewrites.REWRITES) for candidate in field}
 _CONDITIONS: dict[str, Any] = {
     "unfolding": unfolding,
     "today's attention": TodaysAttention,

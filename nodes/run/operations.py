@@ -8,17 +8,21 @@ import comfy.model_management as management
 import torch
 from torch import nn
 
-from ...rocm_ninodes.kernels.launch import are_wanted, kernels_for
+from ...rocm_ninodes.kernels.launch import are_wanted, kernel_mode, kernels_for
 from ...rocm_ninodes.operations.attention.fused import LEAST_SCORES, SCRATCH_BYTES, FusedAttention
 from ...rocm_ninodes.operations.attention.rewrites import FUSED
 from ...rocm_ninodes.operations.attention.routing import DistinctRows, Router
 from ...rocm_ninodes.operations.context import Context
 from ...rocm_ninodes.operations.convolution.routing import Convolutions
+from ...rocm_ninodes.operations.linear.forms import Shapes
+from ...rocm_ninodes.operations.linear.fused import FusedLinear
+from ...rocm_ninodes.operations.linear.routing import LinearForms
 from ...rocm_ninodes.records.outcome import Aside, RunOutcome, set_precision
 from ...rocm_ninodes.store import store_for
 from ...rocm_ninodes.tuning.tuner import Tuner
 from ...rocm_ninodes.vae.plan import tilings
 from ..host.foreign import home_of, swapped_in_torch
+from ..host.quantized import dequantized_by_stock
 from ..host.version import host_identity
 from .running import Run
 
@@ -44,6 +48,18 @@ def router_for(run: Run, counts: Counter[str], distinct_rows: DistinctRows | Non
     return Router(
         tuner, FusedAttention(run.hardware, run.device, tuner.checkpoint), is_dense, distinct_rows, host_identity()
     )
+
+
+def linear_forms_for(run: Run, counts: Counter[str], shapes: Shapes) -> LinearForms:
+    """For the linear layers of one run."""
+    tuner = tuner_for(run, counts)
+    return LinearForms(tuner, FusedLinear(run.hardware, run.device, tuner.checkpoint), shapes, dequantized_by_stock)
+
+
+def tunes_linear_layers(run: Run) -> bool:
+    """Unless another pack has put its own function in torch's place."""
+    wanted = races_layers(run) or (kernel_mode() == "force" and are_wanted(run.hardware))
+    return wanted and not swapped_in_torch(["linear"])
 
 
 def attention_scratch(run: Run, dtype: torch.dtype) -> int:
@@ -99,6 +115,11 @@ def note_attention(outcome: RunOutcome, router: Router) -> None:
         remedy = set_precision("bf16", " to regain fused attention") if lost and not outcome.warnings else None
         where = " everywhere" if FUSED in router.tuner.counts else ""
         outcome.aside.append(Aside(f"{FUSED} is not used{where}", reason, lost, remedy))
+
+
+def note_linear_layers(outcome: RunOutcome, forms: LinearForms) -> None:
+    """Record why each other form did not run."""
+    outcome.candidates |= {key: dict(reasons) for key, reasons in forms.tuner.aside.items()}
 
 
 def note_uses(outcome: RunOutcome, counts: Mapping[str, int]) -> None:

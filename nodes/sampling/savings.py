@@ -13,7 +13,8 @@ from torch.compiler import is_compiling
 from torch.overrides import TorchFunctionMode
 
 from ...rocm_ninodes.operations.attention.routing import DirectCalls
-from ...rocm_ninodes.operations.linear import LinearForms, scratch_bytes
+from ...rocm_ninodes.operations.linear.forms import scratch_bytes
+from ...rocm_ninodes.operations.linear.routing import LinearForms
 from ...rocm_ninodes.policy import ATTENTION_MARGIN
 from ...rocm_ninodes.records.outcome import Advice, Aside
 from ...rocm_ninodes.sampling.prompt import PromptMemo, shared_pass
@@ -35,7 +36,15 @@ from ..host.survey import COMPILED, Survey
 from ..host.torch_insides import with_tensors_cloned
 from ..kept.serving import ABSENCE, PAGED, Serving, objection_to, weights_to_come
 from ..run.fallback import optional
-from ..run.operations import attention_scratch, linear_shapes, note_attention, races_layers, router_for, tuner_for
+from ..run.operations import (
+    attention_scratch,
+    linear_forms_for,
+    linear_shapes,
+    note_attention,
+    note_linear_layers,
+    router_for,
+    tunes_linear_layers,
+)
 from ..run.running import Run
 from .feature import WITHIN, Feature, models_of
 
@@ -48,8 +57,9 @@ def savings(run: Run, guider: Any, survey: Survey, shape: Sequence[int]) -> list
     """For one run, on a latent of this shape."""
     prompts = PromptReuse(run, guider, survey)
     attention = AttentionRewrites(run, guider, survey, prompts.memo)
-    kept = KeptWeights(run, guider, survey, shape)
-    return [prompts, SharedPass(run, guider, survey), attention, LinearLayers(run, guider, survey), kept]
+    linear = LinearLayers(run, guider, survey)
+    kept = KeptWeights(run, guider, survey, shape, linear)
+    return [prompts, SharedPass(run, guider, survey), attention, linear, kept]
 
 
 class PromptReuse(Feature):
@@ -100,9 +110,7 @@ class Intercepting(Feature):
     """One that watches every torch function. A call of the model in which that gained nothing then runs without it."""
 
     @contextmanager
-    def intercepting(
-        self, mode: TorchFunctionMode, uses: Callable[[], int], on_idle: Callable[[], None] = lambda: None
-    ) -> Iterator[None]:
+    def intercepting(self, mode: TorchFunctionMode, uses: Callable[[], int]) -> Iterator[None]:
         """`uses` counts the calls in which the mode has been of use so far."""
         idle = set()
 
@@ -113,7 +121,6 @@ class Intercepting(Feature):
             with nullcontext() if shapes in idle else mode:
                 result = executor(*args, **kwargs)
             if not uses():
-                on_idle()
                 idle.add(shapes)
             return result
 
@@ -169,23 +176,24 @@ class LinearLayers(Intercepting):
     """The raced forms of large linear layers."""
 
     absence = "linear layers are left as they are"
+    forms: LinearForms | None = None
+    """While it is attached."""
 
     def concerns_model(self) -> bool:
-        return linear_scratch(self.run, self.guider.model_patcher) > 0
+        return tunes_linear_layers(self.run) and bool(linear_shapes(self.denoiser))
 
     def objection(self) -> str | None:
         if linear_scratch(self.run, self.guider.model_patcher) > _SCRATCH_SHARE * self.run.hardware.device_total:
-            return "their padded copies would take too much of the device's memory"
+            return "their races would take too much of the device's memory"
         return _untouchable(self.survey)
 
-    @contextmanager
-    def attached(self) -> Iterator[None]:
-        forms = LinearForms(tuner_for(self.run, self.counts), linear_shapes(self.denoiser))
-        try:
-            with self.intercepting(forms, self.counts.total, forms.scratch.buffers.clear):
-                yield
-        finally:
-            forms.scratch.buffers.clear()
+    def attached(self) -> AbstractContextManager[object]:
+        self.forms = linear_forms_for(self.run, self.counts, linear_shapes(self.denoiser))
+        return self.intercepting(self.forms, self.counts.total)
+
+    def conclude(self) -> None:
+        if self.forms:
+            note_linear_layers(self.run.outcome, self.forms)
 
 
 class KeptWeights(Feature):
@@ -194,8 +202,9 @@ class KeptWeights(Feature):
     absence = ABSENCE
     service = needs.KEPT_WEIGHTS
 
-    def __init__(self, run: Run, guider: Any, survey: Survey, shape: Sequence[int]) -> None:
+    def __init__(self, run: Run, guider: Any, survey: Survey, shape: Sequence[int], linear: LinearLayers) -> None:
         super().__init__(run, guider, survey)
+        self._linear = linear
         self._shape = shape
         self._servings: dict[nn.Module, Serving] = {}
 
@@ -233,7 +242,7 @@ class KeptWeights(Feature):
             elif patcher := waiting.pop(model, None):
                 with optional(self.run, ABSENCE):
                     coming = weights_to_come([*patchers, *extras]) + scratch_for(self.run, patcher)
-                    serving = Serving(patcher, compute_dtype(patcher), reserve + coming, wary=wary)
+                    serving = Serving(patcher, compute_dtype(patcher), reserve + coming, self._linear.forms, wary=wary)
                     undo.enter_context(serving.attached())
                     self._servings[model] = serving
             return executor(*args, **kwargs)
@@ -277,7 +286,7 @@ def scratch_for(run: Run, model: Any) -> int:
 
 def linear_scratch(run: Run, model: Any) -> int:
     """The memory that a model's linear layers may need for their races and copies."""
-    if not races_layers(run):
+    if not tunes_linear_layers(run):
         return 0
     return scratch_bytes(linear_shapes(model.model.diffusion_model), compute_dtype(model).itemsize)
 

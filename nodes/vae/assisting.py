@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from ...rocm_ninodes.device.pace import Pace
 from ...rocm_ninodes.operations.attention.routing import DirectCalls
-from ...rocm_ninodes.operations.linear import LinearForms, scratch_bytes
+from ...rocm_ninodes.operations.linear.forms import scratch_bytes
 from ..host.execution import progress_reporter
 from ..host.survey import is_compiled
 from ..host.vae_structure import h3_blocks, is_h3
@@ -18,13 +18,14 @@ from ..run.fallback import optional
 from ..run.operations import (
     CONVOLUTION_SCRATCH,
     convolutions_for,
+    linear_forms_for,
     linear_shapes,
     note_attention,
     note_convolutions,
     note_uses,
     races_layers,
     router_for,
-    tuner_for,
+    tunes_linear_layers,
 )
 from ..run.running import Run
 
@@ -37,13 +38,17 @@ def assisted(run: Run, vae: Any, latent: Tensor | None) -> Iterator[None]:
         yield
         return
     counts, shapes = Counter[str](), linear_shapes(model)
-    router, forms = router_for(run, counts), LinearForms(tuner_for(run, counts), shapes, keep=False)
+    router, forms = router_for(run, counts), linear_forms_for(run, counts, shapes)
     direct, convolutions = DirectCalls(router), convolutions_for(run)
     assert router.fused
     with ExitStack() as stack:
         if router.fused.wanted and shapes:  # one without linear layers has a single wide head, or none
             stack.enter_context(direct)
-        if races_layers(run) and 0 < scratch_bytes(shapes, vae.vae_dtype.itemsize) < run.policy.budget / 2:
+        if (
+            tunes_linear_layers(run)
+            and shapes
+            and scratch_bytes(shapes, vae.vae_dtype.itemsize) < run.policy.budget / 2
+        ):
             stack.enter_context(forms)
         if races_layers(run) and run.policy.budget > 2 * CONVOLUTION_SCRATCH:
             stack.enter_context(convolutions)

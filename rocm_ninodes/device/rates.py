@@ -15,6 +15,8 @@ class Rates:
     """Torch's other products in 16 bits, such as that of an unfolded convolution."""
     stock_attention: float = 15e12
     """Torch's attention in 16 bits, on keys and values as today's ComfyUI lays them out."""
-    fused_attention: float = 25e12
+    fused_linear: float = 36e12
+    fused_attention: float = 31e12
+    """These two are the low ends of what others have measured for kernels with the same counts in their loops."""
     fused_convolution: float = 25e12
     """Our other kernels that use the matrix units."""

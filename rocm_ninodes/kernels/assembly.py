@@ -1,8 +1,8 @@
 """Reading the assembly that Triton makes for an AMD GPU."""
 
 
-def loop_lengths(assembly: str) -> list[float]:
-    """For each innermost loop that multiplies on the matrix units: its instructions for each WMMA."""
+def matrix_loops(assembly: str) -> list[list[str]]:
+    """The instructions of each innermost loop that multiplies on the matrix units."""
     lines = [line.partition(";")[0].strip() for line in assembly.partition(".Lfunc_end")[0].splitlines()]
     code: list[str] = []
     labels: dict[str, int] = {}
@@ -14,9 +14,14 @@ def loop_lengths(assembly: str) -> list[float]:
             code.append(line)
             if "branch" in line and (start := labels.get(line.split()[-1])) is not None:  # it jumps back
                 loops.append(range(start, len(code)))
-    counts = {loop: count for loop in loops if (count := sum("v_wmma" in code[index] for index in loop))}
+    loops = [loop for loop in loops if any("v_wmma" in code[index] for index in loop)]
     return [
-        len(loop) / count
-        for loop, count in counts.items()
-        if not any(other != loop and other.start >= loop.start and other.stop <= loop.stop for other in counts)
+        code[loop.start : loop.stop]
+        for loop in loops
+        if not any(other != loop and other.start >= loop.start and other.stop <= loop.stop for other in loops)
     ]
+
+
+def loop_lengths(assembly: str) -> list[float]:
+    """For each such loop, its instructions for each WMMA."""
+    return [len(loop) / sum("v_wmma" in line for line in loop) for loop in matrix_loops(assembly)]

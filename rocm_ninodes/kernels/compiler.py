@@ -24,7 +24,7 @@ from ..device.subprocess import work_through
 from ..device.trials import verdict_of
 from . import operation
 from .assembly import loop_lengths
-from .operation import ALIGNMENT, Grid, Variant, callees, constexpr
+from .operation import ALIGNMENT, SMALL_TENSORS, Grid, Variant, callees, constexpr
 from .ops import VARIANTS
 
 _RESOURCES = ("vgpr_count", "vgpr_spill_count", "sgpr_spill_count", "private_segment_fixed_size", "uses_dynamic_stack")
@@ -81,6 +81,9 @@ def _source(variant: Variant) -> Any:
     hints = {
         (at,): [["tt.divisibility", ALIGNMENT]] for at, argument in enumerate(declared.values()) if argument.aligned
     }
+    if SMALL_TENSORS in variant.setting.options:
+        for at in (at for at, argument in enumerate(declared.values()) if argument.kind.startswith("*")):
+            hints.setdefault((at,), []).append(["tt.pointer_range", 32])
     types = {name: variant.argument_type(name) for name in declared}
     return ASTSource(jitted(variant.operation.source), types, dict(variant.constants), hints)
 

@@ -20,6 +20,9 @@ ALIGNMENT = 16
 """An aligned integer is a multiple of this, and an aligned tensor starts on as many bytes."""
 INTERPRETED = False
 """Within a source, whether Triton's interpreter runs it."""
+SMALL_TENSORS = ("small_tensors", True)
+"""Among a setting's options, the promise that no tensor of a launch spans MOST_SMALL_BYTES."""
+MOST_SMALL_BYTES = 2**31 - 1
 Grid = tuple[int, int, int]
 Launch = Callable[..., None]
 """Takes a grid, then the kernel's arguments. It neither allocates nor waits, so a graph can hold it."""
@@ -54,6 +57,7 @@ AlignedStored = Annotated[Any, Argument("*stored", aligned=True)]
 StridedStored = Annotated[Any, Argument("*stored", aligned=True, contiguous=False)]
 Operands = Annotated[Any, Argument("*operand", aligned=True)]
 StridedOperands = Annotated[Any, Argument("*operand", aligned=True, contiguous=False)]
+Words = Annotated[Any, Argument("*i32", aligned=True)]
 Value = Annotated[Any, Argument("value")]
 """Anything that one source passes to another."""
 

@@ -1,6 +1,6 @@
-"""What the VAE's kernels share: sources, their plain forms, and the inputs of their trials.
+"""What the kernels share: sources, their plain forms, and the inputs of their trials.
 
-A frame is `[H, W, C]`, and may be the first channels of a wider one, whose pixels are `pixel_stride` apart.
+A VAE's frame is `[H, W, C]`, and may be the first channels of a wider one, whose pixels are `pixel_stride` apart.
 Every size is a run-time argument, and every offset into a frame is 64-bit, because an
 activation of a 4096 px picture has more than 2**31 values.
 
@@ -18,7 +18,7 @@ from torch.nn import functional
 
 from ..device.halves import Peak, unit_of
 from ..policy import MIXED
-from .operation import Calls, Draw, Value, source
+from .operation import INTERPRETED, Calls, Draw, Value, source
 
 if TYPE_CHECKING:
     import triton.language as tl
@@ -28,6 +28,32 @@ DEPTH = 32
 SIXTEEN_BITS = ((MIXED, 0), ("bf16", 0), ("fp16", 0), (MIXED, 1))
 """The precisions of a staged convolution, each with whether its rows are paired."""
 TRIAL_HEIGHT, TRIAL_WIDTH, TRIAL_CHANNELS, TRIAL_OUTPUTS, TRIAL_DEPTH = 11, 13, 48, 80, 64
+
+
+@source
+def widened(x: Value) -> Value:
+    """In fp32."""
+    if INTERPRETED and x.dtype == tl.bfloat16:  # it has no arithmetic in bf16
+        x = (x.to(tl.uint16, bitcast=True).to(tl.uint32) << 16).to(tl.float32, bitcast=True)
+    return x.to(tl.float32)
+
+
+@source
+def product(a: Value, b: Value, acc: Value) -> Value:
+    """`acc + a @ b`, on the matrix units."""
+    if INTERPRETED and a.dtype == tl.bfloat16:
+        a, b = widened(a), widened(b)
+    return tl.dot(a, b, acc)
+
+
+@source
+def rounded(x: Value, target: Value) -> Value:
+    """An fp32 value in the 16 bits that `target` points to."""
+    if INTERPRETED and target.dtype.element_ty == tl.bfloat16:
+        bits = x.to(tl.uint32, bitcast=True)
+        bits = tl.where(x == x, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16, 0x7FC0)
+        x = bits.to(tl.uint16).to(tl.bfloat16, bitcast=True)
+    return x.to(target.dtype.element_ty)
 
 
 @source

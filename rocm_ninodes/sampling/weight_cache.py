@@ -16,7 +16,7 @@ from ..policy import MEMORY_SHARE, parse_gigabytes, policy_for
 VARIABLE = "ROCM_NINODES_KEPT_WEIGHTS_GB"
 LEAST_SAVING = 0.05
 """Of a pass."""
-_TRAFFIC = {"fp8": 3, "mxfp8": 3, "nvfp4": 2.5, "Q8_0": 7, "Q5_K": 23, "Q6_K": 23}
+_TRAFFIC = {"as stored": 0, "fp8": 3, "mxfp8": 3, "nvfp4": 2.5, "Q8_0": 7, "Q5_K": 23, "Q6_K": 23}
 _OTHER_TRAFFIC, _LORA_TRAFFIC = 15, 25
 """The bytes that stock moves to make one weight of a format, and to merge one LoRA into it."""
 
@@ -33,6 +33,10 @@ class Format(NamedTuple):
     def traffic(self) -> float:
         """For each weight and call. Kept weights are all of one dtype, so this ranks the saving for each byte."""
         return _TRAFFIC.get(self.name, _OTHER_TRAFFIC) + self.loras * _LORA_TRAFFIC
+
+
+AS_STORED = Format("as stored")
+"""Of a weight that our kernel reads with no copy."""
 
 
 class Entry(NamedTuple):

@@ -22,6 +22,7 @@ _RATES = {
     "linear": "linear layers in 16 bits",
     "product": "other products in 16 bits",
     "stock_attention": "stock's attention",
+    "fused_linear": "our linear kernel",
     "fused_attention": "our attention kernel",
     "fused_convolution": "our convolution kernel",
 }

@@ -24,6 +24,7 @@ LAUNCH = 10e-6
 ATTENTION = torch.ops.aten.scaled_dot_product_attention.default
 COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _PRODUCTS = ("mm", "bmm", "addmm", "baddbmm", "baddbmm_")
+_KERNEL_RATES = {"attention": "fused_attention", "linear": "fused_linear", "fp8_linear": "fused_linear"}
 _WRITE_ONLY = ("copy_", "zero_", "fill_", "new_zeros", "new_full", "zeros_like")
 
 
@@ -108,7 +109,7 @@ def _attention_steps(q: Tensor, k: Tensor, v: Tensor) -> list[Step]:
 def kernel_step(variant: Variant, arguments: Mapping[str, Any]) -> Step:
     """That of one of our kernels."""
     name, (moved, flops, operand_bytes) = variant.operation.name, variant.work(arguments)
-    in_16_bits = "fused_attention" if name == "attention" else "fused_convolution"
+    in_16_bits = _KERNEL_RATES.get(name, "fused_convolution")
     return Step(name, moved, flops, in_16_bits if operand_bytes == 2 else "fp32")
 
 

@@ -17,12 +17,14 @@ from torch.nn import functional
 
 from ..device.blas import LIBRARIES
 from ..device.trials import WrongError
-from ..operations import gemm, linear
+from ..operations import gemm
 from ..operations.attention import rewrites
 from ..operations.attention.fused import FusedAttention
 from ..operations.convolution import choice
 from ..operations.convolution.calls import Call, by_engine, by_torch
 from ..operations.convolution.description import Conv
+from ..operations.linear import forms
+from ..operations.linear.fused import FusedLinear, Operands
 from ..policy import DTYPES, MIXED, VAE_PRECISIONS, policy_for
 from ..store import Store, store_for
 from ..tuning.candidates import Candidate, applicable
@@ -45,11 +47,11 @@ class AttentionCase(NamedTuple):
 
 
 MODELS = {
-    "Flux": (4608, ((3072, 9216), (3072, 12288), (12288, 3072), (3072, 21504), (15360, 3072))),
-    "WAN 14B": (18_600, ((5120, 5120), (5120, 13824), (13824, 5120))),
-    "LTX-2": (14_080, ((4096, 4096), (4096, 16384), (16384, 4096))),
+    "Flux": (4608, "bf16", ((3072, 9216), (3072, 12288), (12288, 3072), (3072, 21504), (15360, 3072))),
+    "WAN 14B": (18_600, "fp16", ((5120, 5120), (5120, 13824), (13824, 5120))),
+    "LTX-2": (14_080, "bf16", ((4096, 4096), (4096, 16384), (16384, 4096))),
 }
-"""The tokens of a usual picture or clip, and the inputs and outputs of the large linear layers."""
+"""The tokens of a usual picture or clip, the usual precision, and the inputs and outputs of the large linear layers."""
 CLIP, CLIP_TFLOP = "attention at 33,600 tokens", 925
 """That of WAN 2.2 14B at 640x640x81, which takes this much in one pass of the model."""
 ATTENTION = {
@@ -72,10 +74,15 @@ Way = Candidate[Callable[[], Callable[[], Tensor]]]
 
 def checks() -> Iterator[Check]:
     """Each is optional, as the races of the nodes leave out what fails."""
-    for model, (tokens, layers) in MODELS.items():
+    for model, (tokens, precision, layers) in MODELS.items():
         for inputs, outputs in layers:
-            yield Check(f"{model} linear {inputs}x{outputs}", partial(_linear, tokens, inputs, outputs), True)
-    yield Check("dequantizing fp8 for one token", _dequantizing, True)
+            yield Check(
+                f"{model} linear {inputs}x{outputs}", partial(_linear, tokens, inputs, outputs, precision), True
+            )
+    for precision in ("bf16", "fp16"):
+        token = partial(_linear, 1, 4096, 12288, precision)
+        yield Check(f"one token in {precision}", token, True)
+        yield Check(f"one token in {precision}, from fp8", partial(token, in_fp8=True), True)
     yield from (Check(name, partial(_attention, case), True) for name, case in ATTENTION.items())
     for name, (inputs, outputs, precisions) in _CONVOLUTIONS.items():
         for precision in precisions:
@@ -89,24 +96,28 @@ def _noise(rig: Rig, precision: str, *shape: int) -> Tensor:
     return torch.randn(shape, generator=generator, dtype=DTYPES.get(precision, torch.float32), device=rig.device)
 
 
-def _linear(rows: int, inputs: int, outputs: int, rig: Rig) -> dict[str, Any]:
-    size, outputs, precision = (linear.SAMPLE_ROWS[0], outputs, "bf16") if rig.full else (8, 16, "fp32")
+def _linear(rows: int, inputs: int, outputs: int, precision: str, rig: Rig, in_fp8: bool = False) -> dict[str, Any]:
+    if not rig.full:
+        rows, outputs, precision = min(rows, forms.FEW_ROWS), 16, "fp32"
+    size = min(rows, forms.SAMPLE_ROWS[0])
     weight, bias, x = (_noise(rig, precision, *shape) for shape in ((outputs, inputs), (outputs,), (size, inputs)))
-    layer, rows = linear.Layer(weight, bias, linear.Scratch()), rows if rig.full else size
-    ways = [_way(form, linear.entrant, layer, x, form.run) for form in applicable(linear.CANDIDATES, layer)]
-    return {**_race(rig, ways, rows / size), "flops": 2 * rows * weight.numel()}
+    operands = Operands(weight, bias)
+    if in_fp8:
+        operands = Operands(weight.to(torch.float8_e4m3fn), bias, torch.tensor(0.5, device=rig.device))
+    layer = forms.Layer(weight, operands, x.dtype, rows, FusedLinear(rig.hardware, rig.device))
+    entrants = applicable(forms.CANDIDATES, layer)
+    if in_fp8:
+        entrants = [replace(entrants[0], run=_dequantizing), *(form for form in entrants if form.kernel)]
+    race = forms.race("selftest", layer, x)
+    found = _race(rig, [_way(form, race.prepare, form.run) for form in entrants], race.samples, race.before_each)
+    return found | ({"flops": 2 * rows * weight.numel()} if rows > 1 else {"bytes": operands.weight.nbytes})
 
 
-def _dequantizing(rig: Rig) -> dict[str, Any]:
-    """What a text encoder does for each token that it writes."""
-    kept = _noise(rig, "bf16" if rig.full else "fp32", *((12288, 4096) if rig.full else (16, 64)))
-    stored, x = kept.to(torch.float8_e4m3fn), kept[:1].clone()
-    kept.copy_(stored)
-    ways = [
-        Way("stock", lambda: lambda: functional.linear(x, stored.to(x.dtype)), "stock"),
-        Way("kept weight", lambda: lambda: functional.linear(x, kept), "stock"),
-    ]
-    return {**_race(rig, ways), "bytes": kept.nbytes}
+def _dequantizing(layer: forms.Layer) -> forms.Multiply:
+    """What stock does for each token that a text encoder writes."""
+    stored, bias, scale = layer.operands
+    assert scale is not None
+    return lambda x: functional.linear(x, stored.to(x.dtype) * scale.to(x.dtype), bias)
 
 
 def _as_today(q: Tensor, k: Tensor, v: Tensor, heads: int, **options: Any) -> Tensor:
@@ -183,13 +194,17 @@ def _way(candidate: Candidate[Any], prepare: Callable[..., Callable[[], Tensor]]
     return Way(candidate.name, run, candidate.reference, coarse=candidate.coarse, tiling_of=candidate.tiling_of)
 
 
-def _race(rig: Rig, ways: Sequence[Way], samples: float = 1) -> dict[str, Any]:
+def _race(
+    rig: Rig, ways: Sequence[Way], samples: float = 1, before_each: Callable[[], None] = lambda: None
+) -> dict[str, Any]:
     """In a store of its own, so that the choices which the nodes have made stay as they are."""
     with tempfile.TemporaryDirectory(prefix="rocm-ninodes-") as folder:
         store = Store(Path(folder) / "race.json")
         tuner = Tuner(store, rig.device, cautious=True)
         field = [*ways, replace(ways[0], name="again")] if len(ways) == 1 else ways  # one alone would not be timed
-        winner = tuner.choose("selftest", field, [], Race("selftest", lambda run: run(), samples))
+        winner = tuner.choose(
+            "selftest", field, [], Race("selftest", lambda run: run(), samples, before_each=before_each)
+        )
         times = store.get("selftest")
     if times is None:
         raise WrongError("torch's own result is not finite")

@@ -3,6 +3,7 @@
 import json
 import math
 import re
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import fields
 from pathlib import Path
@@ -13,6 +14,8 @@ from ..device.rates import Rates
 from ..errors import NinodesError
 from ..kernels.ops import VARIANTS
 from ..operations.attention.rewrites import FUSED
+from ..operations.linear.forms import FUSED as FUSED_LINEAR
+from ..operations.linear.forms import PLAIN
 from ..text import parse_json, read_bytes
 from .races import CLIP
 from .stopwatch import KernelTimes, larger_launch
@@ -43,9 +46,12 @@ def measured_rates(report: SelfTest) -> dict[str, float]:
         return {}
     kernels = {name: launch for name, launch in kernel_times(report).items() if name in VARIANTS}
     attention, clip = checks.get(CLIP, {}).get("rates", {}), checks.get(CLIP, {}).get("kernels", {})
-    linears = [
-        check for check in checks.values() if "plain linear" in check.get("milliseconds", ()) and "flops" in check
-    ]
+    linears = [check for check in checks.values() if PLAIN in check.get("milliseconds", ()) and "flops" in check]
+
+    def linear_rate(counts: Callable[[str], bool]) -> float:
+        """The median over the layers, each in the fastest of these forms."""
+        times = ((check, [time for name, time in check["milliseconds"].items() if counts(name)]) for check in linears)
+        return float(median([1e3 * check["flops"] / min(own) for check, own in times if own] or [0]))
 
     def fastest(launches: KernelTimes, operation: str) -> float:
         own = (launch for name, launch in launches.items() if name.startswith(f"{operation}-"))
@@ -58,9 +64,8 @@ def measured_rates(report: SelfTest) -> dict[str, float]:
     found = {
         "bandwidth": 1e9 * checks[BANDWIDTH].get("gb_per_second", 0),
         "fp32": 1e12 * checks["rate fp32"].get("tflops", 0),
-        "linear": median(
-            [1e3 * check["flops"] / check["milliseconds"]["plain linear"] for check in linears] or [product]
-        ),
+        "linear": linear_rate(lambda name: name == PLAIN) or product,
+        "fused_linear": linear_rate(lambda name: name.startswith(FUSED_LINEAR)),
         "product": 1e12 * checks.get(UNFOLDED, {}).get("tflops", 0) or product,
         "stock_attention": stock,
         "fused_attention": fastest(clip, "attention") or 1e12 * attention.get(FUSED, 0),

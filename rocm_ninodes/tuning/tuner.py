@@ -31,6 +31,8 @@ class Race(NamedTuple):
     """Judges a sample's result that differs from the reference's, where that may be the less exact."""
     brief: bool = False
     """Whether one timed run of each candidate must do, because a sample is long."""
+    before_each: Callable[[], None] = lambda: None
+    """Puts the device as a real call would find it. It is not timed."""
 
 
 @dataclass(frozen=True)
@@ -111,9 +113,12 @@ class Tuner:
             entrants = {name: partial(race.prepare, candidate.run) for name, candidate in field.items()}
             coarse = [name for name, candidate in field.items() if candidate.coarse]
             finals: Finals = "none" if race.brief else "with the reference" if self.cautious else "contenders"
-            times = times_for(
-                store, race.key, entrants, size, self.device, self.checkpoint, coarse, finals, race.is_right
-            )
+
+            def between() -> None:
+                self.checkpoint()
+                race.before_each()
+
+            times = times_for(store, race.key, entrants, size, self.device, between, coarse, finals, race.is_right)
             if times is None:
                 self._decided[key] = names[0], {}
             elif self.cautious:

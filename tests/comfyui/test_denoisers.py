@@ -95,15 +95,14 @@ def test_the_newer_families_reach_both_attention_layouts(monkeypatch, family, re
 def small_layers(monkeypatch, gfx1151):
     for name, value in {
         "LEAST_WEIGHTS": 1 << 14,
-        "SAMPLE_ROWS": (2,),
+        "FEW_ROWS": 1,
         "COLLISION_BYTES": 512,
-        "_RACE_SHARE": 9,
     }.items():
-        monkeypatch.setattr(pack("rocm_ninodes.operations.linear"), name, value)
+        monkeypatch.setattr(pack("rocm_ninodes.operations.linear.forms"), name, value)
 
 
-@pytest.mark.parametrize("form", ["padded weight", "padded weight and activation"])
-def test_padded_linear_layers_give_stocks_latent_under_a_lora_and_a_cast(flux, small_layers, monkeypatch, form):
+def test_padded_linear_layers_give_stocks_latent_under_a_lora_and_a_cast(flux, small_layers, monkeypatch):
+    form = "padded weight"
     prefer(monkeypatch, TUNER, form)
     patched = half_flux()
     patched.add_patches({"diffusion_model.double_blocks.0.img_attn.proj.weight": (latent(128, 128)["samples"] / 9,)})

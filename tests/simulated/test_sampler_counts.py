@@ -13,7 +13,9 @@ from torch.nn import functional as F
 
 pytestmark = pytest.mark.gpu
 
-linear, routing = pack("rocm_ninodes.operations.linear"), pack("rocm_ninodes.operations.attention.routing")
+linear, routing = pack("rocm_ninodes.operations.linear.forms"), pack("rocm_ninodes.operations.attention.routing")
+LinearForms = pack("rocm_ninodes.operations.linear.routing").LinearForms
+FusedLinear = pack("rocm_ninodes.operations.linear.fused").FusedLinear
 STEPS = {
     "Flux": (
         [(rows, 3072, n, 19) for rows in (4096, 512) for n in (9216, 3072, 12288)]
@@ -40,7 +42,8 @@ def test_all_races_cost_less_than_a_step_and_stay_within_their_memory(model, tmp
 
     step = races = 0
     tuner = pack("rocm_ninodes.tuning.tuner").Tuner(store, GPU, cautious=True)
-    forms, override = linear.LinearForms(tuner, shapes), routing.Router(tuner).override()
+    fused = FusedLinear(pack("rocm_ninodes.hardware").describe(GPU), GPU)
+    forms, override = LinearForms(tuner, fused, shapes), routing.Router(tuner).override()
     with simulated_gpu.switched(shapes_only=True):
         for rows, inputs, outputs, count in layers:
             x, weight = (torch.empty(n, inputs, device=GPU, dtype=torch.bfloat16) for n in (rows, outputs))
@@ -57,7 +60,7 @@ def test_all_races_cost_less_than_a_step_and_stay_within_their_memory(model, tmp
             attend(q, q, q, heads)
     step, races = step + attentions * plain.seconds, races + first.seconds - plain.seconds
     print(model, races / step)
-    assert len(store.items()) > 3
+    assert tuner.counts[linear.FUSED] >= sum(rows > 512 for rows, *_ in layers)
     assert 0 < races < step
 
 
@@ -65,9 +68,8 @@ def test_all_races_cost_less_than_a_step_and_stay_within_their_memory(model, tmp
 def inputs(monkeypatch, flux):
     for name, value in {
         "LEAST_WEIGHTS": 1 << 16,
-        "SAMPLE_ROWS": (2,),
+        "FEW_ROWS": 1,
         "COLLISION_BYTES": 256,
-        "_RACE_SHARE": 9,
     }.items():
         monkeypatch.setattr(linear, name, value)
     return {"model": flux, "positive": prompt(), "negative": prompt(), "latent_image": latent(1, 16, 4, 4), "cfg": 1.0}
@@ -75,8 +77,8 @@ def inputs(monkeypatch, flux):
 
 def test_where_nothing_wins_a_step_costs_what_stocks_does(inputs, monkeypatch):
     prefer(monkeypatch, pack("rocm_ninodes.tuning.tuner"))
-    entered, enter = [], linear.LinearForms.__enter__
-    monkeypatch.setattr(linear.LinearForms, "__enter__", lambda mode: entered.append(1) or enter(mode))
+    entered, enter = [], LinearForms.__enter__
+    monkeypatch.setattr(LinearForms, "__enter__", lambda mode: entered.append(1) or enter(mode))
     call("NinodesKSampler", **inputs, steps=1)
 
     def cost(node, steps):
@@ -95,15 +97,12 @@ def test_where_nothing_wins_a_step_costs_what_stocks_does(inputs, monkeypatch):
     check_counts("a tiny Flux, 3 steps", our_more)
 
 
-@pytest.mark.parametrize("form", ["plain linear", "padded weight", "padded weight and activation"])
-def test_each_form_under_the_other_library_gives_stocks_latent_and_frees_its_scratch(inputs, monkeypatch, form):
+@pytest.mark.parametrize("form", ["plain linear", "padded weight"])
+def test_each_form_under_the_other_library_gives_stocks_latent(inputs, monkeypatch, form):
     prefer(monkeypatch, pack("rocm_ninodes.tuning.tuner"), f"{form}+hipblaslt")
     expected, library = call("KSampler", **inputs, steps=1), torch.backends.cuda.preferred_blas_library()
-    scratches, make = [], linear.Scratch
-    monkeypatch.setattr(linear, "Scratch", lambda: scratches.append(make()) or scratches[-1])
     with counted() as count:
         result = call("NinodesKSampler", **inputs, steps=1)
     assert error_between(result, expected) < 2 * torch.finfo(torch.bfloat16).eps
     assert list(pack("nodes.run.running").RECENT[-1].choices) == [f"{form}+hipblaslt"]
     assert ("cublaslt" in count.libraries, torch.backends.cuda.preferred_blas_library()) == (True, library)
-    assert [each.buffers for each in scratches] == [{}]

@@ -5,11 +5,12 @@ import json
 import logging
 import sys
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import NamedTuple
 
 import simulated_gpu
 import torch
-from comfy_host import call, management, prompt
+from comfy_host import call, management, pack, prompt
 from counted_decodes import warm_decode, warm_h3
 from denoisers import patcher_of
 from simulated_gpu import GB, GPU
@@ -44,10 +45,15 @@ class Model(NamedTuple):
     cfg: float
     vae: str | None
     dtype: torch.dtype = torch.bfloat16
+    in_int8: bool = False
+    """Its linear layers then run on ComfyUI's kernel on both sides. They are counted as 16-bit ones at its rate."""
 
 
 PICTURE = [(1, 16, 128, 128)]
+H3_TEMPLATE = Model("MiniMaxH3", {}, "864x480x124", [(1, 24, 37, 30, 54), (1, 32, 2, 207)], (256, 5120), 20, 1, None)
 MODELS = {
+    "H3, template": H3_TEMPLATE,
+    "H3, template, int8": H3_TEMPLATE._replace(in_int8=True),
     "MiniMax H3": Model(
         "MiniMaxH3", {}, "1344x768x124", [(1, 24, 37, 48, 84), (1, 32, 2, 207)], (256, 5120), 20, 1, None
     ),
@@ -129,18 +135,30 @@ def in_seconds(seconds):
     return f"{seconds:.3g} s" if seconds < 1000 else f"{seconds:,.0f} s"
 
 
-def main(rates, *names):
+def whole_run(model, rates, int8_rate):
+    """For stock and for ours: the seconds of a step, of the decode and of all, with races of their own."""
+    store = pack("rocm_ninodes.store").store_for(pack("rocm_ninodes.hardware").describe(GPU))
+    for key, _ in store.items():
+        if key.startswith("linear ") or " heads, widths " in key:
+            store.put(key, None)
+    paper.RATES = replace(rates, linear=int8_rate, fused_linear=1) if model.in_int8 else rates
+    steps, samplings = zip(*sampling(model), strict=True)
+    paper.RATES = rates
+    decodes = decoding(model)
+    return steps, decodes, [sum(parts) for parts in zip(samplings, decodes, strict=True)]
+
+
+def main(baselines, *names):
     logging.disable(logging.WARNING)
-    paper.RATES, rows = Rates(**json.loads(rates)), []
+    rows = []
     for name, model in MODELS.items():
-        if name.startswith(names or ""):
-            (steps, samplings), decodes = zip(*sampling(model), strict=True), decoding(model)
-            wholes = [sum(parts) for parts in zip(samplings, decodes, strict=True)]
-            pairs = [", ".join(map(in_seconds, pair)) for pair in (steps, decodes, wholes)]
-            rows.append(
-                [name, f"{model.size}, {model.steps} steps, cfg {model.cfg}", *pairs, f"{wholes[0] / wholes[1]:.2f}x"]
-            )
-    print(table(("model", "run", "a step: stock, ours", "the decode", "the whole run", "speed"), rows))
+        for baseline, (rates, int8_rate) in json.loads(baselines).items() if name.startswith(names or "") else ():
+            pairs = whole_run(model, Rates(**rates), int8_rate)
+            times = [", ".join(map(in_seconds, pair)) for pair in pairs]
+            speeds = [f"{stock / ours:.2f}" for stock, ours in (pairs[0], pairs[2])]
+            rows.append([name, f"{model.size}, {model.steps} steps, cfg {model.cfg}", baseline, *times, *speeds])
+    titles = "a step: stock, ours", "the decode", "the whole run", "times as fast: a step", "the run"
+    print(table(("model", "run", "stock", *titles), rows))
 
 
 if __name__ == "__main__":

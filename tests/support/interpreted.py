@@ -10,7 +10,7 @@ from plain_vaes import CPU, noise
 
 from rocm_ninodes.kernels.compiler import launcher
 from rocm_ninodes.kernels.launch import Kernels
-from rocm_ninodes.kernels.ops import VARIANTS
+from rocm_ninodes.kernels.ops import VAE_OPERATIONS, VARIANTS
 from rocm_ninodes.kernels.trial import check
 from rocm_ninodes.operations.context import Tiling
 from rocm_ninodes.operations.convolution.description import Conv, Layer
@@ -21,7 +21,7 @@ from rocm_ninodes.vae.workspace import Workspace
 LAUNCHES = {
     variant: launcher(variant)
     for variant in VARIANTS.values()
-    if variant.dtype != "bf16" or "HEAD" in variant.constants
+    if variant.dtype != "bf16" or variant.operation not in VAE_OPERATIONS
 }
 
 

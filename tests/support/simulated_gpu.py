@@ -26,7 +26,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 sys.path.append(str(ROOT))
 from rocm_ninodes.device.operands import tensors_in
 from rocm_ninodes.kernels.operation import ALIGNMENT
-from rocm_ninodes.kernels.ops import ATTENTION_OPERATIONS, VARIANTS
+from rocm_ninodes.kernels.ops import VAE_OPERATIONS, VARIANTS
 from rocm_ninodes.selftest import paper
 
 GPU, GB = torch.device("cuda", 0), 2**30
@@ -359,11 +359,11 @@ def _launch(variant, grid, given, interpret):
 
 
 def is_interpretable(variant):
-    """The interpreter has no bf16 arithmetic. Only the attention's sources do without."""
-    return variant.dtype != "bf16" or variant.operation in ATTENTION_OPERATIONS
+    """The interpreter has no bf16 arithmetic. Only the VAE's sources need it."""
+    return variant.dtype != "bf16" or variant.operation not in VAE_OPERATIONS
 
 
-_TYPES = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16"}
+_TYPES = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16", torch.int32: "i32"}
 
 
 class _Event:

@@ -77,16 +77,22 @@ def test_every_variant_compiles_cleanly_for_gfx1151(built):
         assert code.startswith(b"\x7fELF")
         assert b"gfx1151" in code
         assert each["vgpr_count"] > each["vgpr_spill_count"] == each["uses_dynamic_stack"] == 0
-        assert bool(each["wmma"]) == each["name"].startswith(("staged_conv", "matmul", "attention"))
+        assert bool(each["wmma"]) == each["name"].startswith(("staged_conv", "matmul", "attention", "linear", "fp8"))
         if each["name"].startswith("attention"):
             most = (950 if "fp16" in each["name"] else 1050) if each["constants"]["HEAD"] == 128 else 1600
+        elif "linear" in each["name"]:  # a thin tile waits for memory, and tests/unit/test_linear.py holds the others
+            most = 5000 if each["constants"]["ROWS"] == 16 else 400
         else:
             most = 700 if "x64x128" in each["name"] else 1200
+        fits_three = each["name"].startswith("linear") or "x128x64x0" in each["name"]
+        assert not fits_three or each["vgpr_count"] <= 240
         assert not each["wmma"] or each["instructions_per_100_wmma"] <= most
 
 
 @needs_triton
-@pytest.mark.parametrize("names", [["attention-bf16-128x128x64", "attention-fp16-64x256x64x1", "pack_keys-fp16-128"]])
+@pytest.mark.parametrize(
+    "names", [["attention-bf16-128x128x64", "fp8_linear-bf16", "attention-fp16-64x256x64x1", "pack_keys-fp16-128"]]
+)
 def test_compiled_code_is_right_on_the_emulator(names):
     result = subprocess.run([sys.executable, "-m", "tools.emulate", *names], cwd=ROOT, capture_output=True, text=True)
     assert (result.returncode, result.stdout.count(": right, ")) == (0, len(names)), result.stderr

@@ -22,6 +22,8 @@ from rocm_ninodes.kernels.launch import kernel_status
 from rocm_ninodes.kernels.ops import VARIANTS
 from rocm_ninodes.operations.attention.fused import FusedAttention
 from rocm_ninodes.operations.attention.routing import Router
+from rocm_ninodes.operations.linear.fused import FusedLinear
+from rocm_ninodes.operations.linear.routing import LinearForms
 from rocm_ninodes.store import Store
 from rocm_ninodes.tuning.tuner import Tuner
 
@@ -175,6 +177,18 @@ def test_a_warm_attention_call_with_its_launches_makes_few_python_calls(runtime,
     monkeypatch.setattr(hip.runtime(), "hipModuleLaunchKernel", lambda *arguments: launches.append(1))
     assert python_calls(attend, stock, *given, 20) <= 150
     assert len(launches) == 3
+
+
+@pytest.mark.parametrize("rows", [1, 1024])
+def test_so_does_a_warm_linear_layer(runtime, monkeypatch, rows):
+    monkeypatch.setenv("ROCM_NINODES_KERNELS", "force"), monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    x, weight = torch.zeros(rows, 1024, dtype=torch.float16), torch.zeros(1024, 1024, dtype=torch.float16)
+    launches = []
+    with torch.no_grad(), LinearForms(Tuner(None, CPU), FusedLinear(STRIX, CPU), {}):
+        torch.nn.functional.linear(x, weight)
+        monkeypatch.setattr(hip.runtime(), "hipModuleLaunchKernel", lambda *arguments: launches.append(1))
+        assert python_calls(torch.nn.functional.linear, x, weight) < 100
+    assert len(launches) == 1
 
 
 def test_under_an_override_of_the_gpus_name_every_message_says_to_unset_it(runtime, monkeypatch):

@@ -2,6 +2,7 @@
 
 from . import (
     attention,
+    linear,
     matmul,
     moments,
     norm_terms,
@@ -18,5 +19,6 @@ VAE_OPERATIONS = tuple(
     for module in (winograd_input, winograd_output, matmul, moments, norm_terms, pack_filters, stage, staged_conv)
 )
 ATTENTION_OPERATIONS = (pack_keys.OPERATION, attention.OPERATION)
-OPERATIONS = (*VAE_OPERATIONS, *ATTENTION_OPERATIONS)
+LINEAR_OPERATIONS = (linear.OPERATION, linear.FP8_OPERATION)
+OPERATIONS = (*VAE_OPERATIONS, *ATTENTION_OPERATIONS, *LINEAR_OPERATIONS)
 VARIANTS = {variant.name: variant for operation in OPERATIONS for variant in operation.variants}

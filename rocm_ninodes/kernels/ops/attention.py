@@ -15,7 +15,6 @@ import torch
 from torch import Tensor
 
 from ..operation import (
-    INTERPRETED,
     AlignedLong,
     Calls,
     Draw,
@@ -36,6 +35,7 @@ from ..operation import (
     padded,
     source,
 )
+from ..pieces import product, rounded
 from .pack_keys import BLOCK, HEAD_SIZES, PRECISIONS, strides, unpacked
 
 if TYPE_CHECKING:
@@ -46,16 +46,8 @@ MARKED = 256
 
 
 @source
-def _product(a: Value, b: Value, acc: Value) -> Value:
-    if INTERPRETED and a.dtype == tl.bfloat16:  # it has no arithmetic in bf16
-        a = (a.to(tl.uint16, bitcast=True).to(tl.uint32) << 16).to(tl.float32, bitcast=True)
-        b = (b.to(tl.uint16, bitcast=True).to(tl.uint32) << 16).to(tl.float32, bitcast=True)
-    return tl.dot(a, b, acc)
-
-
-@source
 def _scores(x: Value, keys: Value) -> Value:
-    return _product(x, tl.load(keys), tl.zeros((x.shape[0], keys.shape[1]), tl.float32))
+    return product(x, tl.load(keys), tl.zeros((x.shape[0], keys.shape[1]), tl.float32))
 
 
 @source
@@ -77,7 +69,7 @@ def _accumulate(acc: Value, row_sum: Value, exponents: Value, values: Value) -> 
     else:
         weights = (weights * 16384.0).to(tl.float16)
     pairs = tl.reshape(weights, (weights.shape[0], weights.shape[1] // 4, 2, 2))
-    return _product(tl.reshape(tl.permute(pairs, (0, 1, 3, 2)), weights.shape), tl.load(values), acc), row_sum
+    return product(tl.reshape(tl.permute(pairs, (0, 1, 3, 2)), weights.shape), tl.load(values), acc), row_sum
 
 
 @source
@@ -148,12 +140,8 @@ def attention(
         row_sum *= 16384.0
     acc = tl.reshape(acc * (1 / row_sum)[:, None], (QUERIES, HEAD // 16, 8, 2))
     acc = tl.reshape(tl.permute(acc, (0, 1, 3, 2)), (QUERIES, HEAD))
-    if q.dtype.element_ty == tl.bfloat16:
-        bits = acc.to(tl.uint32, bitcast=True)
-        bits = tl.where(acc == acc, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16, 0x7FC0)
-        acc = bits.to(tl.uint16).to(tl.bfloat16, bitcast=True)
     out += out_item * item + out_head * head + out_row * row[:, None] + channel[None, :]
-    tl.store(out, acc.to(q.dtype.element_ty), (row < queries)[:, None])
+    tl.store(out, rounded(acc, out), (row < queries)[:, None])
 
 
 def reference(
@@ -227,15 +215,15 @@ def _work(k: Any) -> Work:
 
 _CLAUSES = (("llvm_fn_attrs", "amdgpu-sched-strategy=max-memory-clause"),)
 """Fewer waits between the loads from LDS. A Triton that lacks the option ignores it."""
+_THREE_WORKGROUPS = (("waves_per_eu", 6),)
+"""At most 240 registers, with which three workgroups of 8 waves fit a pair of compute units."""
 _SETTINGS = [
-    *(Setting(dtype, (128, 128, 64, 0), 8, options=_CLAUSES) for dtype in PRECISIONS),
+    *(Setting(dtype, (128, 128, 64, 0), 8, options=_THREE_WORKGROUPS) for dtype in PRECISIONS),
     *(Setting(dtype, (128, 256, 64, 0), 16) for dtype in PRECISIONS),
-    Setting("fp16", (128, 256, 32, 0), 16),
-    Setting("bf16", (128, 128, 32, 0), 8, options=_CLAUSES),
     *(Setting(dtype, (64, *tile, 0), 8, options=_CLAUSES) for dtype in PRECISIONS for tile in ((128, 64), (256, 32))),
     *(Setting(dtype, (size, MARKED, BLOCK, 1), 16) for dtype in PRECISIONS for size in HEAD_SIZES),
 ]
 """256 queries share each load among more waves. 32 keys take fewer registers, and wait less at each barrier."""
-TILINGS = 3
+TILINGS = 2
 """The most quick settings that a dtype and head size have."""
 OPERATION = Operation(attention, reference, _SETTINGS, _grid, _work, trials)
