@@ -339,6 +339,22 @@ optimizations:
     tests:
       - tests/simulated/test_attention.py::test_small_models_match_stock_through_the_interpreted_kernel
 
+  - id: fused-linear
+    status: needs_gpu
+    bottleneck_type: compute
+    technique: 16-bit linear layers on the matrix units, launched in bands of rows
+    description: >-
+      A band's rows stay in the cache while the weight passes. For a few rows, scaled fp8 is widened inside the kernel.
+    advice: The ROCm samplers race a fused linear kernel against torch's. `python -m rocm_ninodes selftest` times both.
+    source_citation: rocm_ninodes/kernels/ops/linear.py; python -m benchmarks.linear
+    preconditions:
+      - {metric: has_kernels, op: "==", threshold: 1}
+    failure_modes:
+      - In fp32, and for int8 weights, it stands aside.
+      - A wrong result or a lost race leaves torch's product.
+    tests:
+      - tests/unit/test_linear.py::test_the_kernel_itself_in_the_interpreter
+
   - id: split-products
     status: needs_gpu
     bottleneck_type: compute

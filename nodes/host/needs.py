@@ -127,7 +127,7 @@ WAN = Service(
 )
 QUANTIZED = Service(
     "fused linear layers on quantized weights",
-    {"comfy.quant_ops": "QuantizedTensor", "comfy_kitchen.tensor.base": "layout_cls state_dict dequantize"},
+    {"comfy.quant_ops": "QuantizedTensor", "comfy_kitchen.tensor.base": "_layout_cls state_dict dequantize"},
 )
 KEPT_WEIGHTS = Service(
     "kept weights",

@@ -20,7 +20,7 @@ _STOCK_METHODS = (METHOD, "_forward")
 _GGUF_METHODS = (METHOD, "forward_ggml_cast_weights", "cast_bias_weight", "get_weight")
 _EMULATED = {"float8_e4m3fn": "fp8", "float8_e5m2": "fp8", "mxfp8": "mxfp8", "nvfp4": "nvfp4"}
 """By ComfyUI's `quant_format`. Any other has a kernel of its own."""
-_DEQUANTIZED_LAYOUTS = {f"TensorCore{name}Layout" for name in ("FP8", "FP8E4M3", "FP8E5M2", "MXFP8", "NVFP4")}
+_DEQUANTIZED_LAYOUTS = tuple(f"TensorCore{name}Layout" for name in ("FP8", "FP8E4M3", "FP8E5M2", "MXFP8", "NVFP4"))
 _FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 
 
@@ -31,13 +31,18 @@ def is_quantized(tensor: object) -> bool:
 
 def dequantized_by_stock(weight: Any) -> Quantized | None:
     """A weight that `F.linear` dequantizes for a plain input. None for any other, such as one in int8."""
-    if needs.QUANTIZED.lack or not is_quantized(weight) or weight.layout_cls.__name__ not in _DEQUANTIZED_LAYOUTS:
+    if needs.QUANTIZED.lack or not is_quantized(weight) or not has_dequantized_layout(weight):
         return None
     parts = weight.state_dict()
     values, scale = parts.get(""), parts.get("_scale")
     is_e4m3 = len(parts) == 2 and values is not None and values.dtype == torch.float8_e4m3fn
     has_one_scale = is_e4m3 and (scale.numel(), scale.dtype, scale.device) == (1, torch.float32, values.device)
     return Quantized(weight.dequantize, (values, scale) if has_one_scale and values.is_contiguous() else None)
+
+
+def has_dequantized_layout(weight: Any) -> bool:
+    """Such a weight is also dequantized for any operator that ComfyUI does not know."""
+    return getattr(weight, "_layout_cls", None) in _DEQUANTIZED_LAYOUTS
 
 
 def known_quantizations() -> Any:

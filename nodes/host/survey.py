@@ -41,8 +41,15 @@ class Survey:
     """Any that may have kept something of a failed attempt."""
     stock_cache: bool
     """ComfyUI's EasyCache or LazyCache."""
-    opaque: str | None
+    compiled: bool
+    """Whether torch.compile is on the model, or on any part of it."""
+    out_of_reach: str | None
     """Why nothing of ours may run inside the model."""
+
+    @property
+    def opaque(self) -> str | None:
+        """Why nothing of ours but an operator may."""
+        return self.out_of_reach or (COMPILED if self.compiled else None)
 
     @property
     def may_skip(self) -> bool:
@@ -60,14 +67,13 @@ def survey(guider: Any, sampler: Any) -> Survey:
     roots = [guider, options, guider.conds, *controls, sampler, getattr(sampler, "__dict__", None)]
     found = list(reachable([*roots, *filter(callable, vars(guider).values()), *attached_to(patcher)]))
     guidance = [*map(options.get, _GUIDANCE), *map(options["transformer_options"].get, ("patches", "patches_replace"))]
-    opaque = COMPILED if is_compiled(patcher, options) else None
-    if patcher.get_additional_models_with_key("multigpu"):
-        opaque = opaque or "the model runs on several GPUs"
+    compiled = is_compiled(patcher, options)
+    several = "the model runs on several GPUs" if patcher.get_additional_models_with_key("multigpu") else None
     foreign = any(map(is_foreign, found))
     stateful = foreign or any(home_of(value).endswith(_STATEFUL) for value in found)
     steers = any(map(is_foreign, reachable(guidance)))
     stock_cache = "easycache" in options["transformer_options"]
-    return Survey(foreign, steers, _may_have_a_range(options), stateful, stock_cache, opaque)
+    return Survey(foreign, steers, _may_have_a_range(options), stateful, stock_cache, compiled, several)
 
 
 def _may_have_a_range(options: Any) -> bool:

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.compiler import is_compiling
 from torch.nn import functional
 
+from ...rocm_ninodes.device.pace import is_capturing
 from ...rocm_ninodes.hardware import describe
 from ...rocm_ninodes.log import size_text
 from ...rocm_ninodes.operations.linear.routing import LinearForms
@@ -158,7 +159,7 @@ class Serving:
 
     def _forward(self, name: str, stock: Callable[..., Tensor], x: Tensor, *args: Any, **options: Any) -> Tensor:
         # An option that is set asks for a quantized product. A captured graph would outlast an eviction.
-        if is_compiling() or type(x) is not self._plain or any(options.values()) or self._is_capturing():
+        if is_compiling() or type(x) is not self._plain or any(options.values()) or is_capturing(self._device):
             return stock(x, *args, **options)
         self._calls[name] += 1
         with without_modes():
@@ -172,9 +173,6 @@ class Serving:
         if name in self._awaited and self._calls[name] > self._patience and self._payoff.is_enough:
             return self._keep(name, partial(stock, x, *args, **options), x, call)
         return stock(x, *args, **options)
-
-    def _is_capturing(self) -> bool:
-        return self._device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
     def _note_work(self, name: str, x: Tensor) -> None:
         layer, found = self._layers[name]

@@ -53,7 +53,7 @@ class TunedCLIP(comfy.sd.CLIP):
         with ExitStack() as undo:
             with optional(run, "linear layers are left as they are"):
                 forms = self._forms(run)
-                undo.enter_context(forms or nullcontext())
+                undo.enter_context(forms.serving() if forms else nullcontext())
             with optional(run, ABSENCE):
                 if serving := self._serving(run, tokens, forms):
                     undo.enter_context(serving.attached())
@@ -66,7 +66,7 @@ class TunedCLIP(comfy.sd.CLIP):
         return result
 
     def _forms(self, run: Run) -> LinearForms | None:
-        if not tunes_linear_layers(run) or is_compiled(self.patcher):
+        if not tunes_linear_layers(run):
             return None
         shapes = {shape: _TOKENS * count for shape, count in linear_shapes(self.cond_stage_model).items()}
         return linear_forms_for(run, Counter(), shapes)

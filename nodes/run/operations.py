@@ -14,6 +14,7 @@ from ...rocm_ninodes.operations.attention.rewrites import FUSED
 from ...rocm_ninodes.operations.attention.routing import DistinctRows, Router
 from ...rocm_ninodes.operations.context import Context
 from ...rocm_ninodes.operations.convolution.routing import Convolutions
+from ...rocm_ninodes.operations.linear.forms import FUSED as FUSED_LINEAR
 from ...rocm_ninodes.operations.linear.forms import Shapes
 from ...rocm_ninodes.operations.linear.fused import FusedLinear
 from ...rocm_ninodes.operations.linear.routing import LinearForms
@@ -22,7 +23,7 @@ from ...rocm_ninodes.store import store_for
 from ...rocm_ninodes.tuning.tuner import Tuner
 from ...rocm_ninodes.vae.plan import tilings
 from ..host.foreign import home_of, swapped_in_torch
-from ..host.quantized import dequantized_by_stock
+from ..host.quantized import dequantized_by_stock, has_dequantized_layout
 from ..host.version import host_identity
 from .running import Run
 
@@ -53,7 +54,8 @@ def router_for(run: Run, counts: Counter[str], distinct_rows: DistinctRows | Non
 def linear_forms_for(run: Run, counts: Counter[str], shapes: Shapes) -> LinearForms:
     """For the linear layers of one run."""
     tuner = tuner_for(run, counts)
-    return LinearForms(tuner, FusedLinear(run.hardware, run.device, tuner.checkpoint), shapes, dequantized_by_stock)
+    fused = FusedLinear(run.hardware, run.device, tuner.checkpoint)
+    return LinearForms(tuner, fused, shapes, dequantized_by_stock, has_dequantized_layout)
 
 
 def tunes_linear_layers(run: Run) -> bool:
@@ -118,8 +120,11 @@ def note_attention(outcome: RunOutcome, router: Router) -> None:
 
 
 def note_linear_layers(outcome: RunOutcome, forms: LinearForms) -> None:
-    """Record why each other form did not run."""
+    """Say why fused linear stood aside, if it did so everywhere on a device that has kernels."""
     outcome.candidates |= {key: dict(reasons) for key, reasons in forms.tuner.aside.items()}
+    _, reason = forms.declined
+    if reason and forms.fused.wanted and FUSED_LINEAR not in forms.tuner.counts:
+        outcome.aside.append(Aside(f"{FUSED_LINEAR} is not used", reason))
 
 
 def note_uses(outcome: RunOutcome, counts: Mapping[str, int]) -> None:

@@ -10,13 +10,12 @@ import torch
 from comfy.patcher_extension import WrappersMP
 from torch import nn
 from torch.compiler import is_compiling
-from torch.overrides import TorchFunctionMode
 
-from ...rocm_ninodes.operations.attention.routing import DirectCalls
+from ...rocm_ninodes.operations.attention.routing import UNREACHED, Declined, DirectCalls
 from ...rocm_ninodes.operations.linear.forms import scratch_bytes
 from ...rocm_ninodes.operations.linear.routing import LinearForms
 from ...rocm_ninodes.policy import ATTENTION_MARGIN
-from ...rocm_ninodes.records.outcome import Advice, Aside
+from ...rocm_ninodes.records.outcome import Aside
 from ...rocm_ninodes.sampling.prompt import PromptMemo, shared_pass
 from ...rocm_ninodes.sampling.weight_cache import cap
 from ..host import needs
@@ -32,7 +31,7 @@ from ..host.sampling import (
     other_models,
     prompt_layers,
 )
-from ..host.survey import COMPILED, Survey
+from ..host.survey import Survey
 from ..host.torch_insides import with_tensors_cloned
 from ..kept.serving import ABSENCE, PAGED, Serving, objection_to, weights_to_come
 from ..run.fallback import optional
@@ -51,6 +50,10 @@ from .feature import WITHIN, Feature, models_of
 _MEMO_SHARE = 0.05
 """Of the memory budget, for a prompt's projections."""
 _SCRATCH_SHARE = 0.1
+_UNREACHED_IN_A_GRAPH = (
+    "a compiled model reaches it only in fp16 or bf16, with heads of 64 or 128 channels, and with ComfyUI's PyTorch "
+    "attention (--use-pytorch-cross-attention)"
+)
 
 
 def savings(run: Run, guider: Any, survey: Survey, shape: Sequence[int]) -> list[Feature]:
@@ -107,25 +110,29 @@ class SharedPass(Feature):
 
 
 class Intercepting(Feature):
-    """One that watches every torch function. A call of the model in which that gained nothing then runs without it."""
+    """One that watches every torch function. It also works in a compiled model, as an operator of its graph."""
 
-    @contextmanager
-    def intercepting(self, mode: TorchFunctionMode, uses: Callable[[], int]) -> Iterator[None]:
-        """`uses` counts the calls in which the mode has been of use so far."""
+    def objection(self) -> str | None:
+        return self.survey.out_of_reach or _in_training()
+
+    def intercepting(self, mode: DirectCalls | LinearForms, uses: Callable[[], int]) -> AbstractContextManager[None]:
+        """`uses` counts the calls in which the mode has been of use so far.
+
+        A call of the model in which it gained nothing then runs without it, unless that would compile the model again.
+        """
         idle = set()
 
         def apply(executor: Any, *args: Any, **kwargs: Any) -> Any:
             if is_compiling():
                 return executor(*args, **kwargs)
             shapes = tuple(argument.shape for argument in args if isinstance(argument, torch.Tensor))
-            with nullcontext() if shapes in idle else mode:
+            with nullcontext() if shapes in idle else mode.serving():
                 result = executor(*args, **kwargs)
             if not uses():
                 idle.add(shapes)
             return result
 
-        with self.wrapping(WrappersMP.APPLY_MODEL, apply):
-            yield
+        return mode.serving() if self.survey.compiled else self.wrapping(WrappersMP.APPLY_MODEL, apply)
 
 
 class AttentionRewrites(Intercepting):
@@ -138,16 +145,14 @@ class AttentionRewrites(Intercepting):
         super().__init__(run, guider, survey)
         self._memo = memo
 
-    def objection(self) -> str | None:
-        return _untouchable(self.survey)
-
     @contextmanager
     def attached(self) -> Iterator[None]:
         router = self._router = router_for(self.run, self.counts, self._memo.distinct_rows)
         options = self.guider.model_options["transformer_options"]  # the run's own copy
         direct = DirectCalls(router)
         previous = options.get(ATTENTION_OVERRIDE)
-        if not chooses_its_attention(self.denoiser):  # if it does, its dense calls still reach us through torch
+        # Without the override, dense calls still reach us through torch. A graph could outlast an override.
+        if not (self.survey.compiled or chooses_its_attention(self.denoiser)):
             options[ATTENTION_OVERRIDE] = router.override(previous)
         try:
             with (
@@ -162,13 +167,11 @@ class AttentionRewrites(Intercepting):
                 options[ATTENTION_OVERRIDE] = previous
 
     def aside(self, objection: str) -> Aside:
-        lost = attention_scratch(self.run, compute_dtype(self.guider.model_patcher)) > 0
-        remedy = Advice(
-            "To let fused attention run, bypass the node that compiles the model. Keep the faster of the two."
-        )
-        return Aside(self.absence, objection, lost, remedy if lost and objection == COMPILED else None)
+        return Aside(self.absence, objection, attention_scratch(self.run, compute_dtype(self.guider.model_patcher)) > 0)
 
     def conclude(self) -> None:
+        if self.survey.compiled and self._router.declined == UNREACHED:
+            self._router.declined = Declined(0, _UNREACHED_IN_A_GRAPH)
         note_attention(self.run.outcome, self._router)
 
 
@@ -185,7 +188,7 @@ class LinearLayers(Intercepting):
     def objection(self) -> str | None:
         if linear_scratch(self.run, self.guider.model_patcher) > _SCRATCH_SHARE * self.run.hardware.device_total:
             return "their races would take too much of the device's memory"
-        return _untouchable(self.survey)
+        return super().objection()
 
     def attached(self) -> AbstractContextManager[object]:
         self.forms = linear_forms_for(self.run, self.counts, linear_shapes(self.denoiser))
@@ -263,7 +266,7 @@ class OwnInput(Feature):
     def concerns_model(self) -> bool:
         patcher = self.guider.model_patcher
         in_fp32 = isinstance(self.denoiser, nn.Module) and compute_dtype(patcher) == torch.float32
-        return in_fp32 and self.survey.opaque != COMPILED
+        return in_fp32 and not self.survey.compiled
 
     @contextmanager
     def attached(self) -> Iterator[None]:
@@ -292,4 +295,8 @@ def linear_scratch(run: Run, model: Any) -> int:
 
 
 def _untouchable(survey: Survey) -> str | None:
-    return survey.opaque or ("gradients are on" if torch.is_grad_enabled() else None)
+    return survey.opaque or _in_training()
+
+
+def _in_training() -> str | None:
+    return "gradients are on" if torch.is_grad_enabled() else None

@@ -22,6 +22,7 @@ from ..run.operations import (
     linear_shapes,
     note_attention,
     note_convolutions,
+    note_linear_layers,
     note_uses,
     races_layers,
     router_for,
@@ -34,25 +35,26 @@ from ..run.running import Run
 def assisted(run: Run, vae: Any, latent: Tensor | None) -> Iterator[None]:
     """For one call of a plain VAE. `latent` is the input, if it is a decode."""
     model = vae.first_stage_model
-    if not isinstance(model, nn.Module) or torch.is_grad_enabled() or is_compiled(vae.patcher):
+    if not isinstance(model, nn.Module) or torch.is_grad_enabled():
         yield
         return
     counts, shapes = Counter[str](), linear_shapes(model)
     router, forms = router_for(run, counts), linear_forms_for(run, counts, shapes)
     direct, convolutions = DirectCalls(router), convolutions_for(run)
+    compiled = is_compiled(vae.patcher)
     assert router.fused
     with ExitStack() as stack:
         if router.fused.wanted and shapes:  # one without linear layers has a single wide head, or none
-            stack.enter_context(direct)
+            stack.enter_context(direct.serving())
         if (
             tunes_linear_layers(run)
             and shapes
             and scratch_bytes(shapes, vae.vae_dtype.itemsize) < run.policy.budget / 2
         ):
-            stack.enter_context(forms)
-        if races_layers(run) and run.policy.budget > 2 * CONVOLUTION_SCRATCH:
+            stack.enter_context(forms.serving())
+        if races_layers(run) and not compiled and run.policy.budget > 2 * CONVOLUTION_SCRATCH:
             stack.enter_context(convolutions)
-        if latent is not None and latent.ndim == 5 and is_h3(model):
+        if latent is not None and latent.ndim == 5 and not compiled and is_h3(model):
             with optional(run, "no progress is shown"):
                 stack.enter_context(_showing_progress(run, model, latent))
         yield
@@ -60,6 +62,7 @@ def assisted(run: Run, vae: Any, latent: Tensor | None) -> Iterator[None]:
     run.outcome.used.clear()
     if direct.calls:
         note_attention(run.outcome, router)
+    note_linear_layers(run.outcome, forms)
     note_uses(run.outcome, counts)
     note_convolutions(run.outcome, convolutions)
 

@@ -11,6 +11,11 @@ _FIRST_FLOPS = 1.25e13
 """About that long on gfx1151. Later stretches follow the rate that was seen."""
 
 
+def is_capturing(device: torch.device) -> bool:
+    """Whether work is being recorded into a graph, where nothing may race or wait."""
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
 class Pace:
     """Waits for the device once in every SECONDS of its work."""
 
@@ -20,7 +25,7 @@ class Pace:
 
     def queued(self, work: float) -> None:
         """Note the floating-point operations that have been queued so far."""
-        if self._device.type != "cuda" or work - self._done < self._allowed:
+        if self._device.type != "cuda" or work - self._done < self._allowed or is_capturing(self._device):
             return
         synchronize(self._device)
         now = time.perf_counter()

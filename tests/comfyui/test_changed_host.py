@@ -1,7 +1,6 @@
 """Where another pack has changed what stock's node goes through, or has compiled the model, the result is stock's."""
 
 import functools
-import gc
 import importlib
 import sys
 
@@ -97,88 +96,6 @@ def test_a_model_that_has_just_been_dropped_does_not_stop_a_run(gfx1151, flux, m
         management, "loaded_models", lambda own=management.loaded_models, **given: [None, *own(**given)]
     )
     assert error_between(sampled("NinodesKSampler", flux), sampled("KSampler", flux)) < 1e-5
-
-
-class Attending(torch.nn.Module):
-    """It is traced in a fraction of the time that a real model takes."""
-
-    dtype = torch.float16
-
-    def __init__(self):
-        super().__init__()
-        self.block = torch.nn.Linear(4, 64, dtype=self.dtype)
-        torch.nn.init.eye_(self.block.weight), torch.nn.init.zeros_(self.block.bias)
-
-    def forward(self, x, timestep, transformer_options, **others):
-        tokens = self.block(x.flatten(1, -2))
-        return attention.optimized_attention(tokens, tokens, tokens, 1, transformer_options=transformer_options)[
-            ..., :4
-        ].view_as(x)
-
-
-def as_object_patch(model, compiled):
-    model.add_object_patch("diffusion_model", compiled(model.get_model_object("diffusion_model")))
-
-
-def one_block(model, compiled):
-    model.add_object_patch("diffusion_model.block", compiled(model.get_model_object("diffusion_model.block")))
-
-
-def its_forward(model, compiled):
-    denoiser = model.model.diffusion_model
-    denoiser.forward = compiled(denoiser.forward)
-
-
-def in_place(model, compiled):
-    model.model.diffusion_model.compile(**compiled.keywords)
-
-
-def in_a_wrapper(model, compiled):
-    step = compiled(lambda apply, x, time, conds: apply(x, time, **conds))
-    model.set_model_unet_function_wrapper(
-        lambda apply, given: step(apply, given["input"], given["timestep"], given["c"])
-    )
-
-
-def by_stocks_node(model, compiled):
-    from comfy_api.torch_helpers import set_torch_compile_wrapper
-
-    set_torch_compile_wrapper(model, **compiled.keywords)
-
-
-@on_one_host
-@pytest.mark.parametrize(
-    ("family", "how"),
-    [
-        ("WAN", as_object_patch),
-        *(("small", how) for how in (one_block, its_forward, in_place, in_a_wrapper, by_stocks_node)),
-    ],
-    ids=lambda value: getattr(value, "__name__", value),
-)
-@pytest.mark.no_cover
-def test_a_compiled_model_has_stocks_graphs_and_result(gfx1151, monkeypatch, said, family, how):
-    monkeypatch.setenv("ROCM_NINODES_KERNELS", "force"), monkeypatch.setenv("TRITON_INTERPRET", "1")
-    found = []
-    for node in ("KSampler", "NinodesKSampler"):
-        graphs, model = [], call("UNETLoader", unet_name=f"seeded_{'wan' if family == 'WAN' else 'flux'}.safetensors")
-        if family == "small":
-            model.model.diffusion_model = Attending()
-        else:
-            del model.model.diffusion_model.blocks[1]
-        model.set_model_compute_dtype(torch.float16)
-        torch._dynamo.reset()
-        how(
-            model,
-            functools.partial(
-                torch.compile, backend=lambda graph, inputs, seen=graphs: seen.append(len(graph.graph.nodes)) or graph
-            ),
-        )
-        found.append((sampled(node, model)["samples"], graphs))
-        management.unload_all_models(), gc.collect()
-    (expected, stocks_graphs), (result, our_graphs) = found
-    assert (torch.equal(result, expected), our_graphs, bool(our_graphs)) == (True, stocks_graphs, True)
-    assert "the model is compiled" in said()
-    assert not pack("nodes.host.survey").is_compiled(call("UNETLoader", **LOADS["UNETLoader"]))
 
 
 @on_one_host

@@ -131,11 +131,13 @@ def test_a_paged_model_keeps_nothing_and_gives_stocks_latent_with_stocks_copies(
     assert [unused.lost for unused in last().aside if "pages" in unused.cause] == [False]
 
 
-def test_a_paged_text_encoder_is_stocks_own(turn_on):
+def test_a_paged_text_encoder_in_fp8_writes_from_its_bytes(turn_on, monkeypatch):
     turn_on()
+    monkeypatch.setenv("ROCM_NINODES_KERNELS", "force")
     sizes = {"vocab_size": 64, "hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 1}
-    clip = quantized.text_encoder("nvfp4", **sizes, num_attention_heads=2, num_key_value_heads=1)
-    tune_clip = pack("nodes.kept.text").tune_clip
-    assert tune_clip(clip) is not clip
+    clip = quantized.text_encoder("scaled fp8", **sizes, num_attention_heads=2, num_key_value_heads=1)
     clip.patcher = paged(clip.patcher)
-    assert tune_clip(clip) is clip
+    expected = clip.generate([1, 2, 3], max_length=4)
+    with simulated_gpu.counted() as count:
+        assert pack("nodes.kept.text").tune_clip(clip).generate([1, 2, 3], max_length=4) == expected
+    assert (count.operators["fp8_linear"], kept_bytes(), last().used) == (4 * 7, 0, ["fused linear"])

@@ -9,8 +9,6 @@ from comfy_host import call, comfy, latent, management, pack, prompt
 from counted_models import MODELS, WAN, empty_chip, sampling_inputs
 from simulated_gpu import GB, GPU
 
-from rocm_ninodes.selftest import paper
-
 pytestmark = pytest.mark.gpu
 
 CPU = torch.device("cpu")
@@ -31,16 +29,17 @@ def test_the_device_holds_each_format_and_gives_stocks_latent(name):
     assert (GAIN in last().choices) == (name != "int8")
 
 
-@pytest.mark.parametrize(("case", "target"), zip(quantized.CASES.values(), (0.4, 0.8, 0.85), strict=True))
+@pytest.mark.parametrize(("case", "target"), [*zip(quantized.CASES.values(), (0.4, 0.8, 0.85), strict=True)])
 def test_on_paper_a_warm_pass_meets_its_target_and_a_first_one_is_no_slower(case, target):
     stock, first, warm, *_ = counted_weights.qwen_passes(*case, layers=3)
     assert (warm <= target * stock, first <= 1.05 * stock) == (True, True), (stock, first, warm)
 
 
-def test_on_paper_a_token_dequantizes_nothing():
-    stock, first, warm, held, _ = counted_weights.text_tokens(layers=2, tokens=4)
-    assert first <= 1.05 * stock
-    assert stock - warm >= 3 * (held / 2) / paper.RATES.bandwidth > 0
+def test_on_paper_a_token_is_read_from_its_bytes_with_nothing_kept():
+    """Each layer saves as much, so two layers tell what the real 36 take."""
+    (stock_1, _, warm_1, *_), (stock_2, first, warm_2, held, _) = (counted_weights.text_tokens(n, 4) for n in (1, 2))
+    assert (first <= 1.05 * stock_2, held) == (True, 0)
+    assert warm_1 + 35 * (warm_2 - warm_1) <= 0.35 * (stock_1 + 35 * (stock_2 - stock_1))
 
 
 def wan_14b():
@@ -67,7 +66,8 @@ def offloaded(model):
     return comfy.model_patcher.CoreModelPatcher(model, GPU, CPU)
 
 
-def test_a_long_clip_in_fp8_keeps_nothing():
+def test_a_long_clip_in_fp8_keeps_nothing(monkeypatch):
+    monkeypatch.setenv("ROCM_NINODES_KERNELS", "off")
     with empty_chip():
         model = quantized.denoiser("fp8", "WAN21_T2V", WAN | {"num_layers": 8}, device=GPU)
         call("NinodesKSampler", model=model, steps=2, **sampling_inputs(MODELS["WAN 2.2 14B"]))

@@ -15,7 +15,8 @@ pytestmark = pytest.mark.gpu
 
 
 def test_every_shipped_variant_is_timed_and_a_chip_as_on_paper_gives_the_papers_rates(tmp_path):
-    timed = {check.name for check in races.checks() if "linear" not in check.name} | {"Flux linear 3072x9216"}
+    layers = {"Flux linear 3072x9216", "WAN 14B linear 5120x5120"}
+    timed = {check.name for check in races.checks() if "linear" not in check.name} | layers
     timed -= {"attention at 4,096 tokens", "attention at 16,000 tokens"}
     checks, seconds = counted_selftest.full_size(timed.__contains__)
     assert {check["status"] for check in checks.values()} == {"passed"}
@@ -25,7 +26,7 @@ def test_every_shipped_variant_is_timed_and_a_chip_as_on_paper_gives_the_papers_
     }
     report = session.report_of(checks, "auto", seconds)
     assert kernel_times(report).keys() == VARIANTS.keys()
-    for name in timed - {"Flux linear 3072x9216"}:
+    for name in timed - layers:
         measured, on_paper = (
             next(iter(checks[name][field].values())) for field in ("milliseconds", "paper milliseconds")
         )

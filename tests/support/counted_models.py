@@ -3,14 +3,17 @@
 import gc
 import json
 import logging
+import os
 import sys
+import tempfile
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import NamedTuple
+from unittest import mock
 
 import simulated_gpu
 import torch
-from comfy_host import call, management, pack, prompt
+from comfy_host import call, management, prompt
 from counted_decodes import warm_decode, warm_h3
 from denoisers import patcher_of
 from simulated_gpu import GB, GPU
@@ -137,14 +140,11 @@ def in_seconds(seconds):
 
 def whole_run(model, rates, int8_rate):
     """For stock and for ours: the seconds of a step, of the decode and of all, with races of their own."""
-    store = pack("rocm_ninodes.store").store_for(pack("rocm_ninodes.hardware").describe(GPU))
-    for key, _ in store.items():
-        if key.startswith("linear ") or " heads, widths " in key:
-            store.put(key, None)
-    paper.RATES = replace(rates, linear=int8_rate, fused_linear=1) if model.in_int8 else rates
-    steps, samplings = zip(*sampling(model), strict=True)
-    paper.RATES = rates
-    decodes = decoding(model)
+    with tempfile.TemporaryDirectory() as cache, mock.patch.dict(os.environ, ROCM_NINODES_CACHE_DIR=cache):
+        paper.RATES = replace(rates, linear=int8_rate, fused_linear=1) if model.in_int8 else rates
+        steps, samplings = zip(*sampling(model), strict=True)
+        paper.RATES = rates
+        decodes = decoding(model)
     return steps, decodes, [sum(parts) for parts in zip(samplings, decodes, strict=True)]
 
 

@@ -41,6 +41,7 @@ def text_tokens(layers=36, tokens=8):
     with empty_chip():
         stock = quantized.text_encoder("scaled fp8", device=GPU, num_hidden_layers=layers)
         ours = pack("nodes.kept.text").tune_clip(stock)
+        seconds(ours, 2)  # the races
         forget()
         first = seconds(ours, tokens) / seconds(stock, tokens)
         usual, warm = ((seconds(clip, 3) - seconds(clip, 2)) for clip in (stock, ours))

@@ -100,6 +100,10 @@ class FusedAttention:
             del keys, values, tensors  # before the next are made
         return out
 
+    def forget_plans(self) -> None:
+        """Each holds a small tensor."""
+        self._plans.clear()
+
     def _plan(
         self, q: Tensor, k: Tensor, v: Tensor, out: Tensor, bias: Tensor | None, scale: float | None, tiling: int
     ) -> tuple[list[_Group], Tensor]:

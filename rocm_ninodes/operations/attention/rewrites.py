@@ -26,7 +26,7 @@ LAYOUT_TOKENS = 5000
 """Owners of gfx1151 report that contiguous heads lose below about this length."""
 FUSED = "fused attention"
 _UNDERSTOOD = {"mask", "scale", "enable_gqa", "skip_reshape", "skip_output_reshape", "attn_precision"}
-_UNDERSTOOD |= {"transformer_options", "low_precision_attention", "_inside_attn_wrapper"}
+_UNDERSTOOD |= {"transformer_options", "low_precision_attention", "_inside_attn_wrapper", "by_token"}
 _WITHOUT_BIAS = ("attention_flash", "attention_sage", "attention3_sage")
 """These hand a call with a mask on to torch, some with a warning each time."""
 SAMPLE_QUERIES = (2048, 4096)
@@ -229,7 +229,7 @@ def _in_kernel(tiling: int, call: Call) -> Tensor:
     with torch._C.DisableTorchFunction():  # all are plain tensors, and under a mode each step would be a Python call
         q, k, v = call.by_head()
         joined = not call.options.get("skip_output_reshape")
-        by_token = joined or not q.is_contiguous()
+        by_token = joined or "by_token" in call.options or not q.is_contiguous()
         out = q.new_empty(q.transpose(1, 2).shape).transpose(1, 2) if by_token else torch.empty_like(q)
         call.fused(q, k, v, out, call.mask_by_head(), call.options.get("scale"), tiling)
         return out.transpose(1, 2).flatten(2) if joined else out

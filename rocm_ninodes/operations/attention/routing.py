@@ -1,11 +1,12 @@
 """Which way each attention call of a run takes, whether it comes through ComfyUI's override or straight to torch.
 
 Calls of one signature are decided once.
-If torch.compile reaches an entry point after all, it finds only stock's call.
+In compiled code the override is stock's call, and torch's attention becomes our operator.
 """
 
 import math
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from functools import lru_cache, partial, wraps
 from typing import Any, NamedTuple
@@ -16,11 +17,13 @@ from torch._C import DisableTorchFunction
 from torch.compiler import is_compiling
 from torch.overrides import TorchFunctionMode
 
+from ...device.pace import is_capturing
 from ...device.retries import Retry, is_kernel_failure, with_retries
 from ...kernels.operation import ALIGNMENT
 from ...kernels.ops.pack_keys import HEAD_SIZES
 from ...policy import dtype_name
 from ...tuning.tuner import Choice, Race, Tuner, forced_kernel
+from .. import operators
 from .fused import FusedAttention
 from .rewrites import FUSED, REWRITES, STOCK, Attention, Call, Rewrite, bucket, in_torch
 
@@ -43,6 +46,9 @@ class Declined(NamedTuple):
     """Whether it would have suited the kernel in 16 bits."""
 
 
+UNREACHED = Declined(0, "no attention call reached us")
+
+
 @dataclass
 class Router:
     """For one run."""
@@ -54,7 +60,7 @@ class Router:
     distinct_rows: DistinctRows | None = None
     host: str = ""
     """Names the code that stock's way runs. A race against it holds for that code alone."""
-    declined: Declined = field(default_factory=lambda: Declined(0, "no attention call reached us"))
+    declined: Declined = UNREACHED
     busy: bool = False
     """Whether a dense call is under way, which must not be routed again as it reaches torch."""
     _choices: dict[object, tuple[Choice[Rewrite], bool]] = field(default_factory=dict)
@@ -94,6 +100,8 @@ class Router:
         call = Call(attention, q, k, v, heads, options, distinct, self.fused, dense)
 
         def attempt(choice: "Choice[Rewrite] | None") -> Tensor:
+            if choice is None and is_capturing(q.device):
+                return STOCK.run(call)
             if choice is None:
                 if len(self._choices) >= _MOST_SIGNATURES:
                     self._choices.clear()
@@ -148,11 +156,24 @@ class DirectCalls(TorchFunctionMode):
         self.calls = 0
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is _TORCH_ATTENTION and not is_compiling() and not self._router.busy:
-            result = self._attend(*args, **kwargs or {})
+        if func is _TORCH_ATTENTION:
+            result = (_in_a_graph if is_compiling() else self._attend)(*args, **kwargs or {})
             if result is not None:
                 return result
         return func(*args, **kwargs or {})
+
+    def serving(self) -> AbstractContextManager[None]:
+        """The mode, for compiled code too."""
+        return operators.serving(self, operators.ATTENDING, self._from_a_graph)
+
+    def _from_a_graph(
+        self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float | None, enable_gqa: bool
+    ) -> Tensor | None:
+        try:
+            return self._attend(q, k, v, mask, scale=scale, enable_gqa=enable_gqa, by_token=True)
+        finally:
+            if self._router.fused:
+                self._router.fused.forget_plans()  # a CUDA graph allows no tensor to outlast the call that made it
 
     def _attend(
         self,
@@ -164,6 +185,8 @@ class DirectCalls(TorchFunctionMode):
         is_causal: bool = False,
         **options: Any,
     ) -> Tensor | None:
+        if self._router.busy:
+            return None
         with DisableTorchFunction():
             nested = query.is_nested or key.is_nested or value.is_nested
             if nested or not query.ndim == key.ndim == value.ndim == 4 or dropout_p or is_causal:
@@ -178,6 +201,28 @@ class DirectCalls(TorchFunctionMode):
         options |= {"mask": mask, "skip_reshape": True, "skip_output_reshape": True}
         self.calls += 1
         return self._router.attend(in_torch, query, key, value, heads, options)
+
+
+def _in_a_graph(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor | None:
+    if dropout_p or is_causal or not all(operators.is_plain(tensor) for tensor in (query, key, value, attn_mask)):
+        return None
+    if not query.ndim == key.ndim == value.ndim == 4 or not operators.may_stand_in(query, key, value):
+        return None
+    if query.shape[0] != key.shape[0] or key.shape[:2] != value.shape[:2] or query.shape[3] not in HEAD_SIZES:
+        return None
+    if query.shape[1] != key.shape[1] and not enable_gqa:
+        return None
+    result: Tensor = operators.fused_attention(query, key, value, attn_mask, scale, enable_gqa)
+    return result.transpose(1, 2)
 
 
 def _signature(q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> tuple[object, ...]:

@@ -22,6 +22,7 @@ from ...tuning.tuner import Race
 from .fused import FusedLinear, Operands, Order
 
 PLAIN, FUSED = "plain linear", "fused linear"
+THIN_FUSED = f"{FUSED}+thin"
 COLLISION_BYTES, GAP_BYTES = 2048, 128
 LEAST_WEIGHTS = 1 << 20
 FEW_ROWS = 64
@@ -41,8 +42,8 @@ FUSED_ORDERS = {
     f"{FUSED}+long bands": Order(WIDE, 2048),
     f"{FUSED}+staggered": Order(WIDE, 1024, staggered=True),
     f"{FUSED}+tall, staggered": Order(TALL, 1024, staggered=True),
-    f"{FUSED}+thin": Order(THIN, FEW_ROWS),
-    f"{FUSED}+thin, staggered": Order(THIN, FEW_ROWS, staggered=True),
+    THIN_FUSED: Order(THIN, FEW_ROWS),
+    f"{THIN_FUSED}, staggered": Order(THIN, FEW_ROWS, staggered=True),
 }
 
 Shapes = Mapping[tuple[int, int], int]

@@ -3,17 +3,21 @@
 import math
 from collections import Counter
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch._C import DisableTorchFunction
+from torch.compiler import is_compiling
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from ...device.pace import is_capturing
 from ...device.retries import Retry, is_kernel_failure, with_retries
 from ...tuning.candidates import applicable
-from ...tuning.tuner import Choice, Tuner, forced_kernel
+from ...tuning.tuner import Choice, Race, Tuner, forced_kernel
+from .. import operators
 from . import forms
 from .forms import CANDIDATES, Form, Layer, Shapes
 from .fused import FusedLinear, Operands
@@ -38,24 +42,47 @@ class LinearForms(TorchFunctionMode):
         fused: FusedLinear,
         shapes: Shapes,
         quantized: Callable[[Tensor], Quantized | None] = lambda weight: None,
+        is_dequantized: Callable[[Tensor], bool] = lambda weight: False,
     ) -> None:
-        """`quantized` looks into a subclass of tensor. Any that it does not know has kernels of its own."""
+        """`quantized` looks into a subclass of tensor. Any that it does not know has kernels of its own.
+
+        `is_dequantized` says whether it knows one, in code that torch.compile can trace.
+        """
         super().__init__()
         self.tuner = tuner
-        self._fused = fused
+        self.declined = 0, ""
+        """The size of the largest call that our kernel did not do, and why."""
+        self.fused = fused
         self._shapes = Counter(shapes)
         self._quantized = quantized
+        self._is_dequantized = is_dequantized
         self._plain = {type(torch.empty(0, device=tuner.device)), torch.nn.Parameter, type(None)}
         self._choices: dict[object, Choice[Form]] = {}
         choices = self._choices
         self._retries = [Retry[None](is_kernel_failure, lambda *_: choices.clear(), repeats=True)]
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is functional.linear and not torch.compiler.is_compiling():
-            result = self.multiply(*args, **kwargs or {})
+        if func is functional.linear:
+            result = (self._in_a_graph if is_compiling() else self.multiply)(*args, **kwargs or {})
             if result is not None:
                 return result
         return func(*args, **kwargs or {})
+
+    def serving(self) -> AbstractContextManager[None]:
+        """The mode, for compiled code too."""
+        return operators.serving(self, operators.MULTIPLYING, self.multiply)
+
+    def _in_a_graph(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
+        """It reads nothing that differs from run to run, because the graph would depend on that."""
+        if not (operators.is_plain(input) and operators.is_plain(bias)):
+            return None
+        if not (operators.is_plain(weight) or self._is_dequantized(weight)):
+            return None
+        is_large = weight.ndim == 2 and weight.numel() >= forms.LEAST_WEIGHTS
+        if not (is_large and operators.may_stand_in(input, weight, bias)):
+            return None
+        result: Tensor = operators.fused_linear(input, weight, bias)
+        return result
 
     def multiply(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
         """None if the call is left to stock."""
@@ -94,8 +121,8 @@ class LinearForms(TorchFunctionMode):
             None if bias is None else (bias.shape, bias.dtype, bias.device),
         )
         if signature not in self._choices:
-            if x.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
-                return _STOCKS  # nothing may race or wait there
+            if is_capturing(x.device):
+                return _STOCKS
             decide = self._decide if _is_usual(x, weight, bias) else lambda *_: _STOCKS
             self._choices[signature] = with_retries(lambda _: decide(x, weight, bias), None, self._retries)
         return self._choices[signature]
@@ -113,27 +140,33 @@ class LinearForms(TorchFunctionMode):
             if type(weight) not in self._plain and (quantized := self._quantized(weight)):
                 weight = quantized.dequantize()
             operands = Operands(weight, bias)
-        return Layer(weight, operands, x.dtype, math.prod(x.shape[:-1]), self._fused, self.tuner.checkpoint)
+        return Layer(weight, operands, x.dtype, math.prod(x.shape[:-1]), self.fused, self.tuner.checkpoint)
 
     def _decide(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Choice[Form]:
         outputs, inputs = weight.shape
-        if outputs * inputs < forms.LEAST_WEIGHTS and not self._fused.forced:
+        if outputs * inputs < forms.LEAST_WEIGHTS and not self.fused.forced:
             return _STOCKS
         layer = self._layer(x, weight, bias)
-        entrants = applicable(CANDIDATES, layer)
-        if len(entrants) == 1 or not layer.operands.weight.is_contiguous():
+        if not layer.operands.weight.is_contiguous():
             return _STOCKS
-        if self._fused.forced:
-            wanted = forced_kernel(entrants, layer) or forms.PLAIN
-            return self.tuner.decide(f"linear {inputs}x{outputs}", entrants, [layer], None, wanted)
+        work = f"linear {inputs}x{outputs} on {layer.rows} rows"
+        entrants = applicable(CANDIDATES, layer)
+        wanted = forced_kernel(entrants, layer) if self.fused.forced else None
+        race = self._race(x, layer, entrants) if len(entrants) > 1 and not wanted else None
+        choice = self.tuner.decide(work, CANDIDATES, [layer], race, wanted)
+        if not choice.candidate.kernel:
+            reason = self.tuner.aside[work][forms.THIN_FUSED if layer.rows < forms.FEW_ROWS else forms.FUSED]
+            self.declined = max(self.declined, (layer.rows * outputs * inputs, reason))
+        return choice
+
+    def _race(self, x: Tensor, layer: Layer, entrants: list[Form]) -> Race | None:
+        """One whose result is stored, or else the largest that the layer's calls can pay for."""
+        outputs, inputs = layer.operands.weight.shape
         keys = {size: forms.race_key(layer, entrants, size) for size in forms.sample_sizes(layer.rows)}
         work = layer.rows, outputs * inputs, self._shapes[outputs, inputs], len(entrants)
         stored = [size for size, key in keys.items() if self.tuner.store and self.tuner.store.get(key)]
         sizes = stored or [size for size in keys if forms.is_affordable(size, *work)]
-        if not sizes:
-            return _STOCKS
-        key = keys[sizes[0]]
-        return self.tuner.decide(key, entrants, [layer], forms.race(key, layer, x.reshape(-1, inputs)[: sizes[0]]))
+        return forms.race(keys[sizes[0]], layer, x.reshape(-1, inputs)[: sizes[0]]) if sizes else None
 
 
 def _is_usual(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
