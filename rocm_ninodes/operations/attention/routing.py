@@ -125,7 +125,7 @@ class Router:
             return attention(*args, **options)
         options.update(zip(_ARGUMENTS, args, strict=False))
         q, k, v, heads = options.pop("q"), options.pop("k"), options.pop("v"), options.pop("heads")
-        if not (isinstance(q, Tensor) and isinstance(k, Tensor) and isinstance(v, Tensor)):
+        if not (isinstance(q, Tensor) and type(q) is type(k) is type(v)):
             return attention(q, k, v, heads, **options)
         return self.attend(attention, q, k, v, heads, options, distinct_rows(v) if distinct_rows else None)
 
