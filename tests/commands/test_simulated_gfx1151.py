@@ -55,7 +55,8 @@ def test_fp8_with_a_lora_under_dynamic_vram_matches_stock_through_the_shipped_ke
         apart = np.abs(result(stock, "sample") - expected).max() / np.abs(expected).max()
         print(f"The latent differs from stock's by {apart:.2g} of its largest value.")
         assert apart < 4e-3 < np.abs(without_lora - expected).max() / np.abs(expected).max()
-        assert ("fused attention x" in server.log(), "of weights kept" in server.log()) == (True, False), server.log()
+        said = [words in server.log() for words in ("fused attention x", "fused linear x", "of weights kept")]
+        assert said == [True, True, False], server.log()
         server.call(SWITCH, {"on": False})
         expected, ours = result(stock, "decode"), with_ours(stock, ["load vae", "decode"])
         for precision, algorithm, bound in (("auto", "fused-winograd", EXACT), ("mixed", "fused-paired", SEEDED_MIXED)):
@@ -78,7 +79,8 @@ def test_a_cpu_runs_the_fused_attention_when_it_is_forced_and_bench_has_its_case
     status, output = cli("bench", "h3-decode", "wan-step", "attention", *options, "--out", tmp_path)
     assert (status, output.count("same result")) == (0, 3), output
     results = json.loads((tmp_path / "results.json").read_bytes())
-    assert results["cases"]["h3-decode"]["variants"]["ours"]["nodes"]["decode"]["choices"] == [{"fused attention": 2}]
+    (choices,) = results["cases"]["h3-decode"]["variants"]["ours"]["nodes"]["decode"]["choices"]
+    assert (choices["fused attention"], choices["fused linear"] > 0) == (2, True)
     assert sum(any(word in row["text"] for word in ("33,600", "WAN 14B", "H3")) for row in results["targets"]) == 4
 
 
