@@ -38,7 +38,13 @@ def assisted(run: Run, vae: Any, latent: Tensor | None) -> Iterator[None]:
     if not isinstance(model, nn.Module) or torch.is_grad_enabled():
         yield
         return
-    counts, shapes = Counter[str](), linear_shapes(model)
+    counts = Counter[str]()
+    shapes = linear_shapes(model)
+    h3_latent = latent if latent is not None and latent.ndim == 5 and is_h3(model) else None
+    if h3_latent is not None:
+        with optional(run, "linear layers race as for a single tile"):
+            _, tiles = h3_blocks(model, h3_latent)
+            shapes = Counter({shape: tiles * layers for shape, layers in shapes.items()})
     router, forms = router_for(run, counts), linear_forms_for(run, counts, shapes)
     direct, convolutions = DirectCalls(router), convolutions_for(run)
     compiled = is_compiled(vae.patcher)
@@ -54,9 +60,9 @@ def assisted(run: Run, vae: Any, latent: Tensor | None) -> Iterator[None]:
             stack.enter_context(forms.serving())
         if races_layers(run) and not compiled and run.policy.budget > 2 * CONVOLUTION_SCRATCH:
             stack.enter_context(convolutions)
-        if latent is not None and latent.ndim == 5 and not compiled and is_h3(model):
+        if h3_latent is not None and not compiled:
             with optional(run, "no progress is shown"):
-                stack.enter_context(_showing_progress(run, model, latent))
+                stack.enter_context(_showing_progress(run, model, h3_latent))
         yield
     run.outcome.choices.clear()
     run.outcome.used.clear()

@@ -3,9 +3,8 @@
 import gc
 import json
 import logging
-import os
+import math
 import sys
-import tempfile
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import NamedTuple
@@ -13,7 +12,7 @@ from unittest import mock
 
 import simulated_gpu
 import torch
-from comfy_host import call, management, prompt
+from comfy_host import call, management, pack, prompt
 from counted_decodes import warm_decode, warm_h3
 from denoisers import patcher_of
 from simulated_gpu import GB, GPU
@@ -138,13 +137,23 @@ def in_seconds(seconds):
     return f"{seconds:.3g} s" if seconds < 1000 else f"{seconds:,.0f} s"
 
 
+_decodes = {}
+
+
 def whole_run(model, rates, int8_rate):
     """For stock and for ours: the seconds of a step, of the decode and of all, with races of their own."""
-    with tempfile.TemporaryDirectory() as cache, mock.patch.dict(os.environ, ROCM_NINODES_CACHE_DIR=cache):
-        paper.RATES = replace(rates, linear=int8_rate, fused_linear=1) if model.in_int8 else rates
+    store = pack("rocm_ninodes.store").store_for(pack("rocm_ninodes.hardware").describe(GPU))
+    for key, _ in store.items():
+        if key.startswith("linear ") or " heads, widths " in key:
+            store.put(key, None)
+    paper.RATES = replace(rates, linear=int8_rate) if model.in_int8 else rates
+    forms = pack("rocm_ninodes.operations.linear.forms")
+    with mock.patch.object(forms, "LEAST_WEIGHTS", math.inf if model.in_int8 else forms.LEAST_WEIGHTS):
         steps, samplings = zip(*sampling(model), strict=True)
-        paper.RATES = rates
-        decodes = decoding(model)
+    paper.RATES = rates
+    # The baselines differ in nothing that the engine's VAEs use.
+    key = model.vae or rates, PICTURE[0] if model.vae == KL else model.latents[0]
+    decodes = _decodes[key] = _decodes.get(key) or decoding(model)
     return steps, decodes, [sum(parts) for parts in zip(samplings, decodes, strict=True)]
 
 
