@@ -17,6 +17,7 @@ from ..capture.values import without_home
 from ..capture.writer import capture_dir
 from ..commands.install import version_in
 from ..device.flags import without_miopen
+from ..device.linux_setup import linux_findings
 from ..errors import NinodesError
 from ..hardware import Hardware, describe
 from ..kernels.launch import kernel_status
@@ -67,6 +68,7 @@ def examine(
     except NinodesError as error:
         advice.append(_advice(str(error), "docs/policy.md"))
     versions = {"pack": __version__, "python": platform.python_version(), "system": platform.system()}
+    setup = linux_findings()
     findings: Findings = {
         "format": FORMAT,
         "versions": {**versions, "torch": torch.__version__, "rocm": torch.version.hip or ""},
@@ -82,11 +84,13 @@ def examine(
         "selftest": _last_selftest(dict(races).get(STORE_KEY)),
         "kernels_running": without_home(running),
         "recent": captured,
+        "setup": [finding.text for finding in setup if not finding.step],
     }
     if off:
         advice.append(
             _advice(f"This GPU runs without some or all of our fused kernels, because {off}.", "docs/kernels.md")
         )
+    advice += [_advice(finding.text, finding.source) for finding in setup if finding.step]
     advice += _installs(comfyui) if comfyui else []
     advice += [_advice(trap.advice, trap.source, trap.step) for trap in TRAPS if trap.applies(findings)]
     return {**findings, "advice": [*advice, *_from_ledger(machine_metrics(hardware, not off))]}
@@ -143,6 +147,7 @@ def as_text(findings: Findings) -> str:
         f"Device: {device['name']} ({device['arch']})",
         f"Torch: {versions['torch']}, ROCm: {versions['rocm'] or 'none'}",
         f"Memory: {pools}",
+        *findings.get("setup", ()),
         f"Policy: {policy['profile']}; {rules}, tiles of {min(AUTO_TILES)} to {max(AUTO_TILES)}, "
         f"{policy['attention_margin']:g}x attention memory, budget {size_text(policy['budget'])}",
         f"Kernels: {findings.get('kernels_running', 'unknown')}",

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ..accuracy import MIXED_WORDS
+from ..device.linux_setup import linux_findings
 from ..device.subprocess import PASSED
 from ..policy import MIXED
 from ..text import printable
@@ -18,10 +19,11 @@ _WORTH_IT = 1.15
 
 def conclusion(report: SelfTest) -> dict[str, Any]:
     """The "precision" to use, which is None if no GPU or no decode was right, and the sentences of the "verdict"."""
+    setup = [finding.text for finding in linux_findings()]
     if report["device"]["kind"] == "cpu":
-        return {"precision": None, "verdict": [_no_gpu(report), *_on_checks(report["checks"], " on the CPU")]}
+        return {"precision": None, "verdict": [_no_gpu(report), *_on_checks(report["checks"], " on the CPU"), *setup]}
     precision, advice = _precision(report)
-    return {"precision": precision, "verdict": [*_on_checks(report["checks"]), *_on_attention(report), advice]}
+    return {"precision": precision, "verdict": [*_on_checks(report["checks"]), *_on_attention(report), advice, *setup]}
 
 
 def _no_gpu(report: SelfTest) -> str:
