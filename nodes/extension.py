@@ -7,7 +7,7 @@ from .compare.instruments import Keep, Look, Stopwatch
 from .editor.replacements import register_replacements, upgrade_prompt
 from .editor.report_node import NinodesReport
 from .editor.routes import add_routes
-from .host.needs import REQUESTS, what_is_off
+from .host.needs import REQUESTS, RESUMING, what_is_off
 from .host.server import prompt_server
 from .loading.schemas import (
     NinodesCheckpointLoaderSimple,
@@ -16,6 +16,7 @@ from .loading.schemas import (
     NinodesUNETLoader,
     NinodesVAELoader,
 )
+from .resume.keeper import shelf
 from .sampling.schemas import (
     NinodesForecastSteps,
     NinodesKSampler,
@@ -68,6 +69,8 @@ class Ninodes(ComfyExtension):
         if not REQUESTS.lack:
             server.add_on_prompt_handler(upgrade_prompt)
             server.add_on_prompt_handler(on_prompt)
+        if not RESUMING.lack:
+            shelf().tidy()
         add_routes(server.routes)
         await register_replacements()
 

@@ -17,6 +17,7 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--all-renames", action="store_true", help="rename each of ComfyUI's names, and not a seeded few")
+    parser.addoption("--kills", type=int, default=1, help="how often to kill a server in the middle of a run")
 
 
 def pytest_collection_finish():

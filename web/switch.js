@@ -4,6 +4,25 @@ import { app } from "../../scripts/app.js";
 import { PACK, call, tell } from "./common.js";
 
 const SETTINGS = {
+  resume_after: {
+    id: "RocmNinodes.ResumeAfter",
+    category: [PACK, "Resuming", "After"],
+    name: "Seconds before a run is saved",
+    tooltip: "A shorter run is not saved. 0 saves every run.",
+    type: "number",
+    attrs: { min: 0, max: 86400 },
+    defaultValue: 60,
+  },
+  resume: {
+    id: "RocmNinodes.Resume",
+    category: [PACK, "Resuming", "On"],
+    name: "Save long runs, so that they can be resumed",
+    tooltip:
+      "After a crash, a restart or Cancel, a run goes on from its last step. The prompt, its steps and the queue " +
+      "stay on the server's disk until the run succeeds, and for 7 days at most.",
+    type: "boolean",
+    defaultValue: true,
+  },
   awake: {
     id: "RocmNinodes.KeepAwake",
     category: [PACK, "Windows", "Awake"],

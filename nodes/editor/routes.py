@@ -21,9 +21,10 @@ from .. import setting
 from ..compare import session
 from ..host.catalog import kind_of, title_of
 from ..host.checks import Service
-from ..host.needs import COMPARE, PROMPTS, SETTINGS, what_is_off
+from ..host.needs import COMPARE, PROMPTS, RESUMING, SETTINGS, what_is_off
 from ..host.server import EDITORS, Job, ended_jobs, running_job, waiting_jobs
 from ..kept.memory import expire
+from ..resume import saved_runs
 from ..run import life
 from ..run.reporting import account_of, written
 from ..switch import queueing
@@ -47,6 +48,9 @@ def add_routes(routes: web.RouteTableDef) -> None:
         ("POST", "compare", _begin_comparison),
         ("GET", "compare/{id}", _comparison_result),
         ("POST", "compare/{id}/end", _end_comparison),
+        ("GET", "resume", _saved_runs),
+        ("POST", "resume/{id}", _resume),
+        ("POST", "resume/{id}/discard", _discard),
         ("POST", "selftest", _start_selftest),
         ("GET", "selftest", _selftest_state),
         ("POST", "selftest/end", _end_selftest),
@@ -203,6 +207,28 @@ async def _comparison_result(request: web.Request) -> Any:
 async def _end_comparison(request: web.Request) -> Any:
     await _body(request)
     session.end(request.match_info["id"])
+    return {}
+
+
+async def _saved_runs(request: web.Request) -> Any:
+    _require(RESUMING)
+    return {"runs": await asyncio.to_thread(saved_runs.listed)}
+
+
+async def _resume(request: web.Request) -> Any:
+    _require(RESUMING)
+    body = await _body(request)
+    client = body.get("client_id") or ""
+    extra = body.get("extra_data", {})
+    if not isinstance(client, str) or not isinstance(extra, dict):
+        raise NinodesError('Expected "client_id" as a text and "extra_data" as an object, or neither.')
+    return await saved_runs.resume(request.match_info["id"], request, client, extra)
+
+
+async def _discard(request: web.Request) -> Any:
+    _require(RESUMING)
+    await _body(request)
+    await asyncio.to_thread(saved_runs.discard, request.match_info["id"])
     return {}
 
 

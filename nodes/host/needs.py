@@ -151,6 +151,15 @@ FORECASTS = Service(
     },
     builds_on=[SAMPLING],
 )
+RESUMING = Service(
+    "resuming a run",
+    {
+        "folder_paths": "folder_names_and_paths get_annotated_filepath",
+        "server": "partial_execution_targets",
+        "comfy.samplers": "sample_sigmas x_in",
+    },
+    builds_on=[SETTINGS, PROMPTS, SAMPLING],
+)
 SERVICES = [value for name, value in list(globals().items()) if isinstance(value, Service) and name[0] != "_"]
 
 

@@ -1,9 +1,11 @@
 """ComfyUI's server, with its queue and its history. Where there is none to be had, both look empty."""
 
+import json
 import sys
 from collections import deque
 from typing import Any, NamedTuple
 
+from ...rocm_ninodes.errors import NinodesError
 from .needs import PROMPTS, UNLOADING
 
 EDITORS: deque[str] = deque(maxlen=256)
@@ -58,15 +60,41 @@ def is_running(prompt_id: str) -> bool:
 
 
 def waiting_jobs() -> list[Job]:
-    """The jobs that run, or have yet to."""
+    """The jobs that run, or have yet to, in that order."""
     running, queued = queue.get_current_queue_volatile() if (queue := _queue()) else ((), ())
-    return [Job(*item[1:5]) for item in (*running, *queued)]
+    return [Job(*item[1:5]) for item in (*running, *sorted(queued, key=lambda item: item[0]))]
 
 
 def ended_jobs(prompt_id: str | None = None, most: int | None = None) -> list[Ended]:
     """The job with this id, or the latest ones."""
     history = queue.get_history(prompt_id, max_items=most, map_function=dict) if (queue := _queue()) else {}
     return [Ended(Job(*entry["prompt"][1:5]), dict(entry["status"]["messages"])) for entry in history.values()]
+
+
+class _WithBody:
+    """A client's request, with another body."""
+
+    def __init__(self, request: Any, body: dict[str, Any]) -> None:
+        self._request = request
+        self._body = body
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._request, name)
+
+    async def json(self) -> dict[str, Any]:
+        return self._body
+
+
+async def queue_prompt(request: Any, body: dict[str, Any]) -> str:
+    """Hand a body to ComfyUI's own POST /prompt, with all its checks, for the client of `request`. Returns its id."""
+    routes = (route for route in prompt_server().routes if getattr(route, "path", "") == "/prompt")
+    handler = next(route.handler for route in routes if route.method == "POST")
+    answer = json.loads((await handler(_WithBody(request, body))).text)
+    if "prompt_id" not in answer:
+        errors = [error for node in (answer.get("node_errors") or {}).values() for error in node["errors"]]
+        first = [*errors, answer["error"]][0]
+        raise NinodesError(f"ComfyUI refuses a saved prompt. {first['message']}: {first['details']}"[:400])
+    return str(answer["prompt_id"])
 
 
 def delete_job(prompt_id: str) -> None:

@@ -15,6 +15,7 @@ from ...rocm_ninodes.hardware import Hardware, describe
 from .. import setting
 from ..host.execution import FINGERPRINT, Execution
 from ..host.server import running_job
+from ..resume.keeper import keeper_for
 from .console import Console
 
 _POLL_SECONDS = 0.1
@@ -34,6 +35,10 @@ class Watch:
         self.fingerprinted: list[dict[str, Any]] = []
         """The nodes in which a fingerprint of ours is noted. ComfyUI has read those before any node starts."""
         self.on_end = ExitStack()
+        self.keeper = keeper_for(execution.prompt_id, queued_with.on)
+        """What saves the prompt for resuming. None once it has ended."""
+        if self.keeper:
+            self.on_end.callback(self.keeper.end)
         self._running = ""
         self._since = time.perf_counter()
         execution.listen("rocm_ninodes", self._node_starts, self._node_ends)
@@ -67,9 +72,11 @@ class Watch:
             if setting.current().awake:
                 self.on_end.enter_context(staying_awake(_hardware()))
             while running_job(prompt_id):
+                if self.keeper:
+                    self.keeper.tick()
                 time.sleep(_POLL_SECONDS)
             self._turn_to("")  # from a node that has failed
-        self.execution = self._console = None
+        self.execution = self._console = self.keeper = None
 
 
 @cache

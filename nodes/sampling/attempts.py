@@ -21,6 +21,7 @@ from ..host.patchers import compute_dtype, computing_in, holding
 from ..host.sampling import clean_up, estimated_memory
 from ..host.survey import survey
 from ..kept.serving import make_way
+from ..resume.restoring import Restoring
 from ..run.fallback import optional
 from ..run.running import Run
 from .causes import Inputs, cause_of, certain_fault, likely_fault
@@ -76,6 +77,7 @@ class _Attempts:
         self._way = Way(compute_dtype(given.guider.model_patcher))
         self._savings = savings(run, given.guider, self._survey, latent.shape)
         self._watch = StepWatch()
+        self._restoring = Restoring(run, given.guider, self._survey, given.sigmas)
         self._cpu_noise = torch.get_rng_state()
         self._device_noise = torch.cuda.get_rng_state(run.device) if run.device.type == "cuda" else None
 
@@ -110,7 +112,9 @@ class _Attempts:
         self._copy_conditions()
         steps = len(self._given.sigmas) - 1
         check = ForecastCheck(run, guider, found)
-        pacing = Pacing(run, guider, found, partial(getattr, self._watch, "steps"))
+        steps_done = partial(getattr, self._watch, "steps")
+        pacing = Pacing(run, guider, found, steps_done)
+        self._restoring.begin(way, steps_done)
         changes_dtype = way.dtype != compute_dtype(guider.model_patcher)
         with ExitStack() as undo:
             for model in models_of(guider).values():
@@ -120,7 +124,7 @@ class _Attempts:
             if run.policy.tuned:
                 undo.enter_context(strict_math())
             features = [OwnInput(run, guider, found), check, pacing, *([] if way.unbatched else self._savings)]
-            undo.enter_context(attached(run, features))
+            undo.enter_context(attached(run, [self._restoring, *features]))
             skips = undo.enter_context(watching_skips(guider, found)) if found.may_skip else None
             result = _watched(self._watch, self._sample, self._callback, steps)
 

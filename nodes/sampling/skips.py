@@ -28,6 +28,8 @@ class _Call:
     passes: list[set[int]] = field(default_factory=list)
     """For each pass through the model, the watched layers that ran."""
     forecast: bool = False
+    restored: bool = False
+    """Whether a saved answer has stood in for the model."""
 
 
 class Skips:
@@ -52,7 +54,7 @@ class Skips:
         """The calls on which another node kept all or much of the model from running."""
         if not self.seen:
             return 0
-        asked = (call for call in self._calls[among] if not call.forecast)
+        asked = (call for call in self._calls[among] if not (call.forecast or call.restored))
         return sum(min(map(len, call.passes), default=0) < _WHOLE * self._fullest for call in asked)
 
     @property
@@ -63,6 +65,11 @@ class Skips:
     def note_forecast(self, forecast: bool) -> None:
         """Say whether the call in progress has been answered by us."""
         self._calls[-1].forecast = forecast
+
+    def note_restored(self) -> None:
+        """Say that the call in progress has been answered from a saved run."""
+        if self._open:
+            self._calls[-1].restored = True
 
     def steps(self, total: int, survey: Survey) -> Steps:
         """For the outcome of a run of `total` steps."""
@@ -111,6 +118,12 @@ def watching_skips(guider: Any, survey: Survey) -> Iterator[Skips]:
             for probe, layer in enumerate(_layers_to_watch(denoiser)):
                 undo.enter_context(layer.register_forward_pre_hook(partial(skips.layer_runs, probe)))
         yield skips
+
+
+def note_restored(guider: Any) -> None:
+    """So that a run's watch, if it has one, does not take a restored call for a skipped one."""
+    if skips := guider.model_options.get(_KEY):
+        skips.note_restored()
 
 
 def _layers_to_watch(denoiser: nn.Module) -> list[nn.Module]:

@@ -89,6 +89,8 @@ class RunOutcome:
     size: list[int] = field(default_factory=list)
     """Of pixels: how many pictures or clips, the frames of each, and their width and height."""
     steps: Steps | None = None
+    restored: int = 0
+    """The first so many of those steps came from a saved run."""
     used: list[str] = field(default_factory=list)
     """What ran on our code, such as "fused attention"."""
     aside: list[Aside] = field(default_factory=list)

@@ -86,6 +86,8 @@ def _summary(account: Account, times: Sequence[Share]) -> Iterator[str]:
             if outcome.fidelity == Fidelity.APPROXIMATE:
                 yield f"{_work(outcome)} {_capital(_cause(stage, outcome))}."
             yield from (addressed(account, stage, advice).text for advice in outcome.advice)
+    for stage in (stage for stage in account.stages if not stage.cached):
+        yield from (f'"{stage.title}": {sentence}' for outcome in stage.work for sentence in _restored(outcome))
     for row in times:
         if row.title == TUNING:
             yield f"Tuning took {row.words}: that is once for a new model or size."
@@ -171,6 +173,7 @@ def _lines(stage: Stage) -> Iterator[str]:
 
 def _sentences(stage: Stage, outcome: RunOutcome) -> Iterator[str]:
     yield _work(outcome)
+    yield from _restored(outcome)
     if outcome.fidelity != Fidelity.EXACT:
         yield f"{WORDS[outcome.fidelity].capitalize()}: {_cause(stage, outcome)}."
     elif outcome.size and not stage.unknown:
@@ -182,6 +185,11 @@ def _sentences(stage: Stage, outcome: RunOutcome) -> Iterator[str]:
     yield from _aside(outcome)
     if outcome.kept_bytes:
         yield f"{size_text(outcome.kept_bytes)} of spare memory keeps its weights ready, until two idle minutes pass."
+
+
+def _restored(outcome: RunOutcome) -> list[str]:
+    which = "Step 1 was" if outcome.restored == 1 else f"Steps 1 to {outcome.restored} were"
+    return [f"{which} restored from a saved run."] if outcome.restored else []
 
 
 def _aside(outcome: RunOutcome) -> list[str]:

@@ -139,7 +139,7 @@ def test_an_error_is_on_the_users_node(server):
 def test_the_precision_reaches_the_vae_alone_is_remembered_and_its_advice_points_to_settings(server):
     server.call(SWITCH, {"precision": "mixed"})
     stored = json.loads((server.folder / "user" / "__rocm_ninodes" / "switch.json").read_bytes())
-    assert stored == {"format": 2, **OFF, "on": True, "precision": "mixed"}
+    assert stored == {"format": 3, **OFF, "on": True, "precision": "mixed"}
     entry = run(server, CLIP)
     assert entry["notice"].startswith('The picture is nearly exact, because of "VAE Decode".')
     assert "(its precision is in Settings, under ROCm Ninodes): Set precision to fp32." in entry["text"]
@@ -295,7 +295,9 @@ def test_a_released_setting_opens_and_a_damaged_one_leaves_the_switch_off(said):
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text('{"format": 1, "on": true, "precision": "mixed"}')
     assert setting.current() == setting.Setting(True, "mixed")
-    for text in ("{", "[]", '{"format": 3, "on": true}', '{"format": 1, "on": 1}'):
+    path.write_text('{"format": 2, "on": true, "precision": "auto", "forecast": true, "speed": 3, "awake": false}')
+    assert setting.current() == setting.Setting(True, "auto", True, 3, False, resume=True, resume_after=60)
+    for text in ("{", "[]", '{"format": 4, "on": true}', '{"format": 1, "on": 1}'):
         path.write_text(text)
         assert not setting.current().on
     path.unlink()

@@ -13,8 +13,8 @@ from rocm_ninodes.workflows.convert import convert
 HARMLESS_IF_MISSING = frozenset(
     """
     attention_basic attention_split attention_sub_quad calc_cond_batch caption_channels cond_hint_original
-    cross_attention_dim forward_orig free_pins memory_estimation_function split_tiles throw_exception_if_invalid
-    tiled_scale_multidim token_drop tokens_chunk_size transformer_blocks vae_ratio
+    context_window cross_attention_dim forward_orig free_pins memory_estimation_function split_tiles
+    throw_exception_if_invalid tiled_scale_multidim token_drop tokens_chunk_size transformer_blocks vae_ratio
     """.split()
 )
 """The pack does without these by itself, and loses at most a speed-up, a hint or a progress bar."""

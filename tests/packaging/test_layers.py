@@ -11,7 +11,7 @@ FLOORS = {
     **dict.fromkeys(("device", "tuning", "records"), GROUND),
     **dict.fromkeys(("operations", "kernels"), OPERATIONS),
     **dict.fromkeys(("vae", "sampling", "loading"), ENGINE),
-    **dict.fromkeys(("capture", "comparison", "report", "workflows", "selftest"), SHARED),
+    **dict.fromkeys(("capture", "comparison", "report", "workflows", "selftest", "resume"), SHARED),
     **dict.fromkeys(("bench", "commands", "doctor", "ledger", "cli", "__main__"), COMMANDS),
 }
 """Any other file of `rocm_ninodes` is on the ground floor."""

@@ -2,6 +2,7 @@
 
 import gc
 import logging
+import os
 import sys
 import time
 from ctypes import c_uint32
@@ -102,6 +103,34 @@ def Cache(model):
 @their("MODEL", model="MODEL")
 def Guidance(model):
     (clone := model.clone()).set_model_sampler_post_cfg_function(lambda given: given["denoised"] * 0.9)
+    return (clone,)
+
+
+def _wait_at(gate):
+    while os.path.exists(gate):
+        comfy.model_management.throw_exception_if_processing_interrupted()
+        time.sleep(0.02)
+
+
+@their("IMAGE", images="IMAGE", gate="STRING")
+def Gate(images, gate):
+    """It waits while the file `gate` exists."""
+    _wait_at(gate)
+    return (images,)
+
+
+@their("MODEL", model="MODEL", seconds="FLOAT", gate="STRING")
+def Slow(model, seconds, gate):
+    """Guidance that takes its time. While the file `gate` exists, a run waits after the model's third call."""
+
+    def guide(given):
+        time.sleep(seconds)
+        third = given["model_options"]["transformer_options"]["sample_sigmas"][2]
+        if given["sigma"][0] == third:
+            _wait_at(gate)
+        return given["denoised"]
+
+    (clone := model.clone()).set_model_sampler_post_cfg_function(guide)
     return (clone,)
 
 

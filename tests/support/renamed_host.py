@@ -30,7 +30,7 @@ COMMON = frozenset(
     temporal_overlap diffusion_models text_encoders vae_approx pixel_space fp8_e4m3fn fp8_e4m3fn_fast fp8_e5m2 dpm_2
     dpmpp_2m dpmpp_2m_sde dpmpp_2m_sde_gpu euler_ancestral exp_heun_2_x0 res_multistep comfy_extras comfy_api_nodes
     execution_success execution_error execution_cached exception_message exception_type display_name search_aliases
-    fingerprint_inputs module_size
+    fingerprint_inputs module_size node_errors
     """.split()
 )
 """Most packs use these, or users' workflows and API clients hold them, so ComfyUI cannot rename them."""
@@ -38,6 +38,7 @@ NOT_ITS_OWN = frozenset(
     """
     state_dict in_features out_features padding_mode is_nested is_meta new_ones missing_keys _conv_forward is_output
     float8_e4m3fn float8_e5m2 current_stream scaled_dot_product_attention compute_dtype frame_overlap Linear Output
+    LayerNorm RMSNorm
     vbars_reset_watermark_limits output_channels text_projection GroupNorm is_input_list workflow_id comfyui_version
     """.split()
 )

@@ -30,6 +30,7 @@ CLIP = {
 }
 SAVER = {"8": node("TheirSaver", images=["6", 0])}
 SWITCH, OFF = "/rocm-ninodes/switch", {"on": False, "precision": "auto", "forecast": False, "speed": 2.0, "awake": True}
+OFF |= {"resume": True, "resume_after": 60}
 
 
 def changed(workflow, key, **inputs):

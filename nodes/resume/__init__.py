@@ -1,0 +1,1 @@
+"""Saving a long prompt while it runs, and resuming it."""

@@ -1,0 +1,1 @@
+"""Saved runs: their files, and going on from them."""
