@@ -4,7 +4,7 @@ import re
 
 import pytest
 import torch
-from comfy_host import NinodesError, nodes, pack
+from comfy_host import NinodesError, nodes, on_one_host, pack
 from PIL import Image
 from switch_server import CLIP, SWITCH, changed, wait_until
 
@@ -35,6 +35,7 @@ def test_a_comparison_reruns_each_stage_on_both_sides_and_its_text_holds_nothing
     assert set(server.folder.glob("output/*")) == before
 
 
+@on_one_host
 @pytest.mark.skipif(not nodes.SaveImage.RETURN_TYPES, reason="its Save Image hands nothing on")
 def test_a_save_node_in_the_middle_is_left_out_of_a_comparison_too(server):
     onward = {"inverted": node("ImageInvert", image=["7", 0]), "9": node("PreviewImage", images=["inverted", 0])}
@@ -43,6 +44,7 @@ def test_a_save_node_in_the_middle_is_left_out_of_a_comparison_too(server):
     assert (len(result["pictures"]), set(server.folder.glob("output/*"))) == (2, before)
 
 
+@on_one_host
 def test_a_comparison_loads_nothing_for_a_branch_that_is_not_taken(server):
     unused = {"no VAE": node("TheirEmptyLoader"), "other": changed(CLIP, "6", vae=["no VAE", 0])["6"]}
     unused["p"] = node("ComfySwitchNode", switch=True, on_true=["6", 0], on_false=["other", 0])
@@ -51,6 +53,7 @@ def test_a_comparison_loads_nothing_for_a_branch_that_is_not_taken(server):
     assert not any("no VAE" in each["events"]["execution_cached"]["nodes"] for each in entries)
 
 
+@on_one_host
 def test_a_comparison_says_that_a_forecast_differs(server):
     forecast = {"f": node("NinodesForecastSteps", model=["1", 0], speed=2.0)}
     result, _ = compared(server, changed(CLIP, "5", model=["f", 0], steps=10) | forecast, 1)
@@ -59,12 +62,14 @@ def test_a_comparison_says_that_a_forecast_differs(server):
     assert "PSNR" in result["text"]
 
 
+@on_one_host
 def test_a_tiled_decode_that_fits_one_tile_gives_the_same_picture(server):
     tiles = {"tile_size": 512, "overlap": 64, "temporal_size": 64, "temporal_overlap": 8}
     result, _ = compared(server, CLIP | {"6": node("VAEDecodeTiled", **CLIP["6"]["inputs"], **tiles)}, 1)
     assert "same picture" in result["verdict"]
 
 
+@on_one_host
 def test_every_picture_that_was_made_is_judged(server):
     more = {"b": node("TheirBlocker", images=["6", 0]), "s": node("TheirSizes", images=["6", 0])}
     more |= {"7": node("PreviewImage", images=["b", 0]), "9": node("PreviewImage", images=["s", 0])}
@@ -72,6 +77,7 @@ def test_every_picture_that_was_made_is_judged(server):
     assert (len(result["pictures"]), "10 x 48x32, 5 x 48x16" in result["text"]) == (2, True)
 
 
+@on_one_host
 def test_in_fp32_stocks_own_step_cache_is_named(server):
     cache = node("EasyCache", model=["1", 0], reuse_threshold=3.0, start_percent=0.0, end_percent=1.0, verbose=False)
     verdict = compared(server, changed(CLIP, "5", model=["c", 0], steps=8) | {"c": cache}, 1)[0]["verdict"]
@@ -87,6 +93,7 @@ def test_its_end_stops_its_runs_and_no_others(server):
     assert (server.wait(other)["status"]["completed"], server.wait(first)["status"]["completed"]) == (True, False)
 
 
+@on_one_host
 def test_one_whose_editor_has_gone_ends_after_the_run_in_hand(server):
     server.call("/rocm-ninodes/editor", {"client": "gone"})
     plan = server.call("/rocm-ninodes/compare", {"prompt": CLIP, "timed": 1})
