@@ -20,7 +20,15 @@ from ..host.patchers import stand_in
 from ..host.quantized import remade_layers
 from ..host.survey import COMPILED, is_compiled
 from ..run.fallback import optional
-from ..run.operations import linear_forms_for, linear_shapes, note_linear_layers, note_uses, tunes_linear_layers
+from ..run.operations import (
+    NO_LINEAR_FORMS,
+    linear_forms_for,
+    linear_objection,
+    linear_shapes,
+    note_linear_layers,
+    note_uses,
+    tunes_linear_layers,
+)
 from ..run.running import Run, perform
 from .serving import ABSENCE, Serving, make_way, objection_to, weights_to_come
 
@@ -51,7 +59,7 @@ class TunedCLIP(comfy.sd.CLIP):
     def _write(self, run: Run, tokens: Any, write: Callable[[], Any]) -> Any:
         forms = serving = None
         with ExitStack() as undo:
-            with optional(run, "linear layers are left as they are"):
+            with optional(run, NO_LINEAR_FORMS):
                 forms = self._forms(run)
                 undo.enter_context(forms.serving() if forms else nullcontext())
             with optional(run, ABSENCE):
@@ -67,6 +75,9 @@ class TunedCLIP(comfy.sd.CLIP):
 
     def _forms(self, run: Run) -> LinearForms | None:
         if not tunes_linear_layers(run):
+            return None
+        if objection := linear_objection():
+            run.outcome.aside.append(Aside(NO_LINEAR_FORMS, objection, lost=True))
             return None
         shapes = {shape: _TOKENS * count for shape, count in linear_shapes(self.cond_stage_model).items()}
         return linear_forms_for(run, Counter(), shapes)

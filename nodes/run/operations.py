@@ -29,6 +29,7 @@ from .running import Run
 
 CONVOLUTION_SCRATCH = 1 << 30
 """About the most that their blocks take on a GPU."""
+NO_LINEAR_FORMS = "linear layers are left as they are"
 _DENSE = ("attention_pytorch", "attention_sub_quad", "attention_split", "attention_basic")
 
 
@@ -59,9 +60,13 @@ def linear_forms_for(run: Run, counts: Counter[str], shapes: Shapes) -> LinearFo
 
 
 def tunes_linear_layers(run: Run) -> bool:
-    """Unless another pack has put its own function in torch's place."""
-    wanted = races_layers(run) or (kernel_mode() == "force" and are_wanted(run.hardware))
-    return wanted and not swapped_in_torch(["linear"])
+    """On the devices that race them, and wherever kernels are forced."""
+    return races_layers(run) or (kernel_mode() == "force" and are_wanted(run.hardware))
+
+
+def linear_objection() -> str | None:
+    """Our forms would go round what another pack has put on torch's function."""
+    return swapped_in_torch(["linear"])
 
 
 def attention_scratch(run: Run, dtype: torch.dtype) -> int:

@@ -36,8 +36,10 @@ from ..host.torch_insides import with_tensors_cloned
 from ..kept.serving import ABSENCE, PAGED, Serving, objection_to, weights_to_come
 from ..run.fallback import optional
 from ..run.operations import (
+    NO_LINEAR_FORMS,
     attention_scratch,
     linear_forms_for,
+    linear_objection,
     linear_shapes,
     note_attention,
     note_linear_layers,
@@ -178,7 +180,7 @@ class AttentionRewrites(Intercepting):
 class LinearLayers(Intercepting):
     """The raced forms of large linear layers."""
 
-    absence = "linear layers are left as they are"
+    absence = NO_LINEAR_FORMS
     forms: LinearForms | None = None
     """While it is attached."""
 
@@ -188,7 +190,7 @@ class LinearLayers(Intercepting):
     def objection(self) -> str | None:
         if linear_scratch(self.run, self.guider.model_patcher) > _SCRATCH_SHARE * self.run.hardware.device_total:
             return "their races would take too much of the device's memory"
-        return super().objection()
+        return super().objection() or linear_objection()
 
     def attached(self) -> AbstractContextManager[object]:
         self.forms = linear_forms_for(self.run, self.counts, linear_shapes(self.denoiser))

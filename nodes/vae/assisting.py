@@ -11,14 +11,17 @@ from torch import Tensor, nn
 from ...rocm_ninodes.device.pace import Pace
 from ...rocm_ninodes.operations.attention.routing import DirectCalls
 from ...rocm_ninodes.operations.linear.forms import scratch_bytes
+from ...rocm_ninodes.records.outcome import Aside
 from ..host.execution import progress_reporter
 from ..host.survey import is_compiled
 from ..host.vae_structure import h3_blocks, is_h3
 from ..run.fallback import optional
 from ..run.operations import (
     CONVOLUTION_SCRATCH,
+    NO_LINEAR_FORMS,
     convolutions_for,
     linear_forms_for,
+    linear_objection,
     linear_shapes,
     note_attention,
     note_convolutions,
@@ -52,11 +55,7 @@ def assisted(run: Run, vae: Any, latent: Tensor | None) -> Iterator[None]:
     with ExitStack() as stack:
         if router.fused.wanted and shapes:  # one without linear layers has a single wide head, or none
             stack.enter_context(direct.serving())
-        if (
-            tunes_linear_layers(run)
-            and shapes
-            and scratch_bytes(shapes, vae.vae_dtype.itemsize) < run.policy.budget / 2
-        ):
+        if shapes and _may_tune_linear_layers(run, scratch_bytes(shapes, vae.vae_dtype.itemsize)):
             stack.enter_context(forms.serving())
         if races_layers(run) and not compiled and run.policy.budget > 2 * CONVOLUTION_SCRATCH:
             stack.enter_context(convolutions)
@@ -71,6 +70,15 @@ def assisted(run: Run, vae: Any, latent: Tensor | None) -> Iterator[None]:
     note_linear_layers(run.outcome, forms)
     note_uses(run.outcome, counts)
     note_convolutions(run.outcome, convolutions)
+
+
+def _may_tune_linear_layers(run: Run, scratch: int) -> bool:
+    if not tunes_linear_layers(run):
+        return False
+    objection = linear_objection() if scratch < run.policy.budget / 2 else "their races would take too much memory"
+    if objection and (aside := Aside(NO_LINEAR_FORMS, objection, lost=True)) not in run.outcome.aside:
+        run.outcome.aside.append(aside)
+    return objection is None
 
 
 @contextmanager

@@ -112,13 +112,13 @@ def as_stocks_node_does(model, compiled):
     set_torch_compile_wrapper(model, **compiled.keywords, options={"guard_filter_fn": skip_torch_compile_dict})
 
 
-def counting(model, how, fullgraph=True):
+def counting(model, how, fullgraph=True, then="eager"):
     """Compile it. Returns the list to which each new graph adds its operators."""
     graphs = []
 
     def backend(graph, inputs, **options):
         graphs.append({str(node.target) for node in graph.graph.nodes})
-        return graph
+        return torch._dynamo.lookup_backend(then)(graph, inputs)
 
     torch._dynamo.reset()
     how(model, functools.partial(torch.compile, backend=backend, fullgraph=fullgraph))
@@ -154,7 +154,7 @@ def test_one_compiled_model_gains_with_our_sampler_and_runs_nothing_of_ours_with
 def test_fp8_reaches_the_kernel_and_int8_keeps_comfyuis(launched, stored, is_fused):
     found = []
     for node in ("KSampler", "NinodesKSampler"):
-        graphs = counting(model := small(stored), as_stocks_node_does, fullgraph=False)
+        graphs = counting(model := small(stored), as_stocks_node_does, fullgraph=False, then="aot_eager")
         found.append((sampled(node, model), len(graphs)))
     (expected, stocks_graphs), (result, our_graphs) = found
     assert (our_graphs, "fused linear" in used()) == (stocks_graphs, is_fused)

@@ -49,6 +49,20 @@ def test_it_takes_whatever_weight_comfyui_dequantizes_and_leaves_int8(forced, mo
     assert (256 in widths, count.operators["fp8_linear"] > 0) == (name != "int8", name == "scaled fp8")
 
 
+def test_it_stands_aside_for_another_packs_mode_and_says_so(forced):
+    seen = []
+
+    class Theirs(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            seen.append(func)
+            return func(*args, **kwargs or {})
+
+    with Theirs():
+        call("NinodesKSampler", model=quantized.denoiser("fp8"), steps=1, **QWEN)
+    assert (torch.nn.functional.linear in seen, FUSED in last().used) == (True, False)
+    assert "linear layers are left as they are, because another pack intercepts every layer" in last().line
+
+
 def test_in_a_captured_graph_nothing_races_and_what_has_won_runs(monkeypatch, tmp_path):
     tuner = pack("rocm_ninodes.tuning.tuner").Tuner(pack("rocm_ninodes.store").Store(tmp_path / "races"), GPU)
     fused = pack("rocm_ninodes.operations.linear.fused").FusedLinear(pack("rocm_ninodes.hardware").describe(GPU), GPU)
