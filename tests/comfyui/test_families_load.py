@@ -137,6 +137,7 @@ def in_diffusers_naming(name, config, weights):
 
 
 @pytest.mark.no_cover
+@pytest.mark.no_cover
 def test_every_denoiser_in_each_naming(loading):
     import comfy.sd
     import comfy.supported_models

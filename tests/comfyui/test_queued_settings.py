@@ -18,7 +18,7 @@ def test_a_node_that_expands_into_a_sampler_never_gives_a_cached_forecast(server
     server.call(SWITCH, {**OFF, "forecast": True})
     first = run(server, workflow)
     server.call(SWITCH, OFF)
-    after = run(server, workflow)
+    after = run(server, changed(workflow, "8", uncached=1))
     exact = run(server, changed(workflow, "3", text="b secret prompt"))  # the same prompt, past the cache
     assert np.array_equal(pixels(after), pixels(exact))
     assert ("forecasts were" in first["log"]) == (loader == CLIP["1"])

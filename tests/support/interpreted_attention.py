@@ -14,6 +14,7 @@ from rocm_ninodes.accuracy import error_of
 from rocm_ninodes.kernels.compiler import launcher
 from rocm_ninodes.kernels.launch import Kernels
 from rocm_ninodes.kernels.ops import ATTENTION_OPERATIONS
+from rocm_ninodes.kernels.ops.attention import TILINGS
 from rocm_ninodes.operations.attention import fused
 
 DTYPES = [torch.float16, torch.bfloat16]
@@ -61,13 +62,13 @@ def tensors(dtype, size, queries, keys, batch=1, heads=1, share=1, strided=True)
     strided=st.booleans(),
     scale=st.sampled_from([None, 0.03, 0.5, -0.1, 0.0]),
     masking=st.sampled_from([None, None, "bool", "bias"]),
-    tiling=st.integers(0, 2),
+    tiling=st.integers(0, TILINGS - 1),
 )
 def test_any_shape_scale_and_mask(dtype, size, queries, keys, counts, strided, scale, masking, tiling):
     q, k, v = tensors(dtype, size, queries, keys, *counts, strided)
     bias = noise(len(q), 1, 1, keys, seed=9)
     mask = {"bool": (bias > 0).index_fill(3, torch.tensor([keys - 1]), True), "bias": (3 * bias).to(dtype)}.get(masking)
-    assert_as_exact_as_torch(q, k, v, mask, scale, 0 if masking else min(tiling, size // 64))
+    assert_as_exact_as_torch(q, k, v, mask, scale, 0 if masking else tiling)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -153,5 +154,5 @@ def test_a_first_maximum_far_below_zero_is_redone(dtype, keys):
     q, k, v = tensors(dtype, 128, 5, keys)
     q[..., 0], k[..., 0] = 6e4, 0
     k[:, :, (keys - 1) // 64 * 64 if keys > 64 else 32 :, 0] = -4e4  # the ragged end, which is read first
-    for tiling in range(3):
+    for tiling in range(TILINGS):
         assert_as_exact_as_torch(q, k, v, tiling=tiling)

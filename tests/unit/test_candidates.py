@@ -199,8 +199,13 @@ def test_the_host_waits_about_twice_a_second_at_any_speed(monkeypatch, rate):
     waits, work = [0.0], 0
     monkeypatch.setattr(pace.time, "perf_counter", lambda: waits[-1])
     monkeypatch.setattr(pace, "synchronize", lambda device: waits.append(work / rate))
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
     keeper = pace.Pace(torch.device("cuda"))
     for step in range(3000):
         keeper.queued(work := step * rate / 100)
     assert 45 <= len(waits) - 1 <= 61
     assert max(b - a for a, b in itertools.pairwise(waits[1:])) < 1.1
+    count = len(waits)
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
+    keeper.queued(2 * work)
+    assert len(waits) == count, "nothing may wait while a graph is captured"
