@@ -122,15 +122,20 @@ def sampling(model, **settings):
 
 
 def decoding(model):
-    """Stock's seconds, and ours. H3's work is linear in its 36 layers. SDXL's VAE is counted as Flux's."""
+    """Stock's seconds, and ours. SDXL's VAE is counted as Flux's."""
     shape = PICTURE[0] if model.vae == KL else model.latents[0]
+    if not model.vae:
+        return [h3_decoding(node, shape) for node in ("VAEDecode", "NinodesVAEDecode")]
     with simulated_gpu.switched(memory=128 * GB):
-        if model.vae:
-            return [warm_decode((model.vae, shape), precision).seconds for precision in (None, "auto")]
-        layers = [
-            [warm_h3(node, count, shape).seconds for count in (1, 2)] for node in ("VAEDecode", "NinodesVAEDecode")
-        ]
-    return [one + 35 * (two - one) for one, two in layers]
+        return [warm_decode((model.vae, shape), precision).seconds for precision in (None, "auto")]
+
+
+def h3_decoding(node, shape):
+    """The work is linear in its 36 layers, if one layer may pay for the races as all of them would."""
+    forms = pack("rocm_ninodes.operations.linear.forms")
+    with simulated_gpu.switched(memory=128 * GB), mock.patch.object(forms, "_RACE_SHARE", 36 * forms._RACE_SHARE):
+        one, two = (warm_h3(node, count, shape).seconds for count in (1, 2))
+    return one + 35 * (two - one)
 
 
 def in_seconds(seconds):
