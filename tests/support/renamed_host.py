@@ -38,7 +38,7 @@ NOT_ITS_OWN = frozenset(
     """
     state_dict in_features out_features padding_mode is_nested is_meta new_ones missing_keys _conv_forward is_output
     float8_e4m3fn float8_e5m2 current_stream scaled_dot_product_attention compute_dtype frame_overlap Linear Output
-    LayerNorm RMSNorm
+    LayerNorm RMSNorm QuantizedTensor _layout_cls dequantize
     vbars_reset_watermark_limits output_channels text_projection GroupNorm is_input_list workflow_id comfyui_version
     """.split()
 )
