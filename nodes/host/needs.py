@@ -91,7 +91,7 @@ VAE = Service(
 )
 UPSCALING = Service(
     "ROCm Upscale Image",
-    {"comfy.utils": "get_tiled_scale_steps"},
+    {"comfy.utils": "get_tiled_scale_steps output_device"},
     {"comfy.model_management": "intermediate_dtype"},
     [_MODELS],
 )

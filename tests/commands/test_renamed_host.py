@@ -1,6 +1,7 @@
 """On a ComfyUI that we have not seen, the user gets stock's picture, and a sentence on what is off."""
 
 import random
+import re
 
 import numpy as np
 import pytest
@@ -74,7 +75,9 @@ def test_with_one_name_renamed_the_picture_is_stocks(name, expected, tmp_path):
         log, report = server.log(), ours["outputs"]["report"]["text"][0]
     assert "Traceback" not in log, log
     if name in declared_names():
-        assert (log.count("ROCm Ninodes does without"), "this ComfyUI has changed" in report) == (1, True), log
+        lacks = re.findall("ROCm Ninodes does without .* has no (.*)", log)
+        assert (0 < len(lacks) == len(set(lacks)), "this ComfyUI has changed" in report) == (True, True), log
+        assert all(lack.startswith(f"{name} in ") for lack in lacks), lacks
 
 
 def test_the_switch_notices_that_it_was_not_reached(expected, tmp_path):

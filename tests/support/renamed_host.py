@@ -30,10 +30,10 @@ COMMON = frozenset(
     temporal_overlap diffusion_models text_encoders vae_approx pixel_space fp8_e4m3fn fp8_e4m3fn_fast fp8_e5m2 dpm_2
     dpmpp_2m dpmpp_2m_sde dpmpp_2m_sde_gpu euler_ancestral exp_heun_2_x0 res_multistep comfy_extras comfy_api_nodes
     execution_success execution_error execution_cached exception_message exception_type display_name search_aliases
-    fingerprint_inputs module_size node_errors
+    fingerprint_inputs module_size node_errors text_embedding self_attn
     """.split()
 )
-"""Most packs use these, or users' workflows and API clients hold them, so ComfyUI cannot rename them."""
+"""Most packs use these, or users' workflows, model files and API clients hold them, so ComfyUI cannot rename them."""
 NOT_ITS_OWN = frozenset(
     """
     state_dict in_features out_features padding_mode is_nested is_meta new_ones missing_keys _conv_forward is_output
