@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from .foreign import home_of, is_foreign, reachable
 from .sampling import HOOKED
-from .survey import WITHIN_THE_MODEL, Survey, runs_within
+from .survey import WITHIN_THE_MODEL, Survey, controls_of, runs_within
 from .torch_insides import leaves_of
 
 _WITHOUT_MEMORY = tuple(
@@ -30,7 +30,7 @@ def keeps_state(guider: Any, patchers: Iterable[Any], survey: Survey) -> str | N
     patcher = guider.model_patcher
     options = guider.model_options
     inner = options["transformer_options"]
-    conds = _conditions(guider)
+    conds = [cond for listed in guider.conds.values() for cond in listed or ()]
     if survey.stock_cache:
         return "a step cache remembers earlier steps"
     if patcher.forced_hooks or any(cond.get("hooks") for cond in conds):
@@ -38,7 +38,7 @@ def keeps_state(guider: Any, patchers: Iterable[Any], survey: Survey) -> str | N
     if patcher.get_additional_models_with_key("multigpu"):
         return "the model runs on several GPUs"
     around = (WrappersMP.CALC_COND_BATCH, WrappersMP.APPLY_MODEL, WrappersMP.DIFFUSION_MODEL)
-    within = [options.get("model_function_wrapper"), *map(inner.get, WITHIN_THE_MODEL), *_controls(guider)]
+    within = [options.get("model_function_wrapper"), *map(inner.get, WITHIN_THE_MODEL), *controls_of(guider)]
     within += map(inner.get("wrappers", {}).get, around)
     attached = reachable([*within, inner, patcher.callbacks, patcher.object_patches.get("apply_model")])
     is_patched = any(runs_within(each, options, lambda kind: issubclass(kind, _PLAIN_LAYERS)) for each in patchers)
@@ -67,7 +67,7 @@ def question_of(
 
 def conditions_of(guider: Any) -> list[object]:
     """The tensors and plain values of its prompts, and the pictures of their ControlNets."""
-    hints = [getattr(control, "cond_hint_original", None) for control in _controls(guider)]
+    hints = [getattr(control, "cond_hint_original", None) for control in controls_of(guider)]
     return [leaf for leaf in leaves_of([guider.conds, hints]) if isinstance(leaf, Tensor | str | int | float)]
 
 
@@ -81,14 +81,3 @@ def files_named(value: object) -> Iterator[tuple[int, int, int]]:
             for path in filter(os.path.isfile, filter(None, [*paths, name])):
                 state = os.stat(path)
                 yield state.st_size, state.st_mtime_ns, state.st_ctime_ns
-
-
-def _conditions(guider: Any) -> list[Any]:
-    return [cond for listed in guider.conds.values() for cond in listed or ()]
-
-
-def _controls(guider: Any) -> list[Any]:
-    controls = list(filter(None, (cond.get("control") for cond in _conditions(guider))))
-    for control in controls:
-        controls += filter(None, [getattr(control, "previous_controlnet", None)])
-    return controls

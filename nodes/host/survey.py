@@ -61,10 +61,7 @@ def survey(guider: Any, sampler: Any) -> Survey:
     """Survey a guider that is sampling."""
     patcher = guider.model_patcher
     options = guider.model_options
-    controls = [cond.get("control") for listed in guider.conds.values() for cond in listed or ()]
-    for control in controls:
-        controls += filter(None, [getattr(control, "previous_controlnet", None)])
-    roots = [guider, options, guider.conds, *controls, sampler, getattr(sampler, "__dict__", None)]
+    roots = [guider, options, guider.conds, *controls_of(guider), sampler, getattr(sampler, "__dict__", None)]
     found = list(reachable([*roots, *filter(callable, vars(guider).values()), *attached_to(patcher)]))
     guidance = [*map(options.get, _GUIDANCE), *map(options["transformer_options"].get, ("patches", "patches_replace"))]
     compiled = is_compiled(patcher, options)
@@ -74,6 +71,14 @@ def survey(guider: Any, sampler: Any) -> Survey:
     steers = any(map(is_foreign, reachable(guidance)))
     stock_cache = "easycache" in options["transformer_options"]
     return Survey(foreign, steers, _may_have_a_range(options), stateful, stock_cache, compiled, several)
+
+
+def controls_of(guider: Any) -> list[Any]:
+    """Its prompts' ControlNets, with those that are chained before them."""
+    controls = [cond["control"] for listed in guider.conds.values() for cond in listed or () if cond.get("control")]
+    for control in controls:
+        controls += filter(None, [getattr(control, "previous_controlnet", None)])
+    return controls
 
 
 def _may_have_a_range(options: Any) -> bool:
